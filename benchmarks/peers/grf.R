@@ -1,0 +1,44 @@
+# Rscript grf.R JOB TREES OUT DATA...: run one job on each CSV, with two threads.
+# Appends each fit's estimates to OUT and prints the seconds that the fits took.
+suppressPackageStartupMessages(library(grf))
+arguments <- commandArgs(trailingOnly = TRUE)
+job <- arguments[1]
+trees <- as.integer(arguments[2])
+results <- list()
+seconds <- 0
+
+for (index in seq_len(length(arguments) - 3)) {
+  table <- data.table::fread(arguments[3 + index], data.table = FALSE)
+  covariates <- function(rows) as.matrix(rows[, grep("^x", names(rows))])
+  train <- if (is.null(table$test)) table else table[table$test == 0, ]
+  queries <- if (is.null(table$test)) NULL else covariates(table[table$test == 1, ])
+  X <- covariates(train)
+  # Neighbouring seeds share trees in grf, so they are spaced widely.
+  fit <- function(forest, ...) {
+    forest(X, ..., num.trees = trees, num.threads = 2, seed = 100000 * index,
+           compute.oob.predictions = FALSE)
+  }
+  score <- function(forest, ...) predict(forest, queries, num.threads = 2, ...)
+  started <- proc.time()[["elapsed"]]
+  if (job == "weights") {
+    forest <- fit(regression_forest, train$y)
+    started <- proc.time()[["elapsed"]]
+  }
+  found <- switch(job,
+    causal = score(fit(causal_forest, train$y, train$w), estimate.variance = TRUE),
+    regression = score(fit(regression_forest, train$y), estimate.variance = TRUE),
+    instrumental = score(fit(instrumental_forest, train$y, train$w, train$z), estimate.variance = TRUE),
+    probability = score(fit(probability_forest, factor(train$label)), estimate.variance = TRUE),
+    multi_arm = score(fit(multi_arm_causal_forest, train$y, factor(train$arm)), estimate.variance = TRUE),
+    linear = score(fit(lm_forest, train$y, cbind(train$r1, train$r2)), estimate.variance = TRUE),
+    outcomes = score(fit(multi_regression_forest, cbind(train$y, train$y2))),
+    quantile = score(fit(quantile_forest, train$y)),
+    weights = list(predictions = sum(get_forest_weights(forest, num.threads = 2)))
+  )
+  seconds <- seconds + proc.time()[["elapsed"]] - started
+  estimate <- as.vector(found$predictions)
+  variance <- if (is.null(found$variance.estimates)) NA else as.vector(found$variance.estimates)
+  results[[index]] <- data.frame(file = index - 1, estimate, std_error = sqrt(variance))
+}
+data.table::fwrite(do.call(rbind, results), arguments[3])
+cat(seconds, "\n")

@@ -1,0 +1,85 @@
+"""Two published analyses through `grf run` and Prefect: python benchmarks/real_data.py FOLDER
+
+FOLDER holds the four files that docs/benchmarks.md describes.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+import statsmodels.api as sm
+
+SCHOOL = """
+[data]
+path = {path}
+outcome = "outcome.test.score"
+treatment = "treatment"
+treatment_hat = 0.5
+cluster = "school"
+[model]
+moment = "causal"
+"""
+FAMILY = """
+[data]
+path = "family.parquet"
+outcome = "not_working"
+treatment = "third_child"
+instrument = "same_sex"
+outcome_hat = "outcome_hat"
+treatment_hat = "treatment_hat"
+instrument_hat = 0.5
+[model]
+moment = "instrumental"
+[forest]
+n_estimators = 10000
+sample_fraction = 0.2
+min_node_size = 600
+bag_size = 125
+[predict]
+path = {path}
+"""
+
+
+def run(config, path, folder):
+    text = config.format(path=json.dumps(str(path))) + '[output]\npath = "out"\n'
+    (folder / "run.toml").write_text(text)
+    subprocess.run([sys.executable, "-m", "grf_flows", "run", folder / "run.toml"], check=True)
+    return pd.read_parquet(folder / "out/estimates.parquet")
+
+
+def school_trial(source, folder):
+    ours = run(SCHOOL, source / "school_trial.csv", folder)
+    theirs = pd.read_csv(source / "school_trial_grf.csv")
+    size = sum(file.stat().st_size for file in (folder / "out/model").iterdir())
+    print(
+        f"School trial: correlation with grf {ours.estimate.corr(theirs.estimate):.3f}; median "
+        f"standard error {ours.std_error.median():.2f} against {theirs.std_error.median():.2f}; "
+        f"model {size / len(ours) / 2000:.2f} bytes per row per tree"
+    )
+
+
+def family_size(source, folder):
+    """The authors' script centres on in-sample linear and logistic fits."""
+    table = pd.read_parquet(source / "family_size.parquet")
+    redundant = ["not_working", "third_child", "same_sex", "black", "other_race"]
+    design = sm.add_constant(table.drop(columns=redundant).astype(float))
+    table["outcome_hat"] = sm.OLS(table.not_working.astype(float), design).fit().predict()
+    table["treatment_hat"] = sm.Logit(table.third_child.astype(float), design).fit(disp=0).predict()
+    table.to_parquet(folder / "family.parquet")
+    ours = run(FAMILY, source / "family_size_queries.csv", folder)
+    theirs = pd.read_csv(source / "family_size_queries.csv")
+    distance = abs(ours.estimate - theirs.grf_estimate) / theirs.grf_std_error
+    print(
+        f"Family size: {(distance <= 0.5).sum()} of {len(ours)} estimates within half a standard "
+        f"error of the authors' (farthest {distance.max():.2f}); median ratio of standard errors "
+        f"{(ours.std_error / theirs.grf_std_error).median():.2f}"
+    )
+
+
+if __name__ == "__main__":
+    for analysis in (school_trial, family_size):
+        with tempfile.TemporaryDirectory() as scratch:
+            analysis(Path(sys.argv[1]).resolve(), Path(scratch))

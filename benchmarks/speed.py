@@ -1,0 +1,121 @@
+"""Time us beside the peers: two threads each, equal settings, warm compile cache.
+
+A job is the whole default fit: centring, growth, out-of-bag estimates and, where the peer has
+them, standard errors. Our time is the median of three runs around the peer's one.
+"""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jobs import HERE, fit, parser, run_grf, seconds_of, simulate
+
+CONFIG = """data = {path = "data.csv", outcome = "y", treatment = "w"}
+model = {moment = "causal"}
+forest = {n_jobs = 2}
+output = {path = "out"}
+"""
+
+
+class Case(NamedTuple):
+    job: str
+    rows: int = 20_000
+    columns: int = 20
+    trees: int = 500
+    peer: str = "grf"
+    variant: str = ""
+
+    def __str__(self):
+        return f"{self.job} {self.rows}x{self.columns} {self.variant}".strip() + f" | {self.peer}"
+
+
+CASES = [
+    Case("causal", trees=2000, variant="and processes"),
+    Case("causal", 200_000, trees=100),
+    Case("causal", 2000, 10, trees=2000),
+    Case("causal", 5000, 200, trees=1000),
+    Case("causal", variant="ties and blanks"),
+    Case("regression"),
+    Case("instrumental", trees=200),
+    Case("causal", trees=200, peer="econml"),
+    Case("causal", 2000, 10, trees=2000, peer="econml"),
+    Case("causal", 5000, 200, trees=200, peer="econml"),
+    *(
+        Case(job, trees=300)
+        for job in ("outcomes", "probability", "quantile", "multi_arm", "linear")
+    ),
+    Case("weights"),
+    Case("quantile", trees=300, peer="quantile-forest"),
+    Case("regression", peer="ydf"),
+    Case("custom", trees=2000, peer="CausalForest"),
+]
+
+
+def timed(function, *arguments, **keywords):
+    started = time.perf_counter()
+    function(*arguments, **keywords)
+    return time.perf_counter() - started
+
+
+def ours(case, table):
+    if case.job == "weights":
+        return timed(fit(case.job, table, case.trees).weights)
+    errors = case.job not in ("outcomes", "quantile") and case.peer != "ydf"
+    return timed(lambda: fit(case.job, table, case.trees).solution(errors=errors))
+
+
+def theirs(case, table, path, arguments):
+    if case.peer == "grf":
+        return run_grf(arguments.rscript, case.job, case.trees, [path])[0]
+    if case.peer == "CausalForest":
+        return ours(case._replace(job="causal"), table)
+    return seconds_of(arguments.python, HERE / "peers/others.py", case.peer, case.trees, path)
+
+
+def show(name, trees, peer, own):
+    print(f"| {name} | {trees} | {peer:.2f} | {own:.2f} | {peer / own:.1f} |", flush=True)
+
+
+def time_processes(folder, peer):
+    """`grf run` from start to exit, against Rscript from start to exit."""
+    (folder / "run.toml").write_text(CONFIG)
+    command = [sys.executable, "-m", "grf_flows", "run", folder / "run.toml"]
+    cold = os.environ | {"NUMBA_CACHE_DIR": f"{folder}/numba", "PREFECT_HOME": f"{folder}/prefect"}
+    for name, flags in (("first run", []), ("with Prefect", []), ("--direct", ["--direct"])):
+        own = timed(subprocess.run, command + flags, env=cold, check=True, capture_output=True)
+        show(f"grf run, {name} | Rscript", 2000, peer, own)
+
+
+def measure(case, folder, arguments):
+    table, _ = simulate(case.job, case.rows, case.columns, seed=1)
+    if case.variant == "ties and blanks":
+        X = table.filter(regex="^x")
+        table[X.columns] = X.round(2).mask(np.random.default_rng(2).random(X.shape) < 0.05)
+    table.to_csv(path := folder / "data.csv", index=False)
+    ours(case._replace(trees=50), table[:500])
+    own, started = [ours(case, table)], time.perf_counter()
+    peer, whole = theirs(case, table, path, arguments), time.perf_counter() - started
+    own += [ours(case, table), ours(case, table)]
+    show(case, case.trees, peer, statistics.median(own))
+    if case.variant == "and processes":
+        time_processes(folder, whole)
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument(
+        "--python", default=HERE / ".peers/python/bin/python", help="has the peers"
+    )
+    chosen = options.parse_args()
+    print("| Case | Peer | Trees | Peer, s | Ours, s | Times faster |\n|---|---|---|---|---|---|")
+    for each in CASES:
+        if re.search(chosen.only, str(each)):
+            with tempfile.TemporaryDirectory() as scratch:
+                measure(each, Path(scratch), chosen)

@@ -1,0 +1,72 @@
+"""The `grf` command. Heavy imports wait until the arguments are parsed."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+BAD_INPUT, FAILED = 2, 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="grf", description="Generalized Random Forests on Dask.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    every = argparse.ArgumentParser(add_help=False)
+    every.add_argument("--direct", action="store_true", help="run the stages without Prefect")
+    every.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help="override a config key, such as dask.address",
+    )
+    run = commands.add_parser("run", parents=[every], help="fit, estimate and publish one run")
+    run.add_argument("config", help="a TOML file")
+    predict = commands.add_parser("predict", parents=[every], help="score data with a saved model")
+    predict.add_argument("model", help="a run's folder, or a saved model")
+    predict.add_argument("data", help="a file, a folder of parts or a glob")
+    predict.add_argument("--out", required=True, help="the folder to publish")
+    predict.add_argument(
+        "--moment", metavar="FILE.py:NAME", help="the model's own ψ, if it has one"
+    )
+    return parser
+
+
+def _work(arguments: dict[str, Any]) -> list[str]:
+    from grf_flows.progress import showing_progress
+    from grf_flows.run import Run
+    from grf_flows.scoring import Prediction
+
+    command, direct = arguments.pop("command"), arguments.pop("direct")
+    jobs: dict[str, Any] = {"run": Run, "predict": Prediction}
+    job = jobs[command](**arguments)  # a bad config is refused before Prefect starts
+    with showing_progress():
+        if direct:
+            job.execute()
+            return job.report()
+        os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")
+        from grf_flows import flows
+
+        return getattr(flows, command)(**arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
+    from grf_pipeline.errors import InputError
+
+    try:
+        print("\n".join(_work(arguments)))
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except (OSError, MemoryError) as error:
+        print(f"Error: {type(error).__name__}: {error}", file=sys.stderr)
+        return FAILED
+    except KeyboardInterrupt:
+        print("Interrupted. Nothing was published.", file=sys.stderr)
+        return FAILED
+    return 0

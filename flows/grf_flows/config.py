@@ -1,0 +1,154 @@
+"""TOML configs: read, override and check them."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from grf_pipeline.errors import InputError, blaming, checked
+
+Names = str | list[str] | None
+Known = float | str | list[float] | list[str] | None
+Decimal = Literal[".", ","] | None
+
+
+@dataclass(kw_only=True)
+class DataSection:
+    path: Path
+    outcome: str | list[str]
+    treatment: Names = None
+    instrument: Names = None
+    regressors: Names = None
+    cluster: str | None = None
+    sample_weight: str | None = None
+    id: str | None = None
+    covariates: Names = None  # by default, every column without another role
+    outcome_hat: Known = None
+    treatment_hat: Known = None
+    instrument_hat: Known = None
+    decimal: Decimal = None  # needed only where the numbers leave it in doubt
+
+
+@dataclass(kw_only=True)
+class PredictSection:
+    path: Path
+    decimal: Decimal = None
+
+
+@dataclass(kw_only=True)
+class OutputSection:
+    path: Path
+    weights: bool = False
+
+
+@dataclass(kw_only=True)
+class DaskSection:
+    address: str | None = None
+
+
+@dataclass(kw_only=True)
+class _RunTables:
+    seed: Annotated[int, Field(ge=0)] = 0
+    data: dict[str, Any]
+    model: dict[str, Any]
+    forest: dict[str, Any] = field(default_factory=dict)
+    predict: dict[str, Any] | None = None
+    output: dict[str, Any]
+    dask: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class RunConfig:
+    """Paths are absolute. The library checks `model` and `forest`."""
+
+    folder: Path
+    seed: int
+    data: DataSection
+    model: dict[str, Any]
+    forest: dict[str, Any]
+    predict: PredictSection | None
+    output: OutputSection
+    dask: DaskSection
+
+
+@dataclass(kw_only=True)
+class ScoredSection(PredictSection):
+    id: str | None = None  # by default, the id column of the run that made the model
+
+
+@dataclass(kw_only=True)
+class PredictConfig:
+    """What `grf predict` takes from its arguments and from --set."""
+
+    data: ScoredSection
+    output: OutputSection
+    dask: DaskSection
+
+
+def _override(tables: dict[str, Any], assignment: str) -> None:
+    key, separator, text = assignment.partition("=")
+    if not separator:
+        raise InputError(f"--set {assignment}: write it as key=value, as in forest.mtry=5.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text  # the shell has usually eaten a string's quotes
+    *sections, name = key.strip().split(".")
+    for section in sections:
+        tables = tables.setdefault(section, {})
+        if not isinstance(tables, dict):
+            raise InputError(f"--set {key}: {section} is not a section.")
+    tables[name] = value
+
+
+def read_toml(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the config's path.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    for assignment in overrides:
+        _override(tables, assignment)
+    return tables
+
+
+def section_with_path(kind: Any, values: dict[str, Any], name: str, folder: Path) -> Any:
+    """Check a section, and anchor its path at the config's folder."""
+    section = checked(kind, values, name)
+    section.path = (folder / section.path.expanduser()).resolve()
+    return section
+
+
+def read_run_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+    values, folder = read_toml(path, overrides), path.resolve().parent
+    with blaming(path):
+        tables = checked(_RunTables, values)
+        return RunConfig(
+            folder=folder,
+            seed=tables.seed,
+            data=section_with_path(DataSection, tables.data, "data", folder),
+            model=tables.model,
+            forest=tables.forest,
+            predict=None
+            if tables.predict is None
+            else section_with_path(PredictSection, tables.predict, "predict", folder),
+            output=section_with_path(OutputSection, tables.output, "output", folder),
+            dask=checked(DaskSection, tables.dask, "dask"),
+        )
+
+
+def read_predict_config(data: str, out: str, overrides: Sequence[str]) -> PredictConfig:
+    tables: dict[str, Any] = {"data": {"path": data}, "output": {"path": out}, "dask": {}}
+    for assignment in overrides:
+        _override(tables, assignment)
+    for name in tables.keys() - {"data", "output", "dask"}:
+        raise InputError(f"--set {name}: grf predict takes keys of data, output and dask only.")
+    return PredictConfig(
+        data=section_with_path(ScoredSection, tables["data"], "data", Path()),
+        output=section_with_path(OutputSection, tables["output"], "output", Path()),
+        dask=checked(DaskSection, tables["dask"], "dask"),
+    )

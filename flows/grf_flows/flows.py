@@ -1,0 +1,34 @@
+"""The Prefect flows. Each stage is a task; flows and tasks exchange only paths and settings."""
+
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
+
+from grf_flows.job import Job, Stage
+from grf_flows.run import Run
+from grf_flows.scoring import Prediction
+
+
+def _as_task(stage: Stage) -> None:
+    def call() -> None:
+        stage()
+
+    task(call, name=stage.__name__, cache_policy=NO_CACHE, persist_result=False)()
+
+
+def _execute(job: Job) -> list[str]:
+    job.execute(_as_task)
+    return job.report()
+
+
+@flow(name="grf-run", persist_result=False)
+def run(config: str, overrides: list[str] | None = None) -> list[str]:
+    """Fit, estimate and publish the run that a config describes. Returns its summary."""
+    return _execute(Run(config, overrides or []))
+
+
+@flow(name="grf-predict", persist_result=False)
+def predict(
+    model: str, data: str, out: str, moment: str | None = None, overrides: list[str] | None = None
+) -> list[str]:
+    """Score a file with a saved model. Returns the summary."""
+    return _execute(Prediction(model, data, out, moment, overrides or []))

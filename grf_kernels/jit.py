@@ -1,0 +1,84 @@
+"""Compiler options and the disk cache, set once for every kernel."""
+
+import atexit
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import platformdirs
+from numba.core import config, types
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Callers allocate every buffer, so kernels run without Numba's reference counting (_nrt), whose
+# atomic operations would cost more than a small node's split search. No fastmath: every
+# processor must round alike.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_config: Any = config
+
+
+def source_hash(folder: Path = Path(__file__).parent) -> str:
+    """Digest of every Python file below `folder`."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+@functools.cache
+def cache_folder() -> str:
+    """A writable folder named after all kernel sources.
+
+    Numba checks only the file that defines a function, so it would miss an edit to a callee.
+    """
+    root = Path(_config.CACHE_DIR or platformdirs.user_cache_dir("grf-pipeline"))
+    folder = root / (source_hash() + ("-checked" if _config.BOUNDSCHECK else ""))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        # Cache entries are pickles, so a shared temporary folder with a known name is not safe.
+        folder = Path(tempfile.mkdtemp(prefix="grf-kernels-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return os.fspath(folder)
+
+
+def kernel(function: Function) -> Function:
+    """Compile, on first use, a function that Python calls or passes to another kernel."""
+    folder, users_folder = cache_folder(), _config.CACHE_DIR
+    _config.CACHE_DIR = folder
+    try:
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    finally:
+        _config.CACHE_DIR = users_folder
+
+
+def step(function: Function) -> Function:
+    """Compile a part of a kernel. It is inlined into its callers; Python cannot call it."""
+    return cast(Function, numba.njit(forceinline=True, **_OPTIONS, **_UNWRAPPED)(function))
+
+
+def kernel_with_callbacks(*callbacks: types.Type) -> Callable[[Function], Function]:
+    """Like `kernel`, where the leading arguments are compiled functions of the given types.
+
+    Typed as pointers they share one cache entry; otherwise each process would compile afresh.
+    """
+
+    def decorate(function: Function) -> Function:
+        dispatcher: Any = kernel(function)
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            signature = (*callbacks, *map(numba.typeof, arguments[len(callbacks) :]))
+            return dispatcher.compile(signature)(*arguments)
+
+        return cast(Function, call)
+
+    return decorate

@@ -1,0 +1,1 @@
+"""Pseudo-outcomes and solvers, one file for each kind of moment."""

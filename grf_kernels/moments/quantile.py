@@ -1,0 +1,129 @@
+"""The order-statistic moment ψ = q − 1{Y ≤ θ}.
+
+`Labels.settings` holds the levels q, ascending. The one column of values is Y, and the tree's
+rows are numbered in its order.
+"""
+
+import numpy as np
+
+from grf_kernels.alpha import Sparse, Tally, add, drain
+from grf_kernels.arrays import Floats, Indices
+from grf_kernels.jit import kernel, step
+from grf_kernels.records import TOLERANCE, Labels
+
+
+@step
+def _find_quantiles(labels: Labels, rows: Indices, weights: Floats, out: Floats) -> float:
+    """The quantiles of ascending `rows` under `weights` (m); returns their total weight."""
+    total = reached = 0.0
+    for row in rows:
+        total += weights[row]
+    position = -1
+    for level in range(len(labels.settings)):
+        wanted = labels.settings[level] * total * (1 - TOLERANCE)
+        while position < 0 or (reached < wanted and position < len(rows) - 1):
+            position += 1
+            reached += weights[rows[position]]
+        out[level] = labels.values[rows[position], 0]
+    return total
+
+
+@kernel
+def relabel_quantile(labels: Labels, rows: Indices, score: object) -> float:
+    """ρ indicates which of the node's quantile bands holds Y, centred.
+
+    Indicators sum to 1, so Helmert's rotation drops one of them and keeps every split's gain:
+    output k contrasts bands 0..k with band k + 1.
+    """
+    levels, cuts = len(labels.settings), labels.work
+    total, energy = _find_quantiles(labels, rows, labels.weights, cuts), 0.0
+    for level in range(levels):
+        lower, upper = cuts[level], cuts[level + 1] if level + 1 < levels else np.inf
+        unit, pseudo, mean = 1 / np.sqrt((level + 1.0) * (level + 2.0)), labels.pseudo[level], 0.0
+        for row in rows:
+            outcome = labels.values[row, 0]
+            pseudo[row] = unit * (
+                (level + 2) * (outcome <= lower) - (level + 1) * (outcome <= upper)
+            )
+            mean += labels.weights[row] * pseudo[row]
+        for row in rows:
+            pseudo[row] = labels.weights[row] * (pseudo[row] - mean / total)
+            energy += pseudo[row] * pseudo[row]
+    return energy if energy > (TOLERANCE * total) ** 2 / len(rows) else 0.0
+
+
+@kernel
+def exact_quantile(labels: Labels, rows: Indices, gains: Floats, score: object) -> None:
+    """W_L W_R / W × ‖θ_L − θ_R‖². The work array needs 2 floats per level and 3 per row."""
+    levels, size = len(labels.settings), len(labels.weights)
+    left_cuts, right_cuts, spare = labels.work, labels.work[levels:], labels.work[2 * levels :]
+    left, right, ascending = spare[:size], spare[size:], spare[2 * size :].view(np.uint32)
+    for count in range(len(rows)):
+        row, place = rows[count], count
+        left[row], right[row] = 0.0, labels.weights[row]
+        while place and ascending[place - 1] > row:
+            ascending[place] = ascending[place - 1]
+            place -= 1
+        ascending[place] = row
+    for position in range(len(gains)):
+        left[rows[position]], right[rows[position]] = right[rows[position]], 0.0
+        if gains[position] > -np.inf:
+            left_weight = _find_quantiles(labels, ascending[: len(rows)], left, left_cuts)
+            right_weight = _find_quantiles(labels, ascending[: len(rows)], right, right_cuts)
+            balance = left_weight * right_weight / (left_weight + right_weight)
+            for level in range(levels):
+                gains[position] += balance * (left_cuts[level] - right_cuts[level]) ** 2
+
+
+@kernel
+def distribute(alpha: Sparse, ranks: Indices, weights: Floats, tally: Tally, out: Sparse) -> None:
+    """Each query's distribution function: outcome ranks, ascending, and cumulative shares of αs."""
+    for query in range(len(alpha.starts) - 1):
+        for entry in range(alpha.starts[query], alpha.starts[query + 1]):
+            row = np.uint32(alpha.rows[entry])
+            if weights[row] > 0:
+                add(tally, ranks[row], alpha.weights[entry] * weights[row])
+        start = out.starts[query]
+        shares = out.weights[start:]
+        count = drain(tally, out.rows[start:], shares)
+        for entry in range(1, count):
+            shares[entry] += shares[entry - 1]
+        for entry in range(count):
+            shares[entry] /= shares[count - 1]
+        out.starts[query + 1] = start + count
+
+
+@kernel
+def invert(distribution: Sparse, levels: Floats, ranks: Floats, shares: Floats) -> None:
+    """The lowest rank whose cumulative share reaches each of `levels` (queries, k), and that share.
+
+    The outputs are left as they are for a query without neighbours or a level that is NaN.
+    """
+    for query in range(len(levels)):
+        for level in range(levels.shape[1]):
+            low, high = distribution.starts[query], distribution.starts[query + 1] - 1
+            wanted = levels[query, level] * (1 - TOLERANCE)
+            while low < high:
+                middle = (low + high) // 2
+                reached = distribution.weights[middle] >= wanted
+                low, high = (low, middle) if reached else (middle + 1, high)
+            if low == high and not np.isnan(wanted):
+                ranks[query, level] = distribution.rows[low]
+                shares[query, level] = distribution.weights[low]
+
+
+@kernel
+def influence(
+    alpha: Sparse, ranks: Indices, weights: Floats, found: tuple[Floats, Floats], out: Floats
+) -> None:
+    """out[k, entry] = sᵢ(1{Yᵢ ≤ θₖ} − F̂(θₖ)) / Σαs, where `found` is what `invert` wrote."""
+    for query in range(len(alpha.starts) - 1):
+        start, end, total = alpha.starts[query], alpha.starts[query + 1], 0.0
+        rows = alpha.rows[start:end].view(np.uint32)
+        for position in range(len(rows)):
+            total += alpha.weights[start + position] * weights[rows[position]]
+        for level in range(len(out)):
+            rank, share, line = found[0][query, level], found[1][query, level], out[level, start:]
+            for position in range(len(rows)):
+                row = rows[position]
+                line[position] = weights[row] * ((ranks[row] <= rank) - share) * (1 / total)

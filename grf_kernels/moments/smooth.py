@@ -1,0 +1,262 @@
+"""Damped Gauss–Newton for any smooth moment, in tree nodes and under α alike.
+
+The moment is a callback, score(theta, values, rows, weights, psi, jacobian). It writes ψ of
+rows[i] to psi[:, i] and, unless `jacobian` is empty, adds Σ weights[i] × ∂ψ/∂θ to it. The weights
+sum to 1. Constants of the moment follow the parameters in `theta`.
+
+The settings are a matrix with the lines named below; then the whitening matrix R, under which
+‖R·mean ψ‖ is minimised; then the readout, whose lines turn θ into the quantities wanted.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from grf_kernels import records
+from grf_kernels.alpha import Sparse
+from grf_kernels.arrays import Bytes, Floats, Indices
+from grf_kernels.jit import kernel, kernel_with_callbacks, step
+from grf_kernels.moments.matrices import dot, multiply, pseudo_invert
+from grf_kernels.records import Labels
+
+SIZES, START, SCALE, WHITENING = range(4)  # SCALE: each parameter's noise per observation
+MATRICES = 6
+VECTORS, JACOBIAN, WHITENED, TRIANGLE, INVERSE, PROJECTION = range(MATRICES)
+THETA, TRIAL, STEP, MEAN, NUDGED, KEPT = range(6)  # the lines of VECTORS
+LEAST_WIDTH = 6
+SOLVED, NO_WEIGHT, SINGULAR, NOT_CONVERGED = range(4)
+Score = Callable[..., None]
+
+
+class Sizes(NamedTuple):
+    """The head of the settings."""
+
+    width: int  # of the settings, and of each scratch matrix
+    parameters: int
+    equations: int
+    readouts: int
+    analytic: int  # whether the score knows its Jacobian
+
+
+class Effort(NamedTuple):
+    tolerance: float  # for a step, in units of SCALE
+    iterations: int
+    fresh: bool  # whether the Jacobian must be that of the solution, not of the step before
+
+
+class Problem(NamedTuple):
+    values: Floats
+    rows: Indices
+    weights: Floats  # (rows)
+    psi: Floats  # (2, equations, rows): at θ, and scratch
+    settings: Floats
+    work: Floats  # (MATRICES, width, width)
+    sizes: Sizes
+
+
+def work_size(sizes: Sizes) -> tuple[int, int]:
+    """Scratch floats: a fixed number, and a number per row."""
+    return MATRICES * sizes.width**2, 1 + 2 * sizes.equations
+
+
+@step
+def _pose(values: Floats, rows: Indices, settings: Floats, work: Floats) -> Problem:
+    width, equations, count = int(settings[0]), int(settings[2]), len(rows)
+    sizes = Sizes(width, int(settings[1]), equations, int(settings[3]), int(settings[4]))
+    fixed = MATRICES * width * width
+    return Problem(
+        values,
+        rows,
+        work[fixed : fixed + count],
+        work[fixed + count : fixed + count * (1 + 2 * equations)].reshape((2, equations, count)),
+        settings.reshape((len(settings) // width, width)),
+        work[:fixed].reshape((MATRICES, width, width)),
+        sizes,
+    )
+
+
+@step
+def _evaluate(score: Score, problem: Problem, theta: Floats, psi: Floats, mean: Floats) -> float:
+    """Fill `psi` and its weighted `mean`, and return ‖R·mean‖²."""
+    score(theta, problem.values, problem.rows, problem.weights, psi, problem.work[JACOBIAN, :0])
+    for equation in range(len(psi)):
+        mean[equation] = dot(psi[equation], problem.weights, len(problem.rows))
+    merit = 0.0
+    for equation in range(len(psi)):
+        merit += dot(problem.settings[WHITENING + equation], mean, len(psi)) ** 2
+    return merit
+
+
+@step
+def _linearise(score: Score, problem: Problem) -> bool:
+    """Set PROJECTION to (RJ)⁺R at θ, or return False if the Jacobian J is singular."""
+    work, vectors, whitening = problem.work, problem.work[VECTORS], problem.settings[WHITENING:]
+    width, parameters, equations, _, analytic = problem.sizes
+    theta, jacobian, trial = vectors[THETA], work[JACOBIAN], vectors[TRIAL]
+    jacobian.fill(0.0)
+    if analytic:
+        score(theta, problem.values, problem.rows, problem.weights, problem.psi[1], jacobian)
+    for nudged in range(0 if analytic else parameters):
+        for index in range(width):
+            trial[index] = theta[index]
+        trial[nudged] += 1e-6 * problem.settings[SCALE, nudged] + 1e-8 * abs(theta[nudged])
+        _evaluate(score, problem, trial, problem.psi[1], vectors[NUDGED])
+        for equation in range(equations):
+            change = vectors[NUDGED, equation] - vectors[MEAN, equation]
+            jacobian[equation, nudged] = change / (trial[nudged] - theta[nudged])
+    multiply(whitening, jacobian, (equations, equations, parameters), work[WHITENED])
+    if not pseudo_invert(work[WHITENED], equations, parameters, work[TRIANGLE], work[INVERSE]):
+        return False
+    multiply(work[INVERSE], whitening, (parameters, equations, equations), work[PROJECTION])
+    return True
+
+
+@step
+def _propose(problem: Problem) -> tuple[float, float]:
+    """Set STEP. Return its size in units of noise, and relative to noise and θ together."""
+    vectors, size, reach = problem.work[VECTORS], 0.0, 0.0
+    for index in range(problem.sizes.parameters):
+        change = -dot(problem.work[PROJECTION, index], vectors[MEAN], problem.sizes.equations)
+        vectors[STEP, index] = change
+        scale, theta = problem.settings[SCALE, index], abs(vectors[THETA, index])
+        size += abs(change) / (scale + 1e-4 * theta)
+        reach = max(reach, abs(change) / (scale + theta))
+    return size, reach
+
+
+@step
+def _descend(score: Score, problem: Problem, merit: float, share: float) -> float:
+    """Halve a `share` of STEP until it helps, and take it. Return the new merit, or NaN."""
+    vectors = problem.work[VECTORS]
+    for _ in range(30):
+        for index in range(problem.sizes.width):
+            vectors[TRIAL, index] = vectors[THETA, index] + share * vectors[STEP, index]
+        tried = _evaluate(score, problem, vectors[TRIAL], problem.psi[0], vectors[MEAN])
+        if tried <= merit * (1 + 1e-10):
+            for index in range(problem.sizes.width):
+                vectors[THETA, index] = vectors[TRIAL, index]
+            return tried
+        share /= 2
+    return np.nan
+
+
+@step
+def _solve(score: Score, problem: Problem, effort: Effort) -> int:
+    """Solve from START with unnormalised weights. THETA, PROJECTION and psi[0] hold the result."""
+    vectors, weights, total = problem.work[VECTORS], problem.weights, 0.0
+    for weight in weights:
+        total += weight
+    if not total > 0:
+        return NO_WEIGHT
+    for position in range(len(weights)):
+        weights[position] /= total
+    for index in range(problem.sizes.width):
+        vectors[THETA, index], vectors[STEP, index] = problem.settings[START, index], 0.0
+    merit = _evaluate(score, problem, vectors[THETA], problem.psi[0], vectors[MEAN])
+    for iteration in range(effort.iterations):
+        if not merit < np.inf:
+            break
+        if not _linearise(score, problem):
+            return NOT_CONVERGED if iteration else SINGULAR
+        size, reach = _propose(problem)
+        if size <= effort.tolerance:
+            for index in range(problem.sizes.parameters):
+                vectors[THETA, index] += vectors[STEP, index]
+            return SOLVED
+        merit = _descend(score, problem, merit, min(1.0, 3 / reach))
+        if not effort.fresh and merit < np.inf and _propose(problem)[0] <= effort.tolerance:
+            return SOLVED
+    return NOT_CONVERGED
+
+
+@step
+def _read(problem: Problem, readout: int, theta: Floats) -> float:
+    line = problem.settings[WHITENING + problem.sizes.equations + readout]
+    return dot(line, theta, problem.sizes.parameters)
+
+
+@step
+def _influence(problem: Problem, readout: int, out: Floats) -> None:
+    """out[i] = −readout·PROJECTION·ψᵢ: how row i moves that quantity."""
+    _, parameters, equations, _, _ = problem.sizes
+    slopes, psi = problem.work[TRIANGLE], problem.psi[0]
+    line = problem.settings[WHITENING + equations + readout :]
+    multiply(line, problem.work[PROJECTION], (1, parameters, equations), slopes)
+    out.fill(0.0)
+    for equation in range(equations):
+        for position in range(len(out)):
+            out[position] -= slopes[0, equation] * psi[equation, position]
+
+
+@step
+def _solve_node(score: Score, labels: Labels, problem: Problem) -> float:
+    """Solve roughly, which is all that splits need. Return the node's weight, or 0 on failure."""
+    total = 0.0
+    for position in range(len(problem.rows)):
+        problem.weights[position] = labels.weights[problem.rows[position]]
+        total += problem.weights[position]
+    return total if _solve(score, problem, Effort(1e-3, 25, False)) == SOLVED else 0.0
+
+
+@kernel
+def relabel_smooth(labels: Labels, rows: Indices, score: Score) -> float:
+    """ρᵢ is row i's influence on each readout, centred."""
+    problem, energy = _pose(labels.values, rows, labels.settings, labels.work), 0.0
+    if not _solve_node(score, labels, problem):
+        return 0.0
+    influence = problem.psi[1, 0]
+    for readout in range(problem.sizes.readouts):
+        _influence(problem, readout, influence)
+        mean = dot(influence, problem.weights, len(rows))
+        for position in range(len(rows)):
+            pseudo = labels.weights[rows[position]] * (influence[position] - mean)
+            labels.pseudo[readout, rows[position]] = pseudo
+            energy += pseudo * pseudo
+    # Readouts have noise 1 per row, so anything far smaller is what the rough solve left over.
+    return energy if energy > 1e-12 * len(rows) else 0.0
+
+
+@kernel
+def exact_smooth(labels: Labels, rows: Indices, gains: Floats, score: Score) -> None:
+    """W_L W_R / W × ‖θ_L − θ_R‖² over the readouts, solving both children of every cut."""
+    for position in range(len(gains)):
+        balance = distance = 0.0
+        for side in range(2 if gains[position] > -np.inf else 0):
+            child = rows[position + 1 :] if side else rows[: position + 1]
+            problem = _pose(labels.values, child, labels.settings, labels.work)
+            balance += 1 / _solve_node(score, labels, problem)
+            vectors = problem.work[VECTORS]
+            for readout in range(problem.sizes.readouts):
+                value = _read(problem, readout, vectors[THETA])
+                distance += side * (value - vectors[KEPT, readout]) ** 2
+                vectors[KEPT, readout] = value
+        gains[position] += distance / balance if 0 < balance < np.inf else -np.inf
+
+
+class Results(NamedTuple):
+    status: Bytes  # (queries)
+    estimate: Floats  # (queries, readouts)
+    influence: Floats  # (readouts or 0, entries): sᵢ × influence / Σαs
+
+
+@kernel_with_callbacks(records.SCORE)
+def solve_smooth(score: Score, labels: Labels, alpha: Sparse, out: Results) -> None:
+    """Solve at each query. `labels` holds all the training rows, and no pseudo-outcomes."""
+    for query in range(len(out.status)):
+        start, end = alpha.starts[query], alpha.starts[query + 1]
+        rows, total = alpha.rows[start:end].view(np.uint32), 0.0
+        problem = _pose(labels.values, rows, labels.settings, labels.work)
+        for position in range(len(rows)):
+            problem.weights[position] = (
+                alpha.weights[start + position] * labels.weights[rows[position]]
+            )
+            total += problem.weights[position]
+        out.status[query] = _solve(score, problem, Effort(1e-8, 200, True))
+        for readout in range(problem.sizes.readouts if out.status[query] == SOLVED else 0):
+            out.estimate[query, readout] = _read(problem, readout, problem.work[VECTORS, THETA])
+            if len(out.influence):
+                influence = out.influence[readout, start:end]
+                _influence(problem, readout, influence)
+                for position in range(len(rows)):
+                    influence[position] *= labels.weights[rows[position]] / total

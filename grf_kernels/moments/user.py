@@ -1,0 +1,65 @@
+"""Compile a user's ψ of one observation into a score for smooth.py, which loops over rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import types
+from numba.extending import overload
+
+from grf_kernels.arrays import Floats, Indices
+from grf_kernels.records import SCORE
+
+
+def _as_sequence(result: Any) -> Any:
+    """Lets a moment of one equation return a bare number."""
+
+
+@overload(_as_sequence, inline="always", strict=False)
+def _choose_as_sequence(result: Any) -> Any:
+    if isinstance(result, types.Number | types.Boolean):
+        return lambda result: (result,)
+    return lambda result: result
+
+
+def _no_jacobian(theta: Floats, observation: Floats) -> tuple[tuple[float]]:
+    return ((0.0,),)
+
+
+def compile_score(
+    psi: Callable[..., Any], jacobian: Callable[..., Any] | None, parameters: int
+) -> Callable[..., None]:
+    """Indices are checked, and a row for which the user's code raises gets NaN."""
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "boundscheck": True}
+    equations, derivatives = (
+        numba.njit(forceinline=True, **options)(getattr(function, "py_func", function))
+        for function in (psi, jacobian or _no_jacobian)
+    )
+
+    @numba.njit(**options)
+    def evaluate(
+        theta: Floats, values: Floats, rows: Indices, weights: Floats, out: Floats, sums: Floats
+    ) -> None:
+        for position in range(len(rows)):
+            found = _as_sequence(equations(theta, values[rows[position]]))
+            if len(found) != len(out):
+                raise ValueError
+            for equation in range(len(found)):
+                out[equation, position] = found[equation]
+        for position in range(len(rows) if len(sums) else 0):
+            slopes = derivatives(theta, values[rows[position]])
+            for equation in range(len(out)):
+                for index in range(parameters):
+                    sums[equation, index] += weights[position] * slopes[equation][index]
+
+    def score(
+        theta: Floats, values: Floats, rows: Indices, weights: Floats, out: Floats, sums: Floats
+    ) -> None:
+        try:
+            evaluate(theta[:parameters], values, rows, weights, out, sums)
+        except Exception:
+            out.fill(np.nan)
+            sums.fill(np.nan)
+
+    return numba.njit(SCORE.signature, **options)(score)

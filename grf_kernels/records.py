@@ -1,0 +1,101 @@
+"""The records that the grower reads and writes, grouped by lifetime, and its callback types.
+
+Shapes: n training rows, p covariates, m growing rows of one tree, d pseudo-outcomes. Inside a
+tree the growing rows are renumbered 0..m − 1, so that their values stay in cache.
+"""
+
+from typing import Any, NamedTuple
+
+from numba.core import types
+
+from grf_kernels.arrays import Counts, Flags, Floats, Indices, Singles
+
+MISSING = 0  # the rank of a missing covariate; observed values start at 1
+LEAF = 1 << 31  # a child at or above this is leaf number child − LEAF
+EMPTY_LEAF = 0  # every shard's first leaf has no members: a tree that sends a row there abstains
+COLUMN, THRESHOLD, LEFT, RIGHT = range(4)  # the fields of a split
+
+# Gains this close, relatively, are tied. Rounding, and so a column's unit, never picks a split.
+TOLERANCE = 1e-9
+
+
+class Training(NamedTuple):
+    ranks: Indices  # (p, n)
+    order: Indices  # (p, n): rows by rank
+    tied: Flags  # (p + 1): whether a column has repeated or missing values; False at the end
+    values: Floats  # (n, columns of the moment)
+    weights: Floats  # (n), with mean 1
+    visit: Indices  # (n): the order in which a relabeling sees rows
+
+
+class Options(NamedTuple):
+    candidate_cdf: Floats  # (p): P(candidates ≤ j + 1)
+    balanced: Counts  # the columns of `values` that stabilise splits
+    min_node_size: int
+    min_child_fraction: float
+    imbalance_penalty: float
+    prune: bool
+    weighted: bool
+    gradient: bool  # otherwise the moment's own criterion ranks the splits
+
+
+class Shard(NamedTuple):
+    """A block of trees as flat arrays.
+
+    A split's COLUMN field is 2 × column + shift. A row goes left if rank − shift ≤ THRESHOLD in
+    unsigned arithmetic, so shift 1 wraps MISSING around and sends it right.
+    """
+
+    roots: Indices  # (trees): a split or a leaf
+    splits: Indices  # (splits, 4)
+    leaf_starts: Indices  # (leaves + 1): leaf l owns members[leaf_starts[l]:leaf_starts[l + 1]]
+    members: Indices  # training rows
+
+
+class Labels(NamedTuple):
+    """What a moment's callbacks see of one tree."""
+
+    values: Floats  # (m, columns of the moment)
+    weights: Floats  # (m)
+    pseudo: Floats  # (d, m): weight × pseudo-outcome, summing to zero over the node
+    settings: Floats  # constants of the moment
+    work: Floats  # scratch of the size that the moment asked for
+
+
+class Sorted(NamedTuple):
+    """One tree's rows. A node owns the same span of every line of `order`."""
+
+    order: Indices  # (2, p + 2, m): by each covariate, by number, spare; depths alternate sides
+    keys: Indices  # (2, p + 2, m): the ranks of those rows, for tied columns only
+    carried: Indices  # (p + 1, m): Search.words[0] of those rows
+    looked_up: Indices  # (2, m): scratch on the way to `carried`
+    training_row: Indices  # (m + 1)
+    local_row: Indices  # (n)
+    marks: Indices  # (p, n): which of 32 trees each entry of Training.order grows
+    honest: Indices  # (2, rows that fill the leaves + 1): the rows, and spill space
+
+
+class Search(NamedTuple):
+    """Scratch for one node's split search."""
+
+    columns: Indices  # (p): a permutation whose front is the node's candidates
+    bounds: Singles  # (2p): per candidate, with missing values left and right
+    balance: Floats  # (balanced columns, 3): see balance.describe
+    gains: Floats  # (m)
+    words: Indices  # (d, m): `pseudo`, rescaled and coarsened (see screen.py)
+    shares: Indices  # (m): likewise, each row's share of the node's weight
+    tables: Singles  # (3, m): the node's factors, a column's factors, summed squares
+
+
+_floats, _matrix, _rows = types.float64[::1], types.float64[:, ::1], types.uint32[::1]
+_types: Any = types
+LABELS = _types.NamedTuple([_matrix, _floats, _matrix, _floats, _floats], Labels)
+
+# score(theta, values, rows, weights, psi, jacobian): see grf_kernels.moments.smooth.
+SCORE = _types.FunctionType(types.void(_floats, _matrix, _rows, _floats, _matrix, _matrix))
+# relabel(labels, rows, score) fills labels.pseudo[:, rows] and returns its sum of squares, or 0
+# if the node must be a leaf.
+RELABEL = _types.FunctionType(types.float64(LABELS, _rows, SCORE))
+# criterion(labels, rows, gains, score) adds to each finite gains[i] the gain of sending
+# rows[:i + 1] left.
+CRITERION = _types.FunctionType(types.void(LABELS, _rows, _floats, SCORE))

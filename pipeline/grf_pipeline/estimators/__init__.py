@@ -1,0 +1,1 @@
+"""The scikit-learn style estimators: a weighting times a moment."""

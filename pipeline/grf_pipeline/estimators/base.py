@@ -1,0 +1,197 @@
+"""What every estimator does once it has a moment and a weighting."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from pydantic import Field
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from grf_kernels.arrays import Floats
+from grf_pipeline import results, storage
+from grf_pipeline.errors import InputError, checked, fields_of
+from grf_pipeline.estimators.inputs import build_sample
+from grf_pipeline.execution import Backend, choose_backend
+from grf_pipeline.feedback import warn
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.publish import publishing
+from grf_pipeline.solvers.base import Equations, Solution
+from grf_pipeline.solvers.mean import MeanEquations
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Queries, Weighting
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class RunSettings:
+    random_state: Annotated[int, Field(ge=0)] = 0
+    n_jobs: int | None = None
+    client: Any = None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Estimator(RunSettings, BaseEstimator, ABC):
+    """Methods that take X answer for the training rows, out of bag, when it is left out."""
+
+    @abstractmethod
+    def _make_moment(self) -> Moment: ...
+
+    @abstractmethod
+    def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[Weighting, Equations]: ...
+
+    @abstractmethod
+    def _restore_weighting(self, sample: Sample, state: dict[str, Any]) -> Weighting: ...
+
+    def _arrange(self, moment: Moment, X: Any, given: dict[str, Any]) -> Sample:
+        return build_sample(moment, X, given)
+
+    def _run_settings(self) -> RunSettings:
+        settings = checked(RunSettings, fields_of(self, RunSettings))
+        if settings.n_jobs == 0:
+            raise InputError("n_jobs = 0 is not valid: give a number of threads, or -1 for all.")
+        return settings
+
+    def _backend(self) -> Backend:
+        return choose_backend(self._run_settings().n_jobs, self.client)
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        treatment: Any = None,
+        instrument: Any = None,
+        regressors: Any = None,
+        cluster: Any = None,
+        sample_weight: Any = None,
+        outcome_hat: Any = None,
+        treatment_hat: Any = None,
+        instrument_hat: Any = None,
+    ) -> Self:
+        """Fit on covariates X (n, p) and outcomes y. A `*_hat` is a known E[· | X]."""
+        arguments = {
+            "outcome": y,
+            "treatment": treatment,
+            "instrument": instrument,
+            "regressors": regressors,
+            "cluster": cluster,
+            "sample_weight": sample_weight,
+            "outcome_hat": outcome_hat,
+            "treatment_hat": treatment_hat,
+            "instrument_hat": instrument_hat,
+        }
+        self._run_settings()
+        moment = self._make_moment()
+        given = {key: value for key, value in arguments.items() if value is not None}
+        self._adopt(moment, *self._fit_weighting(moment, self._arrange(moment, X, given)))
+        return self
+
+    def _adopt(self, moment: Moment, weighting: Weighting, equations: Equations) -> None:
+        self.moment_, self.weighting_, self.equations_ = moment, weighting, equations
+        self.sample_, self.parameters_ = weighting.sample, equations.parameters
+        self._fitted_with = fields_of(self, type(self)) | {"client": None}
+        self._out_of_bag: dict[bool, Solution] = {}
+        covariates = self.sample_.covariates
+        self.n_features_in_ = len(covariates.names)
+        vars(self).pop("feature_names_in_", None)
+        if covariates.named:
+            self.feature_names_in_ = np.array(covariates.names, object)
+
+    def _nuisance(self, role: str) -> Floats:
+        if role not in self.sample_.nuisances:
+            raise AttributeError(f"This fit did not centre the {role}.")
+        return _narrow(self.sample_.nuisances[role])
+
+    outcome_hat_ = property(lambda self: self._nuisance("outcome"), doc="E[Y | X], as used.")
+    treatment_hat_ = property(lambda self: self._nuisance("treatment"), doc="E[W | X], as used.")
+    instrument_hat_ = property(lambda self: self._nuisance("instrument"), doc="E[Z | X], as used.")
+
+    def _queries(self, X: Any) -> Queries:
+        check_is_fitted(self, "weighting_")
+        if X is None:
+            return Queries(rows=np.arange(len(self.sample_)))
+        covariates = self.sample_.covariates
+        points = covariates.match(X)
+        self.weighting_.check(points)
+        if self.moment_.uses_points:
+            covariates.require_complete(points)
+        return Queries(points=points)
+
+    def _solve(self, equations: Equations, queries: Queries, errors: bool) -> Solution:
+        return self.weighting_.solve(equations, queries, errors, self._backend(), "Estimating")
+
+    def solution(self, X: Any = None, errors: bool = True) -> Solution:
+        """The local solutions as arrays. Those of the training rows are computed once."""
+        queries = self._queries(X)
+        if errors and (reason := self.weighting_.why_no_errors()):
+            warn(f"There are no standard errors or intervals: {reason}.")
+        known = self._out_of_bag if X is None else {}
+        found = known.get(True) or known.get(errors)
+        if found is None:
+            found = known[errors] = self._solve(self.equations_, queries, errors)
+        return results.settle_status(found)
+
+    def predict(self, X: Any = None) -> Floats:
+        """Estimates: (queries) for one parameter, else (queries, len(parameters_))."""
+        return _narrow(self.solution(X, errors=False).estimate)
+
+    def estimate(self, X: Any = None) -> pd.DataFrame:
+        """Estimates with standard errors and 95% intervals, a row per query and parameter."""
+        return results.estimates_table(self.solution(X), self.parameters_)
+
+    def diagnostics(self, X: Any = None) -> pd.DataFrame:
+        """A row per query. With instruments: first_stage_f, and j_statistic and j_p_value."""
+        return results.diagnostics_table(self.solution(X))
+
+    def cdf(self, values: Any, X: Any = None) -> Floats:
+        """P(Y ≤ value | x) under the same weights: (queries, values)."""
+        queries, outcomes = self._queries(X), self.sample_.roles["outcome"]
+        if outcomes.labels or len(outcomes.names) > 1:
+            raise InputError("A distribution function needs a single numeric outcome.")
+        below = (outcomes.values <= np.asarray(values, float).ravel()).astype(float)
+        return self._solve(MeanEquations(below, self.sample_.weights), queries, False).estimate
+
+    def weight_blocks(self, X: Any = None) -> Iterator[scipy.sparse.csr_array]:
+        """`weights` for consecutive blocks of queries, in bounded memory."""
+        queries = self._queries(X)
+        return self.weighting_.weights(queries, self._backend())
+
+    def weights(self, X: Any = None) -> scipy.sparse.csr_array:
+        """α, (queries, training rows), with rows summing to 1. Solves use α × sample weight."""
+        return scipy.sparse.vstack(list(self.weight_blocks(X)), format="csr")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to a folder, which `load` reads."""
+        check_is_fitted(self, "weighting_")
+        with publishing(Path(path), "model") as folder:
+            self.write(folder)
+
+    def write(self, folder: Path) -> None:
+        """Write the model's files into an existing folder."""
+        parameters = {key: value for key, value in self._fitted_with.items() if key != "moment"}
+        state = {
+            "estimator": type(self).__name__,
+            "parameters": parameters,
+            "moment": {"name": self.moment_.name, "options": self.moment_.options()},
+            "fingerprint": self.equations_.fingerprint(),
+            "sample": self.sample_.state(),
+            "weighting": self.weighting_.state(),
+        }
+        storage.write_state(folder, state)
+
+    def __sklearn_clone__(self) -> Self:
+        """Clones share the Dask client, which cannot be copied."""
+        return type(self)(**self.get_params(deep=False))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"client": None}
+
+
+def _narrow(table: Floats) -> Floats:
+    return (table[:, 0] if table.shape[1] == 1 else table).copy()

@@ -1,0 +1,96 @@
+"""Estimators from descriptions: a config's sections, or a saved model."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from grf_pipeline import storage
+from grf_pipeline.errors import InputError, checked, field_names, fields_of, suggest
+from grf_pipeline.estimators.base import Estimator, RunSettings
+from grf_pipeline.estimators.forests import FORESTS, MomentForest
+from grf_pipeline.estimators.local_gmm import LocalGMM, LocalSettings
+from grf_pipeline.forest.settings import ForestSettings
+from grf_pipeline.moments import CustomMoment, make_moment
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.user_code import is_reference, load_reference
+
+WEIGHTINGS = ("forest", "uniform", "kernel", "knn")
+_ESTIMATORS = {kind.__name__: kind for kind in (*FORESTS.values(), MomentForest, LocalGMM)}
+
+
+def _resolve(value: Any, folder: Path) -> Any:
+    return (
+        load_reference(value, folder) if isinstance(value, str) and is_reference(value) else value
+    )
+
+
+def from_sections(
+    model: Mapping[str, Any], forest: Mapping[str, Any], seed: int, folder: Path
+) -> Estimator:
+    """The estimator that [model] and [forest] describe. "file.py:name" is relative to `folder`."""
+    options = {
+        key: _resolve(value, folder) if key in ("moment", "jacobian") else value
+        for key, value in model.items()
+    }
+    if "moment" not in options:
+        raise InputError('model.moment is required. Add it, as in moment = "causal".')
+    named, weighting = options.pop("moment"), options.pop("weighting", "forest")
+    if weighting not in WEIGHTINGS:
+        raise InputError(f"model.weighting = {weighting!r}. {suggest(str(weighting), WEIGHTINGS)}")
+    run = {"random_state": seed} | {k: forest[k] for k in ("random_state", "n_jobs") if k in forest}
+    run = fields_of(checked(RunSettings, run, "forest"), RunSettings)
+    forest = {key: value for key, value in forest.items() if key not in ("random_state", "n_jobs")}
+    if weighting != "forest":
+        if forest:
+            raise InputError(
+                f"forest.{next(iter(forest))} has no effect under {weighting} weights."
+            )
+        local = {key: options.pop(key) for key in field_names(LocalSettings) if key in options}
+        settings = checked(LocalSettings, local | {"weighting": weighting}, "model")
+        moment = make_moment(named, options, "model")
+        return LocalGMM(moment, **fields_of(settings, LocalSettings), **run)
+    # A named forest's own parameters, such as `quantiles`, are at home in either section.
+    for key in field_names(type(make_moment(named))):
+        if key in forest:
+            options[key] = forest.pop(key)
+    moment = make_moment(named, options, "model")
+    shared = fields_of(checked(ForestSettings, forest, "forest"), ForestSettings) | run
+    if moment.name in FORESTS:
+        return FORESTS[moment.name](**moment.options(), **shared)
+    return MomentForest(moment, **shared)
+
+
+def model_folder(path: Path) -> Path:
+    """A run's folder stands for the model in it."""
+    return path / "model" if (path / "model").is_dir() else path
+
+
+def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
+    """Read a model that `save` wrote, or the one in a run's folder.
+
+    Loading runs no stored code. So a model of your own ψ needs that function again as `moment`.
+    """
+    folder = Path(path)
+    state = storage.read_state(model_folder(folder))
+    kind, saved = _ESTIMATORS[state["estimator"]], state["moment"]
+    if (saved["name"] == CustomMoment.name) != (moment is not None):
+        raise InputError(
+            f"{folder} was fitted with a moment of your own, and models store no code. Pass it: "
+            "load(path, moment=psi), or grf predict --moment file.py:function."
+            if moment is None
+            else f"{folder} uses the built-in {saved['name']} moment. Do not pass one."
+        )
+    bound = make_moment(moment or saved["name"], saved["options"])
+    estimator = kind(
+        **state["parameters"], **{"moment": bound} if "moment" in field_names(kind) else {}
+    )
+    sample = Sample.restore(state["sample"])
+    equations = bound.equations(sample)
+    found, expected = equations.fingerprint(), state["fingerprint"]
+    if len(found) != len(expected) or not np.allclose(found, expected, rtol=1e-4, atol=1e-4):
+        raise InputError(f"The moment given is not the one with which {folder} was fitted.")
+    estimator._adopt(bound, estimator._restore_weighting(sample, state["weighting"]), equations)
+    return estimator

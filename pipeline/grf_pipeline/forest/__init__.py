@@ -1,0 +1,1 @@
+"""The forest weighting: settings, growth, routing and little-bags variances."""

@@ -1,0 +1,166 @@
+"""A block of queries in a forest: Q, α = Q·M / trees, and little-bags variances."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import scipy.special
+
+from grf_kernels import alpha, factored
+from grf_kernels.arrays import Floats, Indices
+from grf_kernels.route import route
+from grf_pipeline.execution import Shared
+from grf_pipeline.forest.growth import TreeBlock
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.neighbourhoods import (
+    Influence,
+    Neighbourhoods,
+    Products,
+    split_by_entries,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class ForestFrame(Shared):
+    """What routing needs besides the trees."""
+
+    covariates: Covariates
+    units: Indices
+    bag_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Shared):
+    """Statistics by training row or, as M·statistics, by the leaves of one block of trees."""
+
+    values: Floats
+
+
+def average_leaves(block: TreeBlock, statistics: Table) -> Table:
+    out = np.zeros((len(block.shard.leaf_starts) - 1, statistics.values.shape[1]))
+    factored.average_leaves(block.shard, statistics.values, out)
+    return Table(out)
+
+
+def find_leaves(queries: Queries, covariates: Covariates, blocks: list[TreeBlock]) -> list[Indices]:
+    """Q: for each block, the leaf of each query in each tree, (trees, queries)."""
+    rows, size = queries.rows, len(queries)
+    if rows is None:
+        assert queries.points is not None
+        ranks = covariates.rank(queries.points)
+    else:
+        ranks = np.ascontiguousarray(covariates.ranks[:, rows], np.uint32)
+    counts = [len(block.shard.roots) for block in blocks]
+    leaves = np.split(np.zeros((sum(counts), size), np.uint32), np.cumsum(counts[:-1], dtype=int))
+    lists, stack = np.empty((2, size + 1), np.uint32), np.empty((size + 1, 3), np.int64)
+    chosen = np.zeros(0, np.int64) if rows is None else rows
+    for block, out in zip(blocks, leaves, strict=True):
+        route(block.shard, ranks, block.sampled, chosen, (lists, stack), out)
+    return leaves
+
+
+def little_bags_variance(sums: Floats, bag_size: int) -> Floats:
+    """The posterior mean, under a flat prior on [0, ∞), of the variance between bags.
+
+    Over J complete bags, B is the mean squared bag average of the trees' influence u, and
+    K = (mean u² − B)/(ℓ − 1) its part due to finite bags. With δ = B − K and
+    σ = max(B, K)√(2/J), the variance is δ + σφ(δ/σ)/Φ(δ/σ).
+    """
+    bags = np.where(sums[factored.BAGS] >= 2, sums[factored.BAGS], np.nan)
+    between = sums[factored.BETWEEN] / (bags * bag_size**2)
+    noise = (sums[factored.WITHIN] / (bags * bag_size) - between) / (bag_size - 1)
+    spread = np.maximum(between, noise) * np.sqrt(2 / bags)
+    ratio = (between - noise) / spread
+    mills = np.sqrt(2 / np.pi) / scipy.special.erfcx(-ratio / np.sqrt(2))
+    return np.where(spread == 0, 0.0, spread * (ratio + mills))
+
+
+@dataclass(kw_only=True)
+class ForestNeighbourhoods(Neighbourhoods):
+    """Queries `first`, `first` + 1, … of those whose leaves are known."""
+
+    blocks: list[TreeBlock]
+    leaves: list[Indices]
+    bag_size: int
+    first: int = 0
+
+    @cached_property
+    def _spans(self) -> alpha.Spans:
+        shape, tree = (len(self.points), sum(map(len, self.leaves))), 0
+        spans = alpha.Spans(np.empty(shape, np.int64), np.empty(shape, np.uint32))
+        for block, leaves in zip(self.blocks, self.leaves, strict=True):
+            alpha.locate(block.shard, leaves, self.first, tree, spans)
+            tree += len(leaves)
+        return spans
+
+    @cached_property
+    def alpha(self) -> scipy.sparse.csr_array:
+        rows, queries = len(self.units), len(self.points)
+        room = int(np.minimum(self._spans.size.sum(axis=1), rows).sum())
+        out = alpha.Sparse(
+            np.zeros(queries + 1, np.int64), np.empty(room, np.int32), np.empty(room)
+        )
+        alpha.assemble(self._spans, alpha.new_tally(rows), out)
+        used = out.starts[-1]
+        parts = (out.weights[:used], out.rows[:used], out.starts.astype(np.int32))
+        return scipy.sparse.csr_array(parts, shape=(queries, rows))
+
+    def variance(self, influence: Floats, fitted: int) -> Floats:
+        sums, dense = np.zeros((len(influence), 3, len(self.points))), np.empty(len(self.units))
+        for line, out in zip(influence, sums, strict=True):
+            alpha.add_entry_bags(self._spans, self.bag_size, self.sparse, line, dense, out)
+        return np.column_stack([little_bags_variance(out, self.bag_size) for out in sums])
+
+
+@dataclass(kw_only=True)
+class FactoredNeighbourhoods(ForestNeighbourhoods):
+    """The same product bracketed as Q·(M·statistics), which never forms α."""
+
+    leaf_means: list[Table]
+
+    def means(self, products: Products) -> Floats:
+        sums = np.zeros((len(products.pairs), len(self.points)))
+        voters = np.zeros(len(self.points), np.uint32)
+        for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
+            factored.add_leaves(leaves, means.values, sums, voters)
+        return (sums / np.maximum(voters, 1)).T
+
+    def linear_variance(self, products: Products, influence: Influence, fitted: int) -> Floats:
+        queries = len(self.points)
+        by_term: dict[int, Any] = defaultdict(float)
+        for left, right in influence:
+            for (a, b), term in np.ndenumerate(
+                products.position[np.ix_(left.columns, right.columns)]
+            ):
+                by_term[term] += left.slopes[:, a] * right.slopes[:, b]
+        terms, slopes = np.array(list(by_term), np.uint32), np.array(list(by_term.values()))
+        sums, work = np.zeros((3, queries)), np.empty((4, queries))
+        for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
+            bags = leaves.reshape(len(leaves) // self.bag_size, self.bag_size, queries)
+            factored.add_bags(bags, means.values, terms, slopes, work, sums)
+        return little_bags_variance(sums, self.bag_size)
+
+
+def find_neighbourhoods(
+    queries: Queries, frame: ForestFrame, blocks: list[TreeBlock], leaf_means: list[Table]
+) -> Iterator[Neighbourhoods]:
+    """Route all the queries together, which is cheapest; then form α a few rows at a time."""
+    leaves = find_leaves(queries, frame.covariates, blocks)
+    points = frame.covariates.values(queries.rows) if queries.points is None else queries.points
+    whole = ForestNeighbourhoods(
+        points, frame.units, blocks=blocks, leaves=leaves, bag_size=frame.bag_size
+    )
+    if leaf_means:
+        yield FactoredNeighbourhoods(**vars(whole), leaf_means=leaf_means)
+        return
+    members = np.zeros(len(queries), np.int64)
+    for block, found in zip(blocks, leaves, strict=True):
+        alpha.count_members(block.shard, found, members)
+    trees = sum(map(len, leaves))
+    for span in split_by_entries(np.minimum(members, len(frame.units)) + trees):
+        yield replace(whole, points=points[span], first=span.start)

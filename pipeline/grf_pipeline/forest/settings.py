@@ -1,0 +1,108 @@
+"""The forest's parameters. Estimators, configs and saved models all use this one definition."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from grf_kernels.sampling import Plan
+from grf_pipeline.errors import InputError
+from grf_pipeline.tables.sample import Sample
+
+MOST_TREES = 1_000_000
+LARGEST_NUISANCE_FRACTION = 0.7  # leaves every row out of some of 50 trees, bar 2 in 10⁸
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ForestSettings:
+    """See docs/python.md for each parameter. None stands for a default that depends on others."""
+
+    n_estimators: Annotated[int, Field(ge=1, le=MOST_TREES)] = 2000
+    sample_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    mtry: Annotated[int, Field(ge=1)] | None = None
+    min_node_size: Annotated[int, Field(ge=1, lt=2**31)] = 5
+    honesty: bool = True
+    honesty_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    prune_leaves: bool = True
+    min_child_fraction: Annotated[float, Field(ge=0, le=0.25)] = 0.05
+    imbalance_penalty: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    stabilize_splits: bool | None = None
+    bag_size: Annotated[int, Field(ge=1, le=MOST_TREES)] | None = None
+    equalize_cluster_weights: bool = False
+    criterion: Literal["gradient", "exact"] = "gradient"
+    sampling: Literal["subsample", "bootstrap"] = "subsample"
+
+
+def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
+    """Fill in the dependent defaults, and refuse what cannot work on this sample."""
+    bootstrap, columns = settings.sampling == "bootstrap", len(sample.covariates.names)
+    bag_size = settings.bag_size or (1 if bootstrap else 2)
+    resolved = replace(
+        settings,
+        n_estimators=math.ceil(settings.n_estimators / bag_size) * bag_size,
+        sample_fraction=settings.sample_fraction or (1.0 if bootstrap else 0.5),
+        mtry=settings.mtry or min(math.ceil(math.sqrt(columns) + 20), columns),
+        stabilize_splits=stabilize
+        if settings.stabilize_splits is None
+        else settings.stabilize_splits,
+        bag_size=bag_size,
+    )
+    if columns == 0:
+        raise InputError("A forest needs at least one covariate, and there are none.")
+    if settings.mtry and settings.mtry > columns:
+        raise InputError(f"mtry = {settings.mtry} exceeds the {columns} covariates. Lower it.")
+    if settings.equalize_cluster_weights and sample.cluster is None:
+        raise InputError("equalize_cluster_weights needs a cluster column. Name one.")
+    if settings.equalize_cluster_weights and sample.sample_weight is not None:
+        raise InputError("equalize_cluster_weights and sample_weight exclude each other. Drop one.")
+    sampling_plan(resolved, sample)
+    return resolved
+
+
+def sampling_plan(settings: ForestSettings, sample: Sample) -> Plan:
+    """Of G units a tree draws ⌊fG⌋ or, in a bag of H = ⌊G/2⌋, ⌈2fH⌉."""
+    fraction, bag_size = settings.sample_fraction, settings.bag_size
+    assert fraction and bag_size, "the settings must be resolved"
+    units, bootstrap = int(sample.units.max()) + 1, settings.sampling == "bootstrap"
+    if bag_size > 1 and (bootstrap or fraction > 0.5):
+        cause = (
+            'sampling = "bootstrap"' if bootstrap else f"sample_fraction = {fraction} (over 0.5)"
+        )
+        raise InputError(
+            f"{cause} rules out the half-samples that bag_size = {bag_size} needs. "
+            "Change it, or set bag_size = 1 and go without standard errors."
+        )
+    per_bag = units // 2 if bag_size > 1 else units
+    per_tree = (
+        math.ceil(2 * fraction * per_bag - 1e-9) if bag_size > 1 else int(fraction * units + 1e-9)
+    )
+    growing = math.ceil(settings.honesty_fraction * per_tree - 1e-9)
+    if growing < 1 or (settings.honesty and growing == per_tree):
+        kind = "rows" if sample.cluster is None else "clusters"
+        raise InputError(
+            f"Too few {kind}: each tree would get {per_tree} of the {units}, which leaves none to "
+            "choose its splits or none to fill its leaves. Bring more data, or change "
+            "sample_fraction or honesty_fraction."
+        )
+    share = settings.honesty_fraction if settings.honesty else 1.0
+    return Plan(bag_size, per_bag, per_tree, share, settings.honesty, bootstrap)
+
+
+def nuisance_settings(settings: ForestSettings, trees: int) -> ForestSettings:
+    """The settings of the regression forests that centre a column."""
+    fraction = settings.sample_fraction or 0.5
+    return replace(
+        settings,
+        n_estimators=max(50, trees),
+        sample_fraction=(
+            fraction
+            if settings.sampling == "bootstrap"
+            else min(fraction, LARGEST_NUISANCE_FRACTION)
+        ),
+        min_node_size=5,
+        honesty=True,
+        honesty_fraction=0.5,
+        bag_size=1,
+        criterion="gradient",
+    )

@@ -1,0 +1,48 @@
+"""The moments by name. Listing one here gives it every weighting, configs and the tests."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from grf_pipeline.errors import InputError, checked, fields_of, suggest
+from grf_pipeline.moments import regression
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.moments.causal import Causal
+from grf_pipeline.moments.custom import CustomMoment
+from grf_pipeline.moments.instrumental import Instrumental
+from grf_pipeline.moments.linear import Linear
+from grf_pipeline.moments.local_linear import LocalLinear
+from grf_pipeline.moments.mean import Mean
+from grf_pipeline.moments.multi_arm import MultiArm
+from grf_pipeline.moments.probability import Probability
+from grf_pipeline.moments.quantile import Quantile
+
+__all__ = ["MOMENTS", "CustomMoment", "make_moment"]
+
+_LISTED: list[type[Moment]] = [
+    Mean,
+    Probability,
+    Quantile,
+    Causal,
+    MultiArm,
+    Instrumental,
+    Linear,
+    LocalLinear,
+    regression.Logistic,
+    regression.Poisson,
+    regression.Huber,
+    regression.QuantileRegression,
+    regression.SupportVector,
+]
+MOMENTS = {kind.name: kind for kind in _LISTED}
+
+
+def make_moment(moment: Any, options: Mapping[str, Any] | None = None, section: str = "") -> Moment:
+    """A checked moment from its name, a function ψ or a moment, with `options` laid over it."""
+    options = dict(options or {})
+    if isinstance(moment, Moment):
+        return checked(type(moment), fields_of(moment, type(moment)) | options, section)
+    if callable(moment):
+        return checked(CustomMoment, {"psi": moment} | options, section)
+    if not isinstance(moment, str) or moment not in MOMENTS:
+        raise InputError(f"There is no moment {moment!r}. {suggest(str(moment), MOMENTS)}")
+    return checked(MOMENTS[moment], options, section)

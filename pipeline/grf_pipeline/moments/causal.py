@@ -1,0 +1,36 @@
+"""Treatment effects: ψ = (1, W)(Y − θ₀ − τW), on centred Y and W."""
+
+from dataclasses import dataclass
+
+from grf_pipeline.moments.base import Moment, by_outcome, require_independent, variables
+from grf_pipeline.solvers.linear import LinearEquations
+from grf_pipeline.tables.sample import Sample
+
+
+@dataclass(kw_only=True, eq=False)
+class Causal(Moment):
+    """Regressors, if any, are controls in the local regression."""
+
+    name = "causal"
+    required = ("outcome", "treatment")
+    optional = ("regressors",)
+    stabilize = True
+
+    @property
+    def centred(self) -> tuple[str, ...]:
+        return ("outcome", "treatment", "regressors")
+
+    def check(self, sample: Sample) -> None:
+        super().check(sample)
+        require_independent(sample, "treatment", "regressors")
+
+    def equations(self, sample: Sample) -> LinearEquations:
+        treatments = sample.names("treatment")
+        equations = LinearEquations(
+            variables(sample, "outcome"),
+            variables(sample, "treatment", "regressors"),
+            sample.weights,
+            targets=len(treatments),
+        )
+        equations.parameters = by_outcome(sample, treatments)
+        return equations

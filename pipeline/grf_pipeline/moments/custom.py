@@ -1,0 +1,130 @@
+"""The user's own ψ: a plain Python function of θ and one observation."""
+
+import functools
+import pickle
+import re
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numba.core.errors import NumbaError
+
+from grf_kernels.arrays import Floats
+from grf_kernels.moments.user import compile_score
+from grf_pipeline.errors import InputError, fields_of, suggest
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.solvers.smooth import Score, SmoothEquations
+from grf_pipeline.tables.sample import ROLES, Sample
+from grf_pipeline.user_code import pack
+
+MOST_INFERRED_PARAMETERS = 50
+_compiling = threading.Lock()
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(packed: bytes, parameters: int) -> Callable[..., None]:
+    psi, jacobian = pickle.loads(packed)
+    try:
+        return compile_score(psi, jacobian, parameters)
+    except NumbaError as error:
+        lines = re.sub(r"\x1b\[\d*m", "", str(error)).splitlines()
+        cause = next((x for x in lines if x.strip() and "nopython mode pipeline" not in x), "")
+        raise InputError(
+            f"Numba cannot compile the moment {psi.__name__}: {cause.strip()} Use only numbers, "
+            "math and NumPy, return a tuple of floats, and mark helpers with @numba.njit."
+        ) from error
+
+
+def _load(packed: bytes, parameters: int) -> Callable[..., None]:
+    with _compiling:
+        return _compile(packed, parameters)
+
+
+@dataclass(kw_only=True, eq=False)
+class CustomMoment(Moment):
+    """psi(theta, obs) returns the equations of one observation, as a tuple or an array.
+
+    `obs` holds the outcome, treatment, instrument and regressor columns, in that order.
+    jacobian(theta, obs) returns ∂ψ/∂θ, one line per equation; without it we difference ψ.
+    """
+
+    name = "custom"
+    optional = ROLES[1:]
+    stabilize = True
+
+    psi: Callable[..., Any] = field(kw_only=False)
+    parameters: Sequence[str] | None = None  # by default theta0, theta1, …: one per equation
+    interest: Sequence[str] | None = None  # reported and targeted by splits; by default all
+    jacobian: Callable[..., Any] | None = None
+    start: Sequence[float] | None = None  # by default zeros
+    centre: Sequence[Literal["outcome", "treatment", "instrument", "regressors"]] = ()
+
+    @property
+    def centred(self) -> tuple[str, ...]:
+        return tuple(self.centre)
+
+    def options(self) -> dict[str, Any]:
+        return {
+            k: v for k, v in fields_of(self, type(self)).items() if k not in ("psi", "jacobian")
+        }
+
+    def _try(self, function: Callable[..., Any], theta: Floats, observation: Floats) -> Floats:
+        try:
+            with np.errstate(all="ignore"):
+                result = getattr(function, "py_func", function)(theta, observation.copy())
+            return np.atleast_1d(np.array(result, float))
+        except Exception as error:
+            raise InputError(
+                f"The moment {getattr(function, '__name__', function)} failed on the first row, "
+                f"with {len(theta)} parameter(s) and {len(observation)} column(s): "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def _count_parameters(self, observation: Floats) -> int:
+        """Unless told, the least count for which ψ runs and has as many equations."""
+        if given := self.parameters or self.start:
+            return len(given)
+        failures = []
+        for count in range(1, MOST_INFERRED_PARAMETERS + 1):
+            try:
+                equations = len(self._try(self.psi, np.zeros(count), observation))
+            except InputError as error:
+                failures.append(error)
+            else:
+                if equations == count:
+                    return count
+        if len(failures) == MOST_INFERRED_PARAMETERS:
+            raise failures[-1]
+        raise InputError("Name the moment's `parameters`: their number is not clear from ψ.")
+
+    def equations(self, sample: Sample) -> SmoothEquations:
+        values = np.ascontiguousarray(np.hstack([sample.residuals(role) for role in ROLES]))
+        count = self._count_parameters(values[0])
+        names = list(self.parameters or (f"theta{index}" for index in range(count)))
+        start = np.zeros(count) if self.start is None else np.array(self.start, float)
+        if len(start) != count:
+            raise InputError(f"start has {len(start)} values for the parameters {names}.")
+        shape = self._try(self.psi, start, values[0]).shape
+        if len(shape) > 1 or shape[0] < count:
+            raise InputError(
+                f"ψ must return {count} or more numbers, not an array of shape {shape}."
+            )
+        if self.jacobian and self._try(self.jacobian, start, values[0]).shape != (*shape, count):
+            raise InputError(f"The Jacobian must have {shape[0]} line(s) of {count} number(s).")
+        interest = list(self.interest or names)
+        for name in interest:
+            if name not in names:
+                raise InputError(f"interest: {name!r} is not a parameter. {suggest(name, names)}")
+        targets = [names.index(name) for name in interest]
+        load = functools.partial(_load, pack(self.psi, self.jacobian), count)
+        score = Score(load, values, start, shape[0], bool(self.jacobian), (), _balanced(sample))
+        readout = np.eye(count)[targets], np.zeros(len(targets))
+        return SmoothEquations(score, sample.weights, interest, readout, targets)
+
+
+def _balanced(sample: Sample) -> tuple[int, ...]:
+    """The columns of the instruments, or else of the treatments."""
+    edges = np.cumsum([len(sample.names(role)) for role in ROLES]).tolist()
+    return tuple(range(edges[1], edges[2]) or range(edges[0], edges[1]))

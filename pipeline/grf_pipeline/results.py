@@ -1,0 +1,75 @@
+"""Solutions as the tables that users read."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from grf_kernels.arrays import Floats
+from grf_pipeline.feedback import warn
+from grf_pipeline.solvers.base import Z_95, Solution, Status
+
+_STATUS_NAMES = pd.array([status.name.lower() for status in Status], dtype="str")
+_ADVICE = {
+    Status.NO_NEIGHBOURS: "have no estimate, as no training row has weight there. Use more trees, "
+    "a smaller sample_fraction or a wider bandwidth",
+    Status.SINGULAR: "have no estimate, as the treatment, instrument or regressors do not vary "
+    "independently there. Use larger neighbourhoods",
+    Status.NOT_CONVERGED: "have no estimate, as the solver did not converge there. Use larger "
+    "neighbourhoods",
+    Status.NO_STD_ERROR: "have an estimate but no standard error. Use more trees or larger "
+    "neighbourhoods",
+    Status.WEAK_INSTRUMENT: "have a first-stage F below 10, so their estimates and intervals are "
+    "unreliable",
+}
+
+
+def settle_status(solution: Solution) -> Solution:
+    """Give every row that lacks a value its reason, and warn of how many there are."""
+    status = solution.status
+    solved = np.isin(status, (Status.OK, Status.WEAK_INSTRUMENT))
+    status[solved & ~np.isfinite(solution.estimate).all(axis=1)] = Status.SINGULAR
+    if solution.std_error is not None:
+        lacking = np.isnan(solution.std_error).any(axis=1)
+        status[(status == Status.OK) & lacking] = Status.NO_STD_ERROR
+    for code, count in enumerate(np.bincount(status)):
+        if code and count:
+            share = f"{count:,} of {len(status):,} rows"
+            warn(f"{share} {_ADVICE[Status(code)]} (status {_STATUS_NAMES[code]}).")
+    return solution
+
+
+def estimates_table(solution: Solution, parameters: list[str]) -> pd.DataFrame:
+    """One row per query and parameter, with 95% intervals."""
+    queries, count = solution.estimate.shape
+    estimate = solution.estimate.ravel()
+    error = (
+        np.full_like(estimate, np.nan) if solution.std_error is None else solution.std_error.ravel()
+    )
+    low, high = estimate - Z_95 * error, estimate + Z_95 * error
+    if solution.interval is not None:
+        low, high = solution.interval.reshape(-1, 2).T
+    status = np.repeat(solution.status, count)
+    if solution.std_error is not None:
+        status[(status == Status.NO_STD_ERROR) & ~np.isnan(error)] = Status.OK
+    return pd.DataFrame(
+        {
+            "row": np.repeat(np.arange(queries), count),
+            "parameter": pd.array(parameters, dtype="str").take(np.tile(np.arange(count), queries)),
+            "estimate": estimate,
+            "std_error": error,
+            "ci_low": low,
+            "ci_high": high,
+            "status": _STATUS_NAMES.take(status),
+        }
+    )
+
+
+def diagnostics_table(solution: Solution) -> pd.DataFrame:
+    return pd.DataFrame({"row": np.arange(len(solution.status)), **solution.diagnostics})
+
+
+def likeliest(probabilities: Floats, classes: Any) -> Any:
+    """Each row's likeliest class, or None where it has no estimate."""
+    labels, blank = np.asarray(classes)[probabilities.argmax(axis=1)], np.isnan(probabilities[:, 0])
+    return np.where(blank, np.array(None), labels) if blank.any() else labels

@@ -1,0 +1,116 @@
+"""A moment bound to its training data: what the grower and the local solve need of it."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy.special
+from numpy.typing import NDArray
+
+from grf_kernels.arrays import Floats, Indices
+from grf_kernels.grow import no_criterion, no_score
+from grf_pipeline.execution import Shared
+from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products
+
+Z_95 = float(scipy.special.ndtri(0.975))
+
+
+class Status(enum.IntEnum):
+    """Why a row has no estimate, or why to distrust it. Tables show the name in lower case."""
+
+    OK = 0
+    NO_NEIGHBOURS = 1
+    SINGULAR = 2
+    NOT_CONVERGED = 3
+    NO_STD_ERROR = 4
+    WEAK_INSTRUMENT = 5
+
+
+@dataclass
+class Solution:
+    """Local solutions for q queries and k parameters."""
+
+    estimate: Floats  # (q, k)
+    status: NDArray[np.uint8]  # (q)
+    std_error: Floats | None = None  # (q, k)
+    interval: Floats | None = None  # (q, k, 2), where it is not estimate ± z × std_error
+    diagnostics: dict[str, Floats] = field(default_factory=dict)  # each (q)
+
+    def _combine(self, pick: Callable[[Callable[["Solution"], Any]], Any]) -> "Solution":
+        return Solution(
+            pick(lambda part: part.estimate),
+            pick(lambda part: part.status),
+            None if self.std_error is None else pick(lambda part: part.std_error),
+            None if self.interval is None else pick(lambda part: part.interval),
+            {key: pick(lambda part, key=key: part.diagnostics[key]) for key in self.diagnostics},  # type: ignore[misc]
+        )
+
+    @staticmethod
+    def concatenate(parts: list["Solution"]) -> "Solution":
+        return parts[0]._combine(lambda get: np.concatenate([get(part) for part in parts]))
+
+    def take(self, rows: Any) -> "Solution":
+        return self._combine(lambda get: get(self)[rows])
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """The compiled functions through which a moment enters the grower (see grf_kernels.records)."""
+
+    relabel: Callable[..., float]
+    criterion: Callable[..., None] = no_criterion
+    score: Callable[..., None] = no_score
+
+
+@dataclass(frozen=True, eq=False)
+class Splitting(Shared):
+    """How a moment turns a node's rows into pseudo-outcomes."""
+
+    callbacks: Callable[[], Callbacks]  # called on the worker, where the functions are compiled
+    values: Floats  # (n, columns), free of units
+    outputs: int  # pseudo-outcomes per row
+    settings: Floats = field(default_factory=lambda: np.zeros(0))
+    work: tuple[int, int] = (0, 0)  # scratch floats: a fixed number, and a number per growing row
+    balanced: tuple[int, ...] = ()  # columns of `values` on which splits may be stabilised
+    visit: Indices | None = None  # the order in which to see rows, if it matters
+
+
+class Equations(Shared, ABC):
+    """Σᵢ αᵢ(x) sᵢ ψ_θ(Oᵢ) = 0 for one sample, ready to be solved under any weighting."""
+
+    parameters: list[str]
+    sufficient: Products | None = None  # if the solve needs α only for these statistics' means
+
+    @abstractmethod
+    def splitting(self, exact: bool) -> Splitting:
+        """The gradient rule, or with `exact` the rule that re-solves in both children."""
+
+    @abstractmethod
+    def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
+        """Solve at each query. With `errors`, add standard errors and diagnostics."""
+
+    def fingerprint(self) -> Floats:
+        """Numbers, free of units, that show whether a loaded model got its own ψ back."""
+        return np.zeros(0)
+
+    @abstractmethod
+    def pilot(self) -> tuple[Floats, Floats]:
+        """Outcomes and regressors whose local regression varies where θ does.
+
+        Bandwidths are cross-validated on that regression's squared error.
+        """
+
+
+def standardise(columns: Floats) -> tuple[Floats, Floats, Floats]:
+    """Centre and scale each column; return them, C-contiguous, with the means and scales."""
+    lines = np.ascontiguousarray(columns.T)  # so that NumPy sums pairwise
+    means = lines.mean(axis=1)
+    lines = lines - means[:, None]
+    peaks = np.abs(lines).max(axis=1, initial=0.0)
+    peaks[peaks == 0] = 1.0
+    scales = peaks * (lines / peaks[:, None]).std(axis=1)
+    scales[scales == 0] = 1.0
+    return np.ascontiguousarray(lines.T / scales), means, scales

@@ -1,0 +1,159 @@
+"""Smooth non-linear moments, solved from α by damped Gauss–Newton."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from grf_kernels.alpha import Sparse
+from grf_kernels.arrays import Floats
+from grf_kernels.moments import smooth
+from grf_kernels.records import Labels
+from grf_pipeline.errors import InputError
+from grf_pipeline.solvers.base import (
+    Callbacks,
+    Equations,
+    Solution,
+    Splitting,
+    Status,
+)
+from grf_pipeline.weightings.neighbourhoods import Neighbourhoods
+
+CALIBRATION_ROUNDS = 3
+_STATUS = np.array(
+    [Status.OK, Status.NO_NEIGHBOURS, Status.SINGULAR, Status.NOT_CONVERGED], np.uint8
+)
+
+
+@dataclass(frozen=True)
+class Score:
+    """ψ as the solver sees it (see grf_kernels.moments.smooth)."""
+
+    load: Callable[[], Callable[..., None]]  # called wherever the compiled function is needed
+    values: Floats  # (n, columns)
+    start: Floats  # (parameters)
+    equations: int
+    analytic: bool
+    constants: tuple[float, ...] = ()
+    balanced: tuple[int, ...] = ()
+
+
+def _callbacks(load: Callable[[], Callable[..., None]], exact: bool) -> Callbacks:
+    if exact:
+        return Callbacks(smooth.relabel_smooth, smooth.exact_smooth, load())
+    return Callbacks(smooth.relabel_smooth, score=load())
+
+
+class SmoothEquations(Equations):
+    """Reports readout·θ + offset. Splits target the parameters listed in `targets`.
+
+    The whole-sample solution starts every local solve, and its spread sets the tolerances, the
+    finite-difference steps and the weight matrix. So none of them depends on units.
+    """
+
+    def __init__(
+        self,
+        score: Score,
+        weights: Floats,
+        parameters: list[str],
+        readout: tuple[Floats, Floats],
+        targets: list[int],
+    ) -> None:
+        self.score, self.weights, self.parameters = score, weights, parameters
+        self.readout, self.offset = readout
+        self.start, self.scale = score.start, np.ones(len(score.start))
+        self.whitening = self._whiten()
+        for _ in range(CALIBRATION_ROUNDS):
+            self.start, influence = self._solve_everyone()
+            self.scale = np.sqrt(np.mean(influence**2, axis=1))
+            self.scale = np.maximum(self.scale, 1e-6 * np.abs(self.start))
+            self.scale[self.scale == 0] = 1.0
+            self.whitening = self._whiten()
+        self._targets = (np.eye(len(self.start)) / self.scale)[targets]
+
+    def fingerprint(self) -> Floats:
+        return np.append(self.start / self.scale, np.log(self.scale))
+
+    def _theta(self) -> Floats:
+        return np.append(self.start, self.score.constants)
+
+    def _whiten(self) -> Floats:
+        """Ω^(−1/2) for the second moment Ω of ψ over the whole sample."""
+        rows = np.arange(len(self.weights), dtype=np.uint32)
+        psi, shares = np.zeros((self.score.equations, len(rows))), self.weights / len(rows)
+        self.score.load()(self._theta(), self.score.values, rows, shares, psi, np.zeros((0, 0)))
+        if not (finite := np.isfinite(psi).all(axis=0)).all():
+            raise InputError(
+                f"The moment raises an error or is not finite for {np.sum(~finite):,} row(s) at "
+                f"θ = {self.start.tolist()}. Check its formula, or give other start values."
+            )
+        second = np.einsum("ai,bi,i->ab", psi, psi, shares)
+        units = np.sqrt(np.where(np.diag(second) > 0, np.diag(second), 1.0))
+        correlation = second / np.outer(units, units)
+        np.fill_diagonal(correlation, 1 + 1e-10)  # repeated equations must not break it
+        return np.linalg.inv(np.linalg.cholesky(correlation)) / units
+
+    def _solve_everyone(self) -> tuple[Floats, Floats]:
+        """The whole-sample solution, and each row's influence on it."""
+        rows = len(self.weights)
+        alpha = Sparse(
+            np.array([0, rows]), np.arange(rows, dtype=np.int32), np.full(rows, 1 / rows)
+        )
+        found = self._run(alpha, np.eye(len(self.start)), errors=True)
+        if found.status[0] == smooth.SINGULAR:
+            raise InputError(
+                "The moment's Jacobian is singular on the whole sample. Drop collinear columns; "
+                "a moment of your own must be smooth in every parameter at its start values."
+            )
+        if found.status[0] != smooth.SOLVED:
+            raise InputError(
+                "The moment equations did not converge on the whole sample. They may have no "
+                "solution, as when a regressor predicts the outcome perfectly; a moment of your "
+                "own may need other start values."
+            )
+        return found.estimate[0], found.influence
+
+    def _settings(self, readout: Floats) -> tuple[Floats, tuple[int, int]]:
+        """The packed settings, and the scratch that they need."""
+        theta, equations = self._theta(), self.score.equations
+        width = max(smooth.LEAST_WIDTH, len(theta), equations)
+        sizes = smooth.Sizes(width, len(self.start), equations, len(readout), self.score.analytic)
+        lines = [np.array(sizes), theta, self.scale, *self.whitening, *readout]
+        packed = np.concatenate([np.pad(line, (0, width - len(line))) for line in lines])
+        return packed, smooth.work_size(sizes)
+
+    def _run(self, alpha: Sparse, readout: Floats, errors: bool) -> smooth.Results:
+        settings, (fixed, per_row) = self._settings(readout)
+        work = np.zeros(fixed + per_row * np.diff(alpha.starts).max(initial=0))
+        labels = Labels(self.score.values, self.weights, np.zeros((0, 0)), settings, work)
+        queries = len(alpha.starts) - 1
+        out = smooth.Results(
+            np.zeros(queries, np.uint8),
+            np.full((queries, len(readout)), np.nan),
+            np.zeros((len(readout) * errors, len(alpha.rows))),
+        )
+        smooth.solve_smooth(self.score.load(), labels, alpha, out)
+        return out
+
+    def splitting(self, exact: bool) -> Splitting:
+        settings, work = self._settings(self._targets)
+        callbacks = functools.partial(_callbacks, self.score.load, exact)
+        outputs, balanced = len(self._targets), self.score.balanced
+        return Splitting(callbacks, self.score.values, outputs, settings, work, balanced)
+
+    def pilot(self) -> tuple[Floats, Floats]:
+        """The pseudo-outcomes of the whole sample: θ(x) ≈ θ + E[ρ | x]."""
+        influence = self._targets @ self._solve_everyone()[1]
+        pseudo = np.divide(
+            influence, self.weights, np.zeros_like(influence), where=self.weights > 0
+        )
+        return pseudo.T, np.empty((len(self.weights), 0))
+
+    def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
+        found = self._run(local.sparse, self.readout, errors)
+        solution = Solution(found.estimate + self.offset, _STATUS[found.status])
+        if errors:
+            spread = np.sqrt(local.variance(found.influence, fitted=len(self.start)))
+            solution.std_error = np.where(np.isnan(found.estimate), np.nan, spread)
+        return solution

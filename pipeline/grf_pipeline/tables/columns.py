@@ -1,0 +1,157 @@
+"""Turn the tables and columns that users pass into numbers or labels, or say what is wrong."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import scipy.sparse
+
+from grf_kernels.arrays import Floats, Indices
+from grf_pipeline.errors import InputError, suggest
+
+MISSING_WORDS = ["", ".", "na", "n/a", "#n/a", "nan", "null", "<na>"]
+TRUTH_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The numeric columns that play one role."""
+
+    names: list[str]
+    values: Floats  # (rows, columns)
+    labels: list[Any] | None = None  # what each column indicates, if the role holds labels
+
+
+def as_frame(data: Any, stem: str) -> pd.DataFrame:
+    """Any table, column or array as a DataFrame. Unnamed columns are called `stem`0, `stem`1, …
+
+    A lone unnamed column is `stem` itself. attrs["named"] says whether the names are the user's.
+    """
+    if isinstance(data, pd.Series):
+        frame = data.to_frame(0 if data.name is None else data.name)
+    elif isinstance(data, pd.DataFrame):
+        frame = data.copy(deep=False)
+    elif hasattr(data, "to_pandas"):
+        return as_frame(data.to_pandas(), stem)
+    elif scipy.sparse.issparse(data):
+        raise InputError(f"{stem} is sparse, which is not supported. Pass {stem}.toarray().")
+    else:
+        array = np.asarray(data, dtype=object if isinstance(data, list | tuple) else None)
+        if array.ndim not in (1, 2):
+            raise InputError(f"{stem} must be a column or a table; it has {array.ndim} dimensions.")
+        frame = pd.DataFrame(array, copy=False).infer_objects()
+    named = any(isinstance(name, str) for name in frame.columns)
+    width = frame.shape[1]
+    generic = [stem] if width == 1 and stem != "x" else [f"{stem}{i}" for i in range(width)]
+    frame.columns = pd.Index([str(name) for name in frame.columns] if named else generic)
+    if frame.columns.has_duplicates:
+        repeated = frame.columns[frame.columns.duplicated()][0]
+        raise InputError(f"Column {repeated!r} appears more than once. Rename or drop one.")
+    frame.attrs["named"] = named
+    return frame
+
+
+def spelling(name: str) -> str:
+    """Names that differ only in letter case or outer spaces are the same name."""
+    return name.strip().casefold()
+
+
+def select(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """The named columns, in that order and under those names."""
+    found = []
+    for name in names:
+        matches = [name] if name in frame.columns else None
+        matches = matches or [own for own in frame.columns if spelling(own) == spelling(name)]
+        if len(matches) > 1:
+            raise InputError(f"Column {name!r} could be any of {matches}. Spell it exactly.")
+        if not matches:
+            raise InputError(f"There is no column {name!r}. {suggest(name, frame.columns)}")
+        found.append(matches[0])
+    return frame[found].set_axis(names, axis="columns")
+
+
+def _first(bad: Any) -> str:
+    """Rows are counted from 1 in messages, the header aside."""
+    count = int(np.sum(bad))
+    where = f"data row {int(np.argmax(bad)) + 1}"
+    return where if count == 1 else f"{count:,} rows (the first is {where})"
+
+
+def _parse(column: pd.Series) -> Floats:
+    text = pa.array(column.astype("str"), pa.large_string(), from_pandas=True)
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
+    text = pc.if_else(pc.is_in(text, pa.array(MISSING_WORDS)), None, text)
+    try:
+        return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        words = text.to_pandas()
+    if words.dropna().isin(list(TRUTH_WORDS)).all():
+        return words.map(TRUTH_WORDS).astype("float64").to_numpy()
+    bad = (words.notna() & ~words.str.match(NUMBER)).to_numpy()
+    raise InputError(
+        f"Column {column.name!r} must hold numbers, but has text in {_first(bad)}: "
+        f"{column.iloc[int(np.argmax(bad))]!r}. Correct it, or leave the column out."
+    )
+
+
+def to_numbers(column: pd.Series) -> Floats:
+    """A float64 column in which NaN means missing. TRUE/FALSE and yes/no are 1 and 0."""
+    if pd.api.types.is_complex_dtype(column):
+        raise InputError(f"Column {column.name!r} holds complex numbers. Pass real ones.")
+    if pd.api.types.is_numeric_dtype(column):
+        return column.to_numpy(np.float64, na_value=np.nan)
+    return _parse(column)
+
+
+def as_numbers(frame: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame({name: to_numbers(frame[name]) for name in frame}, index=frame.index)
+
+
+def require_finite(values: Floats, name: str, role: str) -> None:
+    for fault, bad in (("blank", np.isnan(values)), ("infinite", np.isinf(values))):
+        if bad.any():
+            raise InputError(
+                f"The {role} {name!r} is {fault} in {_first(bad)}. Fill in or remove such rows."
+            )
+
+
+def finite_columns(frame: pd.DataFrame, role: str) -> Columns:
+    values = np.empty(frame.shape)
+    for position, name in enumerate(frame.columns):
+        values[:, position] = to_numbers(frame[name])
+        require_finite(values[:, position], name, role)
+    return Columns(list(frame.columns), values)
+
+
+def to_codes(frame: pd.DataFrame, role: str) -> tuple[Indices, list[Any]]:
+    """Number one column's labels in order of appearance, which no spelling can change."""
+    if frame.shape[1] != 1:
+        raise InputError(f"The {role} must be one column, not {frame.shape[1]}.")
+    column = frame.iloc[:, 0]
+    if pd.api.types.is_string_dtype(column):
+        column = column.str.strip()
+        column = column.mask(column.isin(["", ".", "NA", "NaN", "N/A", "#N/A"]))
+    codes, labels = pd.factorize(column)
+    require_finite(np.where(codes < 0, np.nan, 0.0), column.name, role)
+    return codes.astype(np.uint32), labels.tolist()
+
+
+def indicators(frame: pd.DataFrame, role: str, limit: int) -> Columns:
+    """One 0/1 column per label, in sorted order. Text that is all numbers sorts as numbers."""
+    codes, labels = to_codes(frame, role)
+    name = frame.columns[0]
+    if not 2 <= len(labels) <= limit:
+        raise InputError(
+            f"The {role} {name!r} has {len(labels):,} distinct value(s); it needs 2 to {limit}."
+        )
+    labels = [x if isinstance(x, str | int | float) else str(x) for x in labels]
+    numbers = pd.to_numeric(pd.Series(labels), errors="coerce")
+    keys = numbers.to_numpy() if numbers.notna().all() else np.array([str(x) for x in labels])
+    _, firsts, ranks = np.unique(keys, return_index=True, return_inverse=True)
+    labels = [labels[first] for first in firsts]
+    values = ranks[codes][:, None] == np.arange(len(labels))
+    return Columns([str(label) for label in labels], values.astype(np.float64), labels)

@@ -1,0 +1,56 @@
+"""Functions that users write: find them by name, and ship them to workers that lack their file."""
+
+import runpy
+import sys
+import threading
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from grf_pipeline.errors import InputError, suggest
+
+_registry_lock = threading.Lock()
+
+
+def is_reference(name: str) -> bool:
+    return ".py:" in name
+
+
+def load_reference(reference: str, folder: Path = Path()) -> Any:
+    """Run the file in "file.py:name", relative to `folder`, and return what it calls `name`."""
+    file, _, name = reference.rpartition(":")
+    path = folder / Path(file).expanduser()
+    if not path.is_file():
+        raise InputError(f"{reference}: there is no file {path}.")
+    try:
+        found = runpy.run_path(str(path))
+    except Exception as error:
+        raise InputError(f"{path} failed to run: {type(error).__name__}: {error}") from error
+    if name not in found:
+        functions = (key for key, value in found.items() if callable(value))
+        raise InputError(f"{path} defines no {name!r}. {suggest(name, functions)}")
+    return found[name]
+
+
+def pack(*functions: Callable[..., Any] | None) -> bytes:
+    """Pickle functions by value, with the helpers and constants that they use from their files.
+
+    Tasks carry the bytes, since a task that cannot be unpickled would take its worker down.
+    """
+    names = {getattr(function, "__module__", "") for function in functions}
+    with _registry_lock:
+        modules: list[types.ModuleType] = [
+            sys.modules[name]
+            for name in names - cloudpickle.list_registry_pickle_by_value()
+            if name in sys.modules
+        ]
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            return cloudpickle.dumps(functions)
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)

@@ -1,0 +1,109 @@
+"""The interface of a fitted weighting, and the tasks that apply one to blocks of queries."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy.sparse
+
+from grf_kernels.arrays import Counts, Floats
+from grf_pipeline.execution import Backend
+from grf_pipeline.solvers.base import Equations, Solution
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products
+
+WEIGHTS_PER_TASK = 8_000_000  # entries of α that one task returns
+FEWEST_ROWS_PER_TASK = 64
+
+
+@dataclass(frozen=True)
+class Queries:
+    """New points, or training rows whose own unit must be left out."""
+
+    points: Floats | None = None
+    rows: Counts | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows if self.points is None else self.points)  # type: ignore[arg-type]
+
+    def __getitem__(self, span: slice) -> "Queries":
+        if self.rows is None:
+            return Queries(points=self.points[span])  # type: ignore[index]
+        return Queries(rows=self.rows[span])
+
+
+Finder = Callable[..., Iterator[Neighbourhoods]]  # (queries, *shared) to consecutive blocks
+
+
+class Weighting(ABC):
+    """A weighting fitted to a sample."""
+
+    constant: ClassVar[bool] = False  # whether α is the same at every query
+    sample: Sample
+
+    @abstractmethod
+    def finder(self, products: Products | None, backend: Backend) -> tuple[Any, ...]:
+        """A `Finder`, then its shared arguments. Tasks will average any `products`."""
+
+    @abstractmethod
+    def entries_per_query(self) -> float:
+        """Roughly how many training rows have weight at one query."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """What fitting learnt, as plain values and arrays."""
+
+    def describe(self) -> tuple[str, dict[str, Any]]:
+        """The config section that sets this weighting, and the values that fitting settled on."""
+        return "model", {}
+
+    def rows_per_task(self) -> int:
+        return max(1, int(8 * WEIGHTS_PER_TASK / self.entries_per_query()))
+
+    def why_no_errors(self) -> str | None:
+        """The reason, if this weighting can give no standard errors."""
+        return None
+
+    def check(self, points: Floats) -> None:  # noqa: B027
+        """Refuse, or warn of, new points that this weighting handles badly."""
+
+    def _blocks(self, queries: Queries, limit: int, backend: Backend) -> list[Queries]:
+        """Equal blocks, a whole number per worker. No row's result depends on its block."""
+        rounds = -(-len(queries) // (limit * backend.workers))
+        count = min(rounds * backend.workers, -(-len(queries) // min(limit, FEWEST_ROWS_PER_TASK)))
+        edges = np.linspace(0, len(queries), max(count, 1) + 1).astype(int)
+        return [queries[start:stop] for start, stop in itertools.pairwise(edges)]
+
+    def solve(
+        self, equations: Equations, queries: Queries, errors: bool, backend: Backend, label: str
+    ) -> Solution:
+        errors = errors and self.why_no_errors() is None
+        finder = self.finder(equations.sufficient, backend)
+        distinct = queries[:1] if self.constant else queries
+        blocks = self._blocks(distinct, self.rows_per_task(), backend)
+        parts = backend.map(label, _solve_block, blocks, equations, errors, *finder)
+        solution = Solution.concatenate(list(parts))
+        return solution.take(np.zeros(len(queries), int)) if self.constant else solution
+
+    def weights(self, queries: Queries, backend: Backend) -> Iterator[scipy.sparse.csr_array]:
+        """α for consecutive blocks of queries."""
+        limit = min(self.rows_per_task(), int(WEIGHTS_PER_TASK / self.entries_per_query()))
+        blocks = self._blocks(queries, max(1, limit), backend)
+        for parts in backend.map("Weights", _weigh_block, blocks, *self.finder(None, backend)):
+            yield from parts
+
+
+def _solve_block(
+    queries: Queries, equations: Equations, errors: bool, find: Finder, *shared: Any
+) -> Solution:
+    # Rows that cannot be solved pass through as NaN and leave with a status.
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        parts = [equations.solve(local, errors) for local in find(queries, *shared)]
+    return Solution.concatenate(parts)
+
+
+def _weigh_block(queries: Queries, find: Finder, *shared: Any) -> list[scipy.sparse.csr_array]:
+    return [local.alpha for local in find(queries, *shared)]

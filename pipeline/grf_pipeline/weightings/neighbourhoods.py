@@ -1,0 +1,118 @@
+"""A block of queries under some weighting: their α, local means and variances."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+
+from grf_kernels import entries
+from grf_kernels.alpha import Sparse
+from grf_kernels.arrays import Counts, Floats, Indices
+from grf_kernels.entries import Form
+from grf_pipeline.execution import Shared
+
+ENTRIES_PER_BLOCK = 2_000_000  # of α, held at once by one task
+
+
+# An influence term of a linear moment: sᵢ times a sum of products of two linear forms.
+Influence = list[tuple[Form, Form]]
+
+
+@dataclass(frozen=True, eq=False)
+class Products(Shared):
+    """The statistics of a linear moment: sᵢ × columns[i, a] × columns[i, b] for chosen pairs."""
+
+    columns: Floats  # (n, c)
+    weights: Floats  # (n)
+    pairs: Indices  # (s, 2)
+
+    @cached_property
+    def position(self) -> Counts:
+        """(c, c): which statistic holds each pair. Other pairs point past the end."""
+        position = np.full((self.columns.shape[1],) * 2, len(self.pairs))
+        first, second = self.pairs.T
+        position[first, second] = position[second, first] = np.arange(len(self.pairs))
+        return position
+
+    def table(self) -> Floats:
+        first, second = (self.columns.take(side, axis=1) for side in self.pairs.T)
+        return np.ascontiguousarray(self.weights[:, None] * first * second)
+
+
+@dataclass
+class Neighbourhoods:
+    """The general case, in which α is given and variances are sandwiches.
+
+    An estimate's error is Σᵢ αᵢuᵢ to first order, where uᵢ is row i's influence. Influence
+    arrays have one value for each stored entry of α.
+    """
+
+    points: Floats  # (q, p): the queries' covariates
+    units: Indices  # (n): each training row's cluster, or its own number
+    given: scipy.sparse.csr_array = None
+    small_sample: bool = True
+
+    @cached_property
+    def alpha(self) -> scipy.sparse.csr_array:
+        return self.given
+
+    @cached_property
+    def sparse(self) -> Sparse:
+        alpha = self.alpha
+        rows = alpha.indices.astype(np.int32, copy=False)
+        return Sparse(alpha.indptr.astype(np.int64), rows, alpha.data)
+
+    def per_entry(self, values: Floats) -> Floats:
+        """Repeat each query's value for each of its entries."""
+        return np.repeat(values, np.diff(self.sparse.starts))
+
+    def means(self, products: Products) -> Floats:
+        """α·statistics, (q, s); zeros for a query without neighbours."""
+        out = np.zeros((len(self.points), len(products.pairs)))
+        entries.average_products(
+            self.sparse, products.columns, products.weights, products.pairs, out
+        )
+        return out
+
+    def expand(self, products: Products, influences: list[Influence]) -> Floats:
+        """Evaluate influence terms at every entry: (k, entries)."""
+        out = np.zeros((len(influences), self.alpha.nnz))
+        for line, influence in zip(out, influences, strict=True):
+            for forms in influence:
+                entries.add_product(self.sparse, products.columns, products.weights, forms, line)
+        return out
+
+    def sandwich(self, influence: Floats) -> tuple[Floats, Floats]:
+        """Σ_g (Σ_{i∈g} αᵢuᵢ)(…)′ over clusters g, (q, k, k), and the count of clusters, (q)."""
+        size, queries = len(influence), len(self.points)
+        out, counts = np.zeros((queries, size, size)), np.zeros(queries)
+        sums = np.zeros((int(self.units.max()) + 1, size + 1))
+        entries.sandwich(self.sparse, influence, self.units, sums, out, counts)
+        return out, counts
+
+    def variance(self, influence: Floats, fitted: int) -> Floats:
+        """The variance of Σ αᵢuᵢ for each line of `influence`: (q, k).
+
+        The small-sample factor is G/(G − 1) × (m − 1)/(m − fitted), for G clusters, `fitted`
+        coefficients and an effective m = 1/Σα² rows.
+        """
+        parts = [self.sandwich(line[None]) for line in influence]
+        variance = np.column_stack([covariance[:, 0, 0] for covariance, _ in parts])
+        rows = 1 / self.alpha.power(2).sum(axis=1)
+        clusters = np.minimum(parts[0][1], rows * (1 + 1e-12))
+        factor = clusters / (clusters - 1) * (rows - 1) / (rows - fitted)
+        enough = (clusters > 1.001) & (rows > fitted + 1e-6)
+        return variance * np.where(enough, factor if self.small_sample else 1.0, np.nan)[:, None]
+
+    def linear_variance(self, products: Products, influence: Influence, fitted: int) -> Floats:
+        """`variance` for one linear influence term: (q)."""
+        return self.variance(self.expand(products, [influence]), fitted)[:, 0]
+
+
+def split_by_entries(counts: Floats) -> list[slice]:
+    """Cut queries, with these many entries each, into runs of about ENTRIES_PER_BLOCK."""
+    block = (np.cumsum(counts) - counts) // ENTRIES_PER_BLOCK
+    edges = [0, *(np.flatnonzero(np.diff(block)) + 1).tolist(), len(counts)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
