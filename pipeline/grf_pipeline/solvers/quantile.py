@@ -71,7 +71,7 @@ class QuantileEquations(Equations):
         """The estimate is the least Y whose cumulative weight F̂ reaches q.
 
         Its interval is Woodruff's, F̂⁻¹(q ± 1.96σ) for the standard error σ of F̂ at the estimate,
-        which needs no density. The standard error is that interval's width over 2 × 1.96.
+        which needs no density. The standard error is half the width of F̂⁻¹(q ± σ).
         """
         sparse = local.sparse
         distribution = alpha.Sparse(*map(np.zeros_like, sparse))
@@ -84,10 +84,13 @@ class QuantileEquations(Equations):
         if errors:
             influence = np.empty((len(self.levels), len(sparse.rows)))
             quantile.influence(sparse, self.ranks, self.weights, (ranks, shares), influence)
-            margin = Z_95 * np.sqrt(local.variance(influence, fitted=1))
+            margin = np.sqrt(local.variance(influence, fitted=1))
             # F̂ is 1 at the largest neighbour whatever the sample, so its spread says nothing there.
             margin[(shares == 1) & (np.diff(distribution.starts) > 1)[:, None]] = np.nan
-            low, high = (self._invert(distribution, levels + side)[0] for side in (-margin, margin))
+            low, below, above, high = (
+                self._invert(distribution, levels + multiple * margin)[0]
+                for multiple in (-Z_95, -1, 1, Z_95)
+            )
             solution.interval = np.stack([low, high], axis=-1)
-            solution.std_error = (high - low) / (2 * Z_95)
+            solution.std_error = (above - below) / 2
         return solution
