@@ -47,12 +47,9 @@ CASES = [
     Case("causal", trees=200, peer="econml"),
     Case("causal", 2000, 10, trees=2000, peer="econml"),
     Case("causal", 5000, 200, trees=200, peer="econml"),
-    *(
-        Case(job, trees=300)
-        for job in ("outcomes", "probability", "quantile", "multi_arm", "linear")
-    ),
+    *(Case(job) for job in ("outcomes", "probability", "quantile", "multi_arm", "linear")),
     Case("weights"),
-    Case("quantile", trees=300, peer="quantile-forest"),
+    Case("quantile", trees=500, peer="quantile-forest"),
     Case("regression", peer="ydf"),
     Case("custom", trees=2000, peer="CausalForest"),
 ]

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import presort, records
+from grf_kernels import presort, records, small_nodes
 from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
 from grf_kernels.jit import kernel, kernel_with_callbacks, step
-from grf_kernels.presort import MARKED_TREES
 from grf_kernels.records import (
     COLUMN,
     EMPTY_LEAF,
@@ -28,8 +27,8 @@ from grf_kernels.records import (
     Sorted,
     Training,
 )
-from grf_kernels.screen import coarsen
-from grf_kernels.search import Node, describe, find_split, ordering, smallest_child
+from grf_kernels.screen import ENERGY, pack
+from grf_kernels.search import Node, describe, draw_candidates, find_split, ordering, smallest_child
 
 ROOT = -1
 
@@ -50,7 +49,7 @@ class Workspace(NamedTuple):
     tree: Sorted
     search: Search
     stack: Counts  # (m + 1, 6)
-    energies: Floats  # (m + 1): what `_label` returned for the node that starts at each position
+    summaries: Floats  # (m + 1, 3): of the pending node that starts at each position
 
 
 @kernel
@@ -88,21 +87,21 @@ def _label(
     options: Options,
     node: Pending,
     side: int,
-) -> float:
-    """Relabel a node that may split. Return what `relabel` does: 0 makes it a leaf."""
-    size, labels = node.end - node.start, space.labels
+) -> None:
+    """Relabel a node that may split, and write its summary. An ENERGY of 0 makes it a leaf."""
+    size, labels, summary = node.end - node.start, space.labels, space.summaries[node.start]
+    summary[ENERGY] = 0.0
     if size <= options.min_node_size or size < 2 * smallest_child(size, options):
-        return 0.0
+        return
     # Pruning would fold any subtree over a single honest row back into one leaf.
     if node.last - node.first <= options.prune:
-        return 0.0
+        return
     rows = space.tree.order[node.parity, len(space.search.columns), node.start : node.end]
-    energy = relabel(labels, rows, score)
-    if not 0 < energy < np.inf:
-        return 0.0
-    for output in range(len(labels.pseudo)):
-        coarsen(labels.pseudo[output], rows, 1 / np.sqrt(energy), side, space.search.words[output])
-    return energy
+    summary[ENERGY] = energy = relabel(labels, rows, score)
+    if 0 < energy < np.inf:
+        pack(labels, rows, side, space.search, summary)
+    else:
+        summary[ENERGY] = 0.0
 
 
 @step
@@ -114,17 +113,18 @@ def _prepare_children(
     space: Workspace,
     children: tuple[Pending, Pending],
 ) -> None:
-    """Relabel both children, then split the sorted columns between them if either goes on."""
+    """Relabel both children, then split the sorted columns between them if either needs them."""
     left, right = children
-    span = (1 - left.parity, left.start, right.start, right.end)
+    span = presort.Span(1 - left.parity, left.start, right.start, right.end, options.carry)
     words, columns, either = space.search.words[0], len(training.ranks), False
     presort.partition_lines(space.tree, columns, training.tied[columns:], words, span)
     for side in range(2):
         child = children[side]
         if child.end > child.start:
-            space.energies[child.start] = _label(relabel, score, space, options, child, side)
-            either |= space.energies[child.start] > 0
-    if either:
+            _label(relabel, score, space, options, child, side)
+            large = child.end - child.start > options.small_node
+            either |= large and space.summaries[child.start, ENERGY] > 0
+    if either and right.end > right.start:
         presort.partition_lines(space.tree, np.int64(0), training.tied[:columns], words, span)
 
 
@@ -158,13 +158,15 @@ def _plant(
     training: Training, roles: Bytes, number: int, space: Workspace
 ) -> tuple[Pending, Pending]:
     """Load one tree's rows. Its root starts as the left child of a split with nothing right."""
-    if number % MARKED_TREES == 0:
-        presort.mark_growing_rows(training, roles[number : number + MARKED_TREES], space.tree)
+    marked = 32 - presort.row_bits(len(training.weights))
+    if number % marked == 0:
+        presort.mark_growing_rows(training, roles[number : number + marked], space.tree)
     size = presort.enrol_growing_rows(training, roles[number], space.tree, space.labels)
     honest = presort.enrol_honest_rows(training, roles[number], space.tree.honest[0])
-    presort.sort_columns(training, space.tree, number % MARKED_TREES, size)
+    presort.sort_columns(training, space.tree, number % marked, size)
     for row in range(size):
         space.search.words[0, row] = 0
+        space.search.lightness[row] = 1 / (space.labels.weights[row] + 1e-300)
     for column in range(len(space.search.columns)):
         space.search.columns[column] = column
     return Pending(0, size, 0, honest, 1, ROOT), Pending(size, size, honest, honest, 1, ROOT)
@@ -183,10 +185,11 @@ def grow_trees(
     shard: Shard,
 ) -> tuple[int, int]:
     """Grow one tree per line of `roles` into `shard`; return how many splits and leaves it has."""
-    labels, tree, search, stack, energies = space
+    labels, tree, search, stack, summaries = space
     splits, leaves = 0, 1
     for number in range(len(roles)):
         children = _plant(training, roles, number, space)
+        size = children[0].end
         depth, unprepared = _push(stack, np.int64(0), children[0]), True
         while depth:
             if unprepared:
@@ -197,11 +200,19 @@ def grow_trees(
             order, keys = tree.order[node.parity], tree.keys[node.parity]
             view = Node(order, keys, tree.carried, training.tied, node.start, node.end)
             winner = cut = 0
-            if energies[node.start] > 0:
+            if summaries[node.start, ENERGY] > 0:
                 rows = order[len(training.ranks), node.start : node.end]
-                totals = describe(labels, rows, energies[node.start], options, search)
+                count = draw_candidates(streams[number], options, search.columns)
+                if len(rows) <= options.small_node:
+                    span, drawn = (node.parity, node.start, node.end), search.columns[:count]
+                    small_nodes.sort_candidates(training, tree, span, drawn, search.words[0])
+                elif not options.carry or len(rows) == size:
+                    for column in search.columns[:count]:
+                        line = order[column, node.start : node.end]
+                        presort.take(search.words[0], line, tree.carried[column, node.start :])
+                totals = describe(labels, rows, summaries[node.start], options, search)
                 winner, cut = find_split(
-                    criterion, score, labels, view, totals, options, search, streams[number]
+                    criterion, score, labels, view, totals, options, search, count
                 )
             unprepared = cut > 0
             if cut == 0:
@@ -246,6 +257,7 @@ def allocate(
         keys=indices(2, columns + 2, stride),
         carried=indices(columns + 1, stride),
         looked_up=indices(2, stride),
+        small=indices(4, small_nodes.LARGEST),
         training_row=indices(growing + 1),
         local_row=indices(everyone),
         marks=indices(columns, everyone),
@@ -255,10 +267,11 @@ def allocate(
         columns=indices(columns),
         bounds=np.zeros(2 * columns, np.float32),
         balance=np.zeros((len(options.balanced), 3)),
-        gains=np.zeros(growing),
+        gains=np.zeros((2, growing)),
         words=indices(len(labels.pseudo), stride),
-        shares=indices(stride),
+        lightness=np.zeros(growing),
+        shares=np.zeros(stride, np.float32),
         tables=np.zeros((3, stride), np.float32),
     )
     stack = np.empty((growing + 1, len(Pending._fields)), np.int64)
-    return Workspace(labels, tree, search, stack, np.zeros(growing + 1))
+    return Workspace(labels, tree, search, stack, np.zeros((growing + 1, 3)))

@@ -165,10 +165,12 @@ def last(emit: _Emitter, values: Any) -> Any:
     return emit.shuffle(values, values, [WIDTH - 1] * WIDTH)
 
 
-@_operation(lambda words: FLOATS)
-def as_floats(emit: _Emitter, words: Any) -> Any:
-    """The floats whose bit patterns these integers are."""
-    return emit.ir.bitcast(words, FLOATS.vector)
+@_operation(lambda words, skipped, bits: FLOATS)
+def field(emit: _Emitter, words: Any, skipped: Any, bits: Any) -> Any:
+    """The signed integers in the `bits` that follow each word's `skipped` highest, as floats."""
+    left, right = (emit.ir.trunc(count, _I32) for count in (skipped, emit.ir.sub(_I64(32), bits)))
+    shifted = emit.ir.ashr(emit.ir.shl(words, emit.repeat(left)), emit.repeat(right))
+    return emit.ir.sitofp(shifted, FLOATS.vector)
 
 
 @_operation(lambda values: types.float32)

@@ -1,5 +1,7 @@
 """Keep a tree's rows sorted by every covariate, so that no node sorts."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from grf_kernels import lanes
@@ -9,8 +11,15 @@ from grf_kernels.lanes import WIDTH
 from grf_kernels.records import COLUMN, THRESHOLD, Labels, Sorted, Training
 from grf_kernels.sampling import COPY, FILLS, GROWS
 
-MARKED_TREES = 32
-Span = tuple[int, int, int, int]  # a parent's parity and start, its right child's start, its end
+
+class Span(NamedTuple):
+    """A parent about to be split into the other buffer."""
+
+    parity: int
+    start: int
+    middle: int  # where its right child starts
+    end: int
+    carry: bool
 
 
 @step
@@ -59,29 +68,39 @@ def enrol_honest_rows(training: Training, roles: Bytes, honest: Indices) -> int:
 
 
 @step
+def row_bits(rows: int) -> int:
+    bits = 1
+    while rows >> bits:
+        bits += 1
+    return bits
+
+
+@step
 def mark_growing_rows(training: Training, roles: Bytes, tree: Sorted) -> None:
-    """For up to 32 trees, set bit t of each sorted position whose row grows tree t."""
-    bits = tree.local_row  # free until the next tree is enrolled
-    for row in range(len(bits)):
-        bits[row] = 0
+    """Copy the sorted rows, setting spare bit t of those that grow tree t."""
+    marked = tree.local_row  # free until the next tree is enrolled
+    lowest = row_bits(len(marked))
+    for row in range(len(marked)):
+        marked[row] = row
     for number in range(len(roles)):
-        for row in range(len(bits)):
-            bits[row] |= (roles[number, row] & GROWS) // GROWS << number
+        for row in range(len(marked)):
+            marked[row] |= (roles[number, row] & GROWS) // GROWS << lowest + number
     for column in range(len(training.order)):
-        take(bits, training.order[column], tree.marks[column])
+        take(marked, training.order[column], tree.marks[column])
 
 
 @step
 def sort_columns(training: Training, tree: Sorted, number: int, size: int) -> None:
-    """Filter the forest-wide orders down to the rows of one marked tree."""
-    bit = lanes.integers(1 << number)
+    """Filter the forest-wide orders down to the rows of one marked tree, into buffer 1."""
+    lowest = row_bits(len(training.weights))
+    bit, row_mask = lanes.integers(1 << lowest + number), lanes.integers((1 << lowest) - 1)
     for column in range(len(training.order)):
-        everyone, rows, count = training.order[column], tree.order[0, column, :size], 0
+        everyone, rows, count = tree.marks[column], tree.order[1, column, :size], 0
         for start in range(0, len(everyone), WIDTH):
-            keep = (lanes.load(tree.marks[column], start) & bit) != lanes.integers(0)
-            count = lanes.append(rows, count, lanes.load(everyone, start), keep)
+            marked = lanes.load(everyone, start)
+            count = lanes.append(rows, count, marked & row_mask, marked & bit != lanes.integers(0))
         if training.tied[column]:
-            take(training.ranks[column], rows, tree.keys[0, column, :size])
+            take(training.ranks[column], rows, tree.keys[1, column, :size])
         take(tree.local_row, rows, rows)
     for local in range(size):
         tree.order[0, len(training.order), local] = local
@@ -105,7 +124,7 @@ def apply_split(split: Indices, ranks: Indices, rows: Indices, spill: Indices) -
 @step
 def partition_lines(tree: Sorted, first: int, tied: Flags, words: Indices, span: Span) -> None:
     """Split len(tied) lines from `first` on by the lowest bit of their rows' `words`."""
-    parity, start, _, end = span
+    parity, start, _, end, _ = span
     # Look up one line ahead: a vector load stalls on scalar stores that are still in flight.
     for index in range(len(tied) + 1):
         line = first + index
@@ -117,8 +136,8 @@ def partition_lines(tree: Sorted, first: int, tied: Flags, words: Indices, span:
 
 @step
 def _partition_line(tree: Sorted, line: int, tied: bool, span: Span) -> None:
-    """Stably move a line's rows to the other buffer, and carry their words along."""
-    parity, lefts, rights, end = span
+    """Stably move a line's rows to the other buffer."""
+    parity, lefts, rights, end, carry = span
     rows, keys = tree.order[parity, line, lefts:end], tree.keys[parity, line, lefts:end]
     new_rows, new_keys = tree.order[1 - parity, line], tree.keys[1 - parity, line]
     carried, words = tree.carried[line], tree.looked_up[line & 1, : len(rows)]
@@ -130,8 +149,9 @@ def _partition_line(tree: Sorted, line: int, tied: bool, span: Span) -> None:
         if tied:
             lanes.append(new_keys, lefts, lanes.load(keys, start), left)
             lanes.append(new_keys, rights, lanes.load(keys, start), right)
-        lanes.append(carried, lefts, word, left)
-        lanes.append(carried, rights, word, right)
+        if carry:
+            lanes.append(carried, lefts, word, left)
+            lanes.append(carried, rights, word, right)
         lefts = lanes.append(new_rows, lefts, chunk, left)
         rights = lanes.append(new_rows, rights, chunk, right)
 

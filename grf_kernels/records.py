@@ -22,6 +22,7 @@ TOLERANCE = 1e-9
 class Training(NamedTuple):
     ranks: Indices  # (p, n)
     order: Indices  # (p, n): rows by rank
+    by_row: Indices  # (n, p): the ranks again, if small nodes sort on demand
     tied: Flags  # (p + 1): whether a column has repeated or missing values; False at the end
     values: Floats  # (n, columns of the moment)
     weights: Floats  # (n), with mean 1
@@ -32,8 +33,10 @@ class Options(NamedTuple):
     candidate_cdf: Floats  # (p): P(candidates ≤ j + 1)
     balanced: Counts  # the columns of `values` that stabilise splits
     min_node_size: int
+    small_node: int  # nodes of up to this many rows sort their candidates on demand
     min_child_fraction: float
     imbalance_penalty: float
+    carry: bool  # whether partitions carry words along: worth it if most columns get screened
     prune: bool
     weighted: bool
     gradient: bool  # otherwise the moment's own criterion ranks the splits
@@ -69,9 +72,10 @@ class Sorted(NamedTuple):
     keys: Indices  # (2, p + 2, m): the ranks of those rows, for tied columns only
     carried: Indices  # (p + 1, m): Search.words[0] of those rows
     looked_up: Indices  # (2, m): scratch on the way to `carried`
+    small: Indices  # (4, 512): scratch for small_nodes.py
     training_row: Indices  # (m + 1)
     local_row: Indices  # (n)
-    marks: Indices  # (p, n): which of 32 trees each entry of Training.order grows
+    marks: Indices  # (p, n): Training.order, with spare high bits for the trees that a row grows
     honest: Indices  # (2, rows that fill the leaves + 1): the rows, and spill space
 
 
@@ -81,9 +85,10 @@ class Search(NamedTuple):
     columns: Indices  # (p): a permutation whose front is the node's candidates
     bounds: Singles  # (2p): per candidate, with missing values left and right
     balance: Floats  # (balanced columns, 3): see balance.describe
-    gains: Floats  # (m)
-    words: Indices  # (d, m): `pseudo`, rescaled and coarsened (see screen.py)
-    shares: Indices  # (m): likewise, each row's share of the node's weight
+    gains: Floats  # (2, m): the gains, and scratch
+    words: Indices  # (d, m): `pseudo`, rounded and packed (see screen.py)
+    lightness: Floats  # (m): 1 / weight
+    shares: Singles  # (m): each row's share of the node's weight
     tables: Singles  # (3, m): the node's factors, a column's factors, summed squares
 
 

@@ -44,17 +44,26 @@ def charge_imbalance(labels: Labels, rows: Indices, options: Options, gains: Flo
 
 
 @step
-def add_gradient_gains(labels: Labels, rows: Indices, total: float, gains: Floats) -> None:
+def add_gradient_gains(
+    labels: Labels, rows: Indices, total: float, squares: Floats, gains: Floats
+) -> None:
     """gains[i] += ‖Σ_left sρ‖² (1/W_left + 1/W_right), where `total` is the node's weight."""
-    floor = TOLERANCE * total * total
-    for output in range(len(labels.pseudo)):
-        pseudo, left, weight = labels.pseudo[output], 0.0, 0.0
+    floor, first = TOLERANCE * total * total, labels.pseudo[0]
+    several = len(labels.pseudo) > 1
+    for output in range(1, len(labels.pseudo)):
+        pseudo, left = labels.pseudo[output], 0.0
         for position in range(len(gains)):
-            row = rows[position]
-            left += pseudo[row]
-            weight += labels.weights[row]
-            product = weight * (total - weight)
-            gains[position] += left * left * total / product if product > floor else -np.inf
+            left += pseudo[rows[position]]
+            squares[position] = left * left + (squares[position] if output > 1 else 0.0)
+    left = weight = 0.0
+    for position in range(len(gains)):
+        left += first[rows[position]]
+        weight += labels.weights[rows[position]]
+        square, product = (
+            left * left + (squares[position] if several else 0.0),
+            weight * (total - weight),
+        )
+        gains[position] += square * total / product if product > floor else -np.inf
 
 
 @step

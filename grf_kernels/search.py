@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from grf_kernels import balance, scan, screen
-from grf_kernels.arrays import Flags, Indices, Words
+from grf_kernels.arrays import Flags, Floats, Indices, Words
 from grf_kernels.jit import step
 from grf_kernels.presort import copy
 from grf_kernels.records import MISSING, TOLERANCE, Labels, Options, Search
@@ -31,7 +31,7 @@ class Node(NamedTuple):
 
 
 class Totals(NamedTuple):
-    energy: float  # the sum of squares of the weighted pseudo-outcomes
+    summary: Floats  # see screen.pack
     weight: float
     smallest_child: int  # in rows
 
@@ -45,7 +45,7 @@ def smallest_child(size: int, options: Options) -> int:
 
 @step
 def describe(
-    labels: Labels, rows: Indices, energy: float, options: Options, search: Search
+    labels: Labels, rows: Indices, summary: Floats, options: Options, search: Search
 ) -> Totals:
     """Compute what every candidate of a relabelled node shares."""
     weight = float(len(rows))
@@ -53,17 +53,19 @@ def describe(
         weight = 0.0
         for row in rows:
             weight += labels.weights[row]
-        screen.coarsen(labels.weights, rows, 1 / weight, np.int64(0), search.shares)
+        for row in rows:
+            search.shares[row] = labels.weights[row] * (1 / weight)
     smallest = smallest_child(len(rows), options)
     for index in range(len(options.balanced)):
         balance.describe(labels, rows, options.balanced[index], search.balance[index])
         smallest = max(smallest, balance.fewest_rows(search.balance[index], options))
     screen.tabulate_factors(search.tables[NODE_FACTORS, : len(rows)], smallest)
-    return Totals(energy, weight, smallest)
+    return Totals(summary, weight, smallest)
 
 
 @step
-def _draw_candidates(stream: Words, options: Options, columns: Indices) -> int:
+def draw_candidates(stream: Words, options: Options, columns: Indices) -> int:
+    """Move a Poisson number of columns to the front, and return that number."""
     draw, count = uniform(stream), 1
     for probability in options.candidate_cdf:
         count += probability <= draw
@@ -96,17 +98,16 @@ def _ceiling(node: Node, column: int, skipped: int, options: Options, search: Se
     """Screen a column, with its first `skipped` rows held on the right."""
     start, size = node.start + skipped, node.end - node.start - skipped
     rows, outputs = node.order[column, start : node.end], len(search.words)
+    fields = screen.fields_per_word(outputs, node.end - node.start)
     factors, own = search.tables[NODE_FACTORS, :size], search.tables[COLUMN_FACTORS, :size]
-    squares = search.tables[SQUARES, : size if outputs > 1 else 0]
+    squares = search.tables[SQUARES, : size if outputs > fields else 0]
     if options.weighted:
         screen.weigh_factors(rows, search.shares, factors, own)
         factors = own
-    if node.tied[column]:
-        screen.mask_ties(node.keys[column, start : node.end], factors, own)
-        factors = own
-    if outputs > 1:
-        screen.sum_squares(rows, search.words[1:], squares)
-    return screen.ceiling(node.carried[column, start : node.end], factors, squares)
+    keys = node.keys[column, start : node.end if node.tied[column] else start]
+    if outputs > fields:
+        screen.sum_squares(rows, search.words[1 : (outputs - 1) // fields + 1], fields, squares)
+    return screen.ceiling(node.carried[column, start : node.end], fields, keys, factors, squares)
 
 
 @step
@@ -146,16 +147,15 @@ def find_split(
     totals: Totals,
     options: Options,
     search: Search,
-    stream: Words,
+    candidates: int,
 ) -> tuple[int, int]:
     """The winning ordering and its left child's size, which is 0 if no split gains."""
-    candidates = _draw_candidates(stream, options, search.columns)
     _screen_candidates(node, candidates, options, search)
-    unit = totals.energy / totals.weight
-    best, winner, left_size = TOLERANCE * unit, -1, 0
+    unit = totals.summary[screen.QUANTUM] * np.sqrt(screen.MARGIN / totals.weight)
+    best, winner, left_size = TOLERANCE * totals.summary[screen.ENERGY] / totals.weight, -1, 0
     while True:
         bound, index = _take_most_promising(search, 2 * candidates)
-        if not bound * unit * screen.MARGIN > best:
+        if bound == 0 or (np.sqrt(bound) * unit + totals.summary[screen.SLACK]) ** 2 < best:
             return winner, left_size
         column = search.columns[index >> 1]
         line = ordering(node, column, index & 1)
@@ -165,7 +165,7 @@ def find_split(
         )
         if least > most:
             continue
-        gains = search.gains[: len(rows) - 1]
+        gains = search.gains[0, : len(rows) - 1]
         for position in range(len(gains)):
             gains[position] = 0.0 if least <= position + 1 <= most else -np.inf
         if node.tied[column]:
@@ -173,7 +173,7 @@ def find_split(
         if options.imbalance_penalty > 0:
             scan.charge_imbalance(labels, rows, options, gains)
         if options.gradient:
-            scan.add_gradient_gains(labels, rows, totals.weight, gains)
+            scan.add_gradient_gains(labels, rows, totals.weight, search.gains[1], gains)
         else:
             criterion(labels, rows, gains, score)
         gain, size = scan.best_cut(gains)

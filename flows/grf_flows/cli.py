@@ -32,6 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--moment", metavar="FILE.py:NAME", help="the model's own ψ, if it has one"
     )
+    study = commands.add_parser("study", parents=[every], help="run or resume a Monte Carlo study")
+    study.add_argument("config", help="a TOML file")
     return parser
 
 
@@ -39,9 +41,10 @@ def _work(arguments: dict[str, Any]) -> list[str]:
     from grf_flows.progress import showing_progress
     from grf_flows.run import Run
     from grf_flows.scoring import Prediction
+    from grf_flows.study import StudyJob
 
     command, direct = arguments.pop("command"), arguments.pop("direct")
-    jobs: dict[str, Any] = {"run": Run, "predict": Prediction}
+    jobs: dict[str, Any] = {"run": Run, "predict": Prediction, "study": StudyJob}
     job = jobs[command](**arguments)  # a bad config is refused before Prefect starts
     with showing_progress():
         if direct:

@@ -14,7 +14,9 @@ LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
-def dask_client(address: str | None, n_jobs: int | None = None) -> Iterator[Client]:
+def dask_client(
+    address: str | None, n_jobs: int | None = None, processes: bool = False
+) -> Iterator[Client]:
     if address:
         try:
             client = Client(address, set_as_default=False)
@@ -23,13 +25,14 @@ def dask_client(address: str | None, n_jobs: int | None = None) -> Iterator[Clie
         with client:
             yield client
         return
+    cores = count_threads(n_jobs)
     # The kernels release the GIL, so threads of this process need no second import or compilation.
     with (
         dask.config.set({"distributed.worker.profile.enabled": False}),
         LocalCluster(
-            n_workers=1,
-            threads_per_worker=count_threads(n_jobs),
-            processes=False,
+            n_workers=cores if processes else 1,
+            threads_per_worker=1 if processes else cores,
+            processes=processes,
             memory_limit=0,
             host=LOOPBACK,
             protocol="tcp://",

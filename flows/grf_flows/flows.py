@@ -6,6 +6,7 @@ from prefect.cache_policies import NO_CACHE
 from grf_flows.job import Job, Stage
 from grf_flows.run import Run
 from grf_flows.scoring import Prediction
+from grf_flows.study import StudyJob
 
 
 def _as_task(stage: Stage) -> None:
@@ -32,3 +33,9 @@ def predict(
 ) -> list[str]:
     """Score a file with a saved model. Returns the summary."""
     return _execute(Prediction(model, data, out, moment, overrides or []))
+
+
+@flow(name="grf-study", persist_result=False)
+def study(config: str, overrides: list[str] | None = None) -> list[str]:
+    """Run, or resume, the Monte Carlo study that a config describes. Returns its summary."""
+    return _execute(StudyJob(config, overrides or []))

@@ -48,15 +48,18 @@ class Job(ABC):
     def summary(self) -> list[str]:
         """A few lines on the finished job."""
 
+    def published(self) -> None:  # noqa: B027
+        """Called once the output is in place."""
+
     def report(self) -> list[str]:
         """What the command prints at the end."""
         seconds = sum(self.manifest["seconds"].values())
         warnings = (f"Warning: {warning}" for warning in self.warnings)
         return [*self.summary(), *warnings, f"Done in {seconds:.1f} s. Output: {self.output}"]
 
-    def connect(self) -> Any:
+    def connect(self, processes: bool = False) -> Any:
         """Open the Dask client, which closes when the job ends."""
-        return self._resources.enter_context(dask_client(*self._cluster))
+        return self._resources.enter_context(dask_client(*self._cluster, processes))
 
     def execute(self, drive: Callable[[Stage], None] = lambda stage: stage()) -> None:
         started, seconds = datetime.datetime.now(datetime.UTC), {}
@@ -78,3 +81,4 @@ class Job(ABC):
             }
             text = json.dumps(self.manifest, indent=2, ensure_ascii=False, default=str)
             (self.folder / "manifest.json").write_text(text + "\n", encoding="utf-8")
+        self.published()

@@ -31,8 +31,9 @@ class Shape(NamedTuple):
     columns: int
 
 
-def work_size(columns: int) -> int:
-    return MATRICES * (columns + 1) ** 2
+def work_size(columns: int) -> tuple[int, int]:
+    """Scratch floats: a fixed number, and a number per row."""
+    return MATRICES * (columns + 1) ** 2, columns + 2
 
 
 @step
@@ -45,18 +46,36 @@ def _shape(labels: Labels) -> Shape:
 
 
 @step
-def _add_rows(labels: Labels, rows: Indices, origin: Floats, shape: Shape, sums: Floats) -> None:
-    """Add weighted products about `origin`. The last line holds plain sums, then the weight."""
-    last = shape.columns
-    for row in rows:
-        line, weight = labels.values[row], labels.weights[row]
-        sums[last, last] += weight
-        for first in range(last):
-            scaled = weight * (line[first] - origin[first])
-            sums[last, first] += scaled
-            if first >= shape.outcomes:
-                for second in range(first + 1):
-                    sums[first, second] += scaled * (line[second] - origin[second])
+def _carve(labels: Labels, columns: int, size: int) -> tuple[Floats, Floats]:
+    """The scratch matrices, and two more lines of `size` than there are columns."""
+    fixed = MATRICES * (columns + 1) ** 2
+    lines = labels.work[fixed : fixed + (columns + 2) * size].reshape((columns + 2, size))
+    return labels.work[:fixed].reshape((MATRICES, columns + 1, columns + 1)), lines
+
+
+@step
+def _add_multiple(target: Floats, factor: float, source: Floats) -> None:
+    for position in range(len(target)):
+        target[position] += factor * source[position]
+
+
+@step
+def _sum_node(labels: Labels, rows: Indices, shape: Shape, lines: Floats, sums: Floats) -> None:
+    """Copy the columns, less their first value, to `lines`; follow them with a line of ones.
+
+    The lower triangle of `sums` gets the lines' weighted products, so its corner is the weight.
+    """
+    last, weighted = shape.columns, lines[shape.columns + 1]
+    for column in range(last):
+        origin = labels.values[rows[0], column]
+        for position in range(len(rows)):
+            lines[column, position] = labels.values[rows[position], column] - origin
+    lines[last].fill(1.0)
+    for first in range(shape.outcomes, last + 1):
+        for position in range(len(rows)):
+            weighted[position] = labels.weights[rows[position]] * lines[first, position]
+        for second in range(first + 1):
+            sums[first, second] = dot(weighted, lines[second], len(rows))
 
 
 @step
@@ -92,33 +111,36 @@ def _solve(sums: Floats, shape: Shape, work: Floats) -> bool:
 @kernel
 def relabel_linear(labels: Labels, rows: Indices, score: object) -> float:
     """ρᵢ stacks (Hzᵢ)ₖ × (yᵢ − θ′wᵢ) over outcomes and target coefficients k, centred."""
-    shape = _shape(labels)
+    shape, size = _shape(labels), len(rows)
     outcomes, regressors, targets, instruments, last = shape
-    work, origin = labels.work.reshape((MATRICES, last + 1, last + 1)), labels.values[rows[0]]
-    sums, centred = work[NODE], work[KEPT, 0]
-    sums.fill(0.0)
-    _add_rows(labels, rows, origin, shape, sums)
-    if not _solve(sums, shape, work):
+    work, lines = _carve(labels, last, size)
+    _sum_node(labels, rows, shape, lines, work[NODE])
+    if not _solve(work[NODE], shape, work):
         return 0.0
-    means, theta = work[KEPT, 1], work[THETA]
     for column in range(last):
-        means[column] = origin[column] + sums[last, column] / sums[last, last]
-    energy = scale = 0.0
-    for row in rows:
-        for column in range(last):
-            centred[column] = labels.values[row, column] - means[column]
+        _add_multiple(
+            lines[column], -work[NODE, last, column] / work[NODE, last, last], lines[last]
+        )
+    for outcome in range(outcomes):
+        for regressor in range(regressors):
+            _add_multiple(
+                lines[outcome], -work[THETA, regressor, outcome], lines[outcomes + regressor]
+            )
+    leverage, energy, scale = lines[last], 0.0, 0.0
+    for target in range(targets):
+        leverage.fill(0.0)
+        for index in range(instruments):
+            _add_multiple(
+                leverage, work[PROJECTION, target, index], lines[last - instruments + index]
+            )
         for outcome in range(outcomes):
-            for regressor in range(regressors):
-                centred[outcome] -= theta[regressor, outcome] * centred[outcomes + regressor]
-        for target in range(targets):
-            leverage = dot(work[PROJECTION, target], centred[last - instruments :], instruments)
-            leverage *= labels.weights[row]
-            for outcome in range(outcomes):
-                pseudo = labels.pseudo[target * outcomes + outcome, row] = (
-                    leverage * centred[outcome]
-                )
-                energy += pseudo * pseudo
-                scale += (leverage * labels.values[row, outcome]) ** 2
+            pseudo, residual = labels.pseudo[target * outcomes + outcome], lines[outcome]
+            for position in range(size):
+                row = rows[position]
+                pull = leverage[position] * labels.weights[row]
+                pseudo[row] = pull * residual[position]
+                energy += pseudo[row] * pseudo[row]
+                scale += (pull * labels.values[row, outcome]) ** 2
     return energy if energy > ROUNDING * scale else 0.0
 
 
@@ -126,13 +148,16 @@ def relabel_linear(labels: Labels, rows: Indices, score: object) -> float:
 def exact_linear(labels: Labels, rows: Indices, gains: Floats, score: object) -> None:
     """W_L W_R / W × ‖θ_L − θ_R‖² over the targets, with both children solved from running sums."""
     shape = _shape(labels)
-    last, origin = shape.columns, labels.values[rows[0]]
-    work = labels.work.reshape((MATRICES, last + 1, last + 1))
+    last = shape.columns
+    work, lines = _carve(labels, last, len(rows))
     node, left, right = work[NODE], work[LEFT], work[RIGHT]
-    work[NODE : LEFT + 1].fill(0.0)
-    _add_rows(labels, rows, origin, shape, node)
+    _sum_node(labels, rows, shape, lines, node)
+    left.fill(0.0)
     for position in range(len(gains)):
-        _add_rows(labels, rows[position : position + 1], origin, shape, left)
+        for first in range(shape.outcomes, last + 1):
+            weighted = labels.weights[rows[position]] * lines[first, position]
+            for second in range(first + 1):
+                left[first, second] += weighted * lines[second, position]
         if gains[position] == -np.inf or not _solve(left, shape, work):
             gains[position] = -np.inf
             continue

@@ -28,6 +28,16 @@ def _find_quantiles(labels: Labels, rows: Indices, weights: Floats, out: Floats)
     return total
 
 
+@step
+def _count_up_to(labels: Labels, rows: Indices, limit: float) -> int:
+    low, high = 0, len(rows)
+    while low < high:
+        middle = (low + high) // 2
+        within = labels.values[rows[middle], 0] <= limit
+        low, high = (middle + 1, high) if within else (low, middle)
+    return low
+
+
 @kernel
 def relabel_quantile(labels: Labels, rows: Indices, score: object) -> float:
     """ρ indicates which of the node's quantile bands holds Y, centred.
@@ -37,18 +47,23 @@ def relabel_quantile(labels: Labels, rows: Indices, score: object) -> float:
     """
     levels, cuts = len(labels.settings), labels.work
     total, energy = _find_quantiles(labels, rows, labels.weights, cuts), 0.0
+    reached, before = labels.work[levels:], 0.0
+    for position in range(len(rows)):
+        reached[position] = before
+        before += labels.weights[rows[position]]
     for level in range(levels):
         lower, upper = cuts[level], cuts[level + 1] if level + 1 < levels else np.inf
-        unit, pseudo, mean = 1 / np.sqrt((level + 1.0) * (level + 2.0)), labels.pseudo[level], 0.0
-        for row in rows:
-            outcome = labels.values[row, 0]
-            pseudo[row] = unit * (
-                (level + 2) * (outcome <= lower) - (level + 1) * (outcome <= upper)
-            )
-            mean += labels.weights[row] * pseudo[row]
-        for row in rows:
-            pseudo[row] = labels.weights[row] * (pseudo[row] - mean / total)
-            energy += pseudo[row] * pseudo[row]
+        unit, pseudo = 1 / np.sqrt((level + 1.0) * (level + 2.0)), labels.pseudo[level]
+        # The rows ascend, so the contrast is one constant for each of three runs.
+        middle, end = _count_up_to(labels, rows, lower), _count_up_to(labels, rows, upper)
+        below = reached[middle] if middle < len(rows) else total
+        band = (reached[end] if end < len(rows) else total) - below
+        mean = unit * (below - (level + 1) * band) / total
+        runs = (0, middle, unit), (middle, end, -unit * (level + 1)), (end, len(rows), 0.0)
+        for start, stop, contrast in runs:
+            for row in rows[start:stop]:
+                pseudo[row] = labels.weights[row] * (contrast - mean)
+                energy += pseudo[row] * pseudo[row]
     return energy if energy > (TOLERANCE * total) ** 2 / len(rows) else 0.0
 
 

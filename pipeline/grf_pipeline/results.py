@@ -39,16 +39,20 @@ def settle_status(solution: Solution) -> Solution:
     return solution
 
 
+def interval_of(solution: Solution) -> tuple[Floats, Floats, Floats]:
+    """Standard errors and the ends of 95% intervals, each (queries, parameters)."""
+    estimate = solution.estimate
+    error = np.full_like(estimate, np.nan) if solution.std_error is None else solution.std_error
+    if solution.interval is None:
+        return error, estimate - Z_95 * error, estimate + Z_95 * error
+    return error, solution.interval[..., 0], solution.interval[..., 1]
+
+
 def estimates_table(solution: Solution, parameters: list[str]) -> pd.DataFrame:
     """One row per query and parameter, with 95% intervals."""
     queries, count = solution.estimate.shape
     estimate = solution.estimate.ravel()
-    error = (
-        np.full_like(estimate, np.nan) if solution.std_error is None else solution.std_error.ravel()
-    )
-    low, high = estimate - Z_95 * error, estimate + Z_95 * error
-    if solution.interval is not None:
-        low, high = solution.interval.reshape(-1, 2).T
+    error, low, high = (part.ravel() for part in interval_of(solution))
     status = np.repeat(solution.status, count)
     if solution.std_error is not None:
         status[(status == Status.NO_STD_ERROR) & ~np.isnan(error)] = Status.OK

@@ -36,7 +36,9 @@ def in_python(trees=60):
 
 
 def test_the_demo_through_prefect_finds_the_planted_effect(project):
-    done = subprocess.run([sys.executable, "-m", "grf_flows", "run", CONFIG], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "grf_flows", "run", CONFIG], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.rstrip().endswith(f"Output: {project / OUT}")
     assert all(line.endswith(("…", " left")) for line in done.stderr.splitlines()), done.stderr
@@ -107,7 +109,9 @@ def test_row_numbers_and_stored_indexes_are_not_covariates(grf):
 def test_bad_input_exits_2_and_changes_nothing(grf, project, monkeypatch, overrides, message):
     assert grf("run", CONFIG, forest__n_estimators=2)[0] == 0
     before = snapshot(project)
-    monkeypatch.setattr("grf_pipeline.forest.growth.Grower.grow", lambda *_: pytest.fail("a tree grew"))
+    monkeypatch.setattr(
+        "grf_pipeline.forest.growth.Grower.grow", lambda *_: pytest.fail("a tree grew")
+    )
     status, printed = grf("run", CONFIG, **overrides)
     assert (status, printed.count("\n")) == (2, 1)
     assert message in printed
@@ -140,7 +144,9 @@ def run_case(grf, case, model):
     pd.concat([case.X, *roles.values()], axis=1).to_parquet("case.parquet")
     keys = {f"data.{key}": list(frame.columns) for key, frame in roles.items()}
     keys |= {"data.path": "case.parquet", "output.path": "out"} | model
-    Path("case.toml").write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in keys.items()))
+    Path("case.toml").write_text(
+        "\n".join(f"{key} = {json.dumps(value)}" for key, value in keys.items())
+    )
     status, printed = grf("run", "case.toml")
     assert status == 0, printed
     return estimates("out")
@@ -160,14 +166,20 @@ def test_every_moment_runs_from_a_config(grf, index, name):
     for weighting in ("forest", ("uniform", "kernel", "knn")[index % 3]):
         model = {f"model.{key}": value for key, value in options.items() if value is not None}
         found = run_case(grf, case, model | {"model.weighting": weighting} | sizes[weighting])
-        assert_frame_equal(found, case.fit(make_estimator(case, weighting)).estimate(), check_exact=True)
+        assert_frame_equal(
+            found, case.fit(make_estimator(case, weighting)).estimate(), check_exact=True
+        )
         assert Path("out/diagnostics.parquet").exists() == (moment.name == "instrumental")
         assert Path("out/labels.parquet").exists() == (name == "probability")
 
 
 def test_a_config_names_a_moment_of_ones_own(grf):
     Path("mine.py").write_text("def psi(theta, obs):\n    return obs[0] - 2 * theta[0]\n")
-    model = {"model.moment": "mine.py:psi", "model.parameters": ["half"], "model.weighting": "uniform"}
+    model = {
+        "model.moment": "mine.py:psi",
+        "model.parameters": ["half"],
+        "model.weighting": "uniform",
+    }
     case = make_case("mean")
     assert run_case(grf, case, model).estimate[0] == pytest.approx(case.y.mean() / 2)
     scoring = "predict", "out", "case.parquet", "--out", "scored"

@@ -44,7 +44,10 @@ def test_the_cache_is_reused_until_any_kernel_file_changes(tmp_path):
 
 def test_kernels_work_with_nowhere_to_cache(tmp_path):
     (tmp_path / "file").touch()
-    assert run(DRAW, tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "file/cache"))[0] == run(DRAW, tmp_path)[0]
+    assert (
+        run(DRAW, tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "file/cache"))[0]
+        == run(DRAW, tmp_path)[0]
+    )
 
 
 def test_a_generic_processor_grows_the_same_trees(tmp_path):

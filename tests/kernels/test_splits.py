@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from grf_pipeline import (
     CausalForest,
+    CustomMoment,
     InstrumentalForest,
     LinearModelForest,
     MomentForest,
@@ -16,7 +17,7 @@ from grf_pipeline import (
     RegressionForest,
 )
 
-LEVELS = (0.25, 0.6)
+LEVELS = (0.2, 0.4, 0.6, 0.85)
 WHOLE_SAMPLE = {"sample_fraction": 1.0, "honesty": False, "bag_size": 1, "n_estimators": 1}
 
 
@@ -115,8 +116,6 @@ def causal_psi(theta, obs):
 
 
 def fit(kind, data, options):
-    from grf_pipeline import CustomMoment
-
     X, y, w, z = (data[key] for key in "Xywz")
     known = {"treatment": w[:, 0], "outcome_hat": 0, "treatment_hat": 0}
     moment = CustomMoment(causal_psi, parameters=["a", "b"], interest=["b"])
@@ -137,6 +136,7 @@ def fit(kind, data, options):
     forest.set_params(**WHOLE_SAMPLE, **options, prune_leaves=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("grf_pipeline.moments.linear.Linear.centred", ("outcome",))
+        patch.setattr("grf_kernels.small_nodes.size_limit", lambda *_: data["small_node"])
         outcome = data["label"] if kind == "probability" else y
         forest.fit(X, outcome, sample_weight=data["s"], **arguments)
     return forest, balanced if options["stabilize_splits"] else balanced[:, :0]
@@ -145,7 +145,7 @@ def fit(kind, data, options):
 @st.composite
 def problems(draw, most_rows):
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
-    n, p = draw(st.integers(20, most_rows)), draw(st.integers(1, 3))
+    n, p = draw(st.integers(20, most_rows)), draw(st.integers(1, 4))
     X = random.normal(size=(n, p))
     for column in X.T:
         column[:] = (column * draw(st.sampled_from([1, 3, 1e9]))).round()
@@ -161,11 +161,20 @@ def problems(draw, most_rows):
         "zeros": (np.arange(n) % 5 > 0) * random.integers(1, 4, n).astype(float),
     }[draw(st.sampled_from(["none", "spread", "zeros"]))]
     options = {
+        "mtry": draw(st.integers(1, p)),  # every column is drawn, but it selects how words travel
         "min_node_size": draw(st.integers(2, 5)),
         "min_child_fraction": draw(st.sampled_from([0, 0.05, 0.25])),
         "stabilize_splits": draw(st.booleans()),
     }
-    return {"X": X, "y": y, "w": w, "z": z, "s": s, "label": random.permutation(n) % 3}, options
+    return {
+        "X": X,
+        "y": y,
+        "w": w,
+        "z": z,
+        "s": s,
+        "label": random.permutation(n) % 3,
+        "small_node": draw(st.sampled_from([0, 0, 40])),
+    }, options
 
 
 def check_tree(kind, data, options, depth):

@@ -18,7 +18,9 @@ def spoil(column, value):
 
 @pytest.fixture
 def no_growth(monkeypatch):
-    monkeypatch.setattr("grf_pipeline.forest.growth.Grower.grow", lambda *_: pytest.fail("a tree grew"))
+    monkeypatch.setattr(
+        "grf_pipeline.forest.growth.Grower.grow", lambda *_: pytest.fail("a tree grew")
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,11 @@ def test_a_forest_refuses(no_growth, parameters, arguments, message):
         (MomentForest("poisson"), {}, "must not be negative"),
         (LocalGMM("mean", bandwidth=1), {}, "bandwidth has no effect"),
         (LocalGMM("mean", weighting="kernel", bandwidth=[1, 2, 3]), {}, "one for each"),
-        (LocalGMM("mean", weighting="knn"), {"X": spoil(X.age, np.nan)}, "covariate 'age' is blank"),
+        (
+            LocalGMM("mean", weighting="knn"),
+            {"X": spoil(X.age, np.nan)},
+            "covariate 'age' is blank",
+        ),
     ],
 )
 def test_other_estimators_refuse(no_growth, estimator, arguments, message):
@@ -94,10 +100,12 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path):
     with pytest.raises(InputError, match="newer"):
         load(tmp_path / "model")
     with pytest.raises(InputError, match="not a saved model"):
-        load(tmp_path)
+        load(tmp_path / "elsewhere")
 
 
 def test_a_saved_causal_model_is_small(tmp_path):
     X, w = random.random((4000, 10)), random.integers(0, 2, 4000)
-    CausalForest(n_estimators=500).fit(X, w * X[:, 0] + random.normal(size=4000), treatment=w).save(tmp_path)
+    CausalForest(n_estimators=500).fit(X, w * X[:, 0] + random.normal(size=4000), treatment=w).save(
+        tmp_path
+    )
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 2.5 * 4000 * 500

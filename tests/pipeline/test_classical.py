@@ -36,7 +36,11 @@ def assert_fit(fitted, estimates, errors, rtol=1e-8):
 @designs
 def test_least_squares(data, clustered, weighted):
     peer = sm.WLS(data.y, data[["const", "w1", "w2"]], data.s if weighted else 1.0)
-    peer = peer.fit(cov_type="cluster", cov_kwds={"groups": data.g}) if clustered else peer.fit(cov_type="HC1")
+    peer = (
+        peer.fit(cov_type="cluster", cov_kwds={"groups": data.g})
+        if clustered
+        else peer.fit(cov_type="HC1")
+    )
     fitted = LocalGMM("linear").fit(data[["w1", "w2"]], data.y, **design(data, clustered, weighted))
     assert fitted.parameters_ == ["intercept", "w1", "w2"]
     assert_fit(fitted, peer.params, peer.bse)
@@ -56,11 +60,15 @@ def test_instrumental_variables(data, clustered, weighted, instruments, matrix, 
     peer = {
         "2sls": lambda: IV2SLS(*parts, weights=weights).fit(**errors),
         "efficient": lambda: efficient,
-        "identity": lambda: gmm.fit(iter_limit=1, initial_weight=np.eye(2 + len(instruments)), **errors),
+        "identity": lambda: gmm.fit(
+            iter_limit=1, initial_weight=np.eye(2 + len(instruments)), **errors
+        ),
     }[matrix]()
     moment = make_moment("instrumental", {"weight_matrix": matrix, "all_coefficients": True})
     roles = {"treatment": parts[2], "instrument": parts[3], "regressors": data.r}
-    fitted = LocalGMM(moment, small_sample=small).fit(None, data.y, **roles, **design(data, clustered, weighted))
+    fitted = LocalGMM(moment, small_sample=small).fit(
+        None, data.y, **roles, **design(data, clustered, weighted)
+    )
     order = ["const", "w1", "w2", "r"]
     assert_fit(fitted, peer.params[order], peer.std_errors[order])
     if len(instruments) == 3:
@@ -70,16 +78,24 @@ def test_instrumental_variables(data, clustered, weighted, instruments, matrix, 
 
 
 def test_first_stage_strength_is_the_robust_f(data):
-    fitted = LocalGMM("instrumental").fit(None, data.y, treatment=data.w1, instrument=data.z1, regressors=data.r)
+    fitted = LocalGMM("instrumental").fit(
+        None, data.y, treatment=data.w1, instrument=data.z1, regressors=data.r
+    )
     peer = sm.OLS(data.w1, data[["const", "z1", "r"]]).fit(cov_type="HC1")
     assert fitted.diagnostics().first_stage_f[0] == pytest.approx(peer.tvalues.z1**2, rel=1e-8)
 
 
 @pytest.mark.parametrize("name", ["logistic", "poisson"])
 def test_generalised_linear_models(data, name):
-    y, family = (data.y > 5, sm.families.Binomial()) if name == "logistic" else (abs(data.y).round(), sm.families.Poisson())
+    y, family = (
+        (data.y > 5, sm.families.Binomial())
+        if name == "logistic"
+        else (abs(data.y).round(), sm.families.Poisson())
+    )
     peer = sm.GLM(y, data[["const", "w1", "w2"]], family).fit(cov_type="HC0", tol=1e-13)
-    assert_fit(LocalGMM(name, small_sample=False).fit(data[["w1", "w2"]], y), peer.params, peer.bse, 1e-7)
+    assert_fit(
+        LocalGMM(name, small_sample=False).fit(data[["w1", "w2"]], y), peer.params, peer.bse, 1e-7
+    )
 
 
 def test_huber_regression(data):
@@ -89,7 +105,9 @@ def test_huber_regression(data):
     np.testing.assert_allclose(found, huber.params, rtol=1e-3)  # its scale divides by n − 2
 
 
-@pytest.mark.parametrize("moment", [("quantile_regression", {"quantile": 0.8}), ("support_vector", {"epsilon": 1.5})])
+@pytest.mark.parametrize(
+    "moment", [("quantile_regression", {"quantile": 0.8}), ("support_vector", {"epsilon": 1.5})]
+)
 def test_smoothed_kinks_stay_close_to_the_exact_minimum(data, moment):
     X = data[["const", "w1"]].to_numpy()
 
@@ -118,7 +136,9 @@ def test_an_overidentified_moment_of_ones_own_is_iterated_gmm(data):
 def test_gaussian_kernel_regression(data, name, kind):
     X, queries = data[["z1", "w2"]], data[["z1", "w2"]][:20] * 0.8
     peer = sm.nonparametric.KernelReg(data.y, X, "cc", kind, bw=[0.6, 9]).fit(queries)[0]
-    fitted = LocalGMM(name, weighting="kernel", kernel="gaussian", bandwidth=[0.6, 9]).fit(X, data.y)
+    fitted = LocalGMM(name, weighting="kernel", kernel="gaussian", bandwidth=[0.6, 9]).fit(
+        X, data.y
+    )
     np.testing.assert_allclose(fitted.predict(queries), peer, rtol=1e-8)
 
 
@@ -143,7 +163,9 @@ def test_compact_kernels(data, kernel, shape):
 def test_cross_validation_narrows_for_a_wiggly_curve(weighting, moment):
     random = np.random.default_rng(0)
     x, noise = random.random(800), 0.3 * random.normal(size=800)
-    wiggly, flat = (LocalGMM(moment, weighting=weighting).fit(x, y) for y in (np.sin(20 * x) + noise, noise))
+    wiggly, flat = (
+        LocalGMM(moment, weighting=weighting).fit(x, y) for y in (np.sin(20 * x) + noise, noise)
+    )
     assert 3 * wiggly.weights(x[:50]).nnz < flat.weights(x[:50]).nnz
     centre = wiggly.predict(x).reshape(800, -1)[:, int(moment == "quantile")]
     assert np.mean((centre - np.sin(20 * x)) ** 2) < 0.015

@@ -24,7 +24,9 @@ def jacobian(theta, obs):
 def test_a_handwritten_causal_moment_is_the_causal_forest(derivative):
     options = {"parameters": ["a", "tau"], "interest": ["tau"], "centre": ["outcome", "treatment"]}
     own = MomentForest(CustomMoment(psi, jacobian=derivative, **options), n_estimators=100)
-    found, expected = (f.fit(X, Y, treatment=W).estimate() for f in (own, CausalForest(n_estimators=100)))
+    found, expected = (
+        f.fit(X, Y, treatment=W).estimate() for f in (own, CausalForest(n_estimators=100))
+    )
     np.testing.assert_allclose(found.estimate, expected.estimate, atol=0.02)
     np.testing.assert_allclose(found.std_error, expected.std_error, atol=0.02)
 
@@ -37,7 +39,9 @@ def test_a_bare_function_may_return_a_bare_number():
 
 def test_reaches_workers_that_lack_its_file(client, tmp_path, monkeypatch):
     source = "import numba\nSHIFT = 5.0\n@numba.njit\ndef moved(y):\n    return y + SHIFT\n"
-    (tmp_path / "only_here.py").write_text(source + "def psi(t, obs):\n    return moved(obs[0]) - t[0]\n")
+    (tmp_path / "only_here.py").write_text(
+        source + "def psi(t, obs):\n    return moved(obs[0]) - t[0]\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     for function in (__import__("only_here").psi, load_reference("only_here.py:psi", tmp_path)):
         forest = MomentForest(function, n_estimators=20, client=client).fit(X, Y)

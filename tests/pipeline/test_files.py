@@ -50,7 +50,9 @@ def test_variants_read_as_the_clean_file(tmp_path, name):
 
 def test_japanese_names_in_cp932(tmp_path):
     names = ["得点", "処置", "世帯所得"]
-    (tmp_path / "a.csv").write_text(CLEAN.replace(",".join(NAMES), ",".join(names)), encoding="cp932")
+    (tmp_path / "a.csv").write_text(
+        CLEAN.replace(",".join(NAMES), ",".join(names)), encoding="cp932"
+    )
     np.testing.assert_array_equal(read(tmp_path / "a.csv", names), EXPECTED)
 
 

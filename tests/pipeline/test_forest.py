@@ -48,7 +48,14 @@ def leaf_shares(forest, X, queries, roles):
 def test_alpha_estimates_and_variances_follow_from_the_trees(roles, prune):
     (X, y, w), random = trial(), np.random.default_rng(1)
     z, s, queries = w + random.normal(size=500), random.uniform(0.5, 2, 500), X[:7] + 0.1
-    forest = InstrumentalForest(n_estimators=120, bag_size=3, sample_fraction=0.4, prune_leaves=prune, min_node_size=2, n_jobs=1)
+    forest = InstrumentalForest(
+        n_estimators=120,
+        bag_size=3,
+        sample_fraction=0.4,
+        prune_leaves=prune,
+        min_node_size=2,
+        n_jobs=1,
+    )
     known = {"outcome_hat": X[:, 1], "treatment_hat": 0.5, "instrument_hat": 0}
     forest.fit(X, y, treatment=w, instrument=z, sample_weight=s, **known)
     table, weights = forest.estimate(queries), forest.weights(queries).toarray()
@@ -72,7 +79,9 @@ def test_alpha_estimates_and_variances_follow_from_the_trees(roles, prune):
 def test_bags_share_a_half_sample_and_clusters_never_straddle(roles):
     X, y, _ = trial(n=606)
     cluster = np.arange(606) % 101
-    RegressionForest(n_estimators=40, bag_size=20, sample_fraction=0.2, honesty_fraction=0.7, n_jobs=1).fit(X, y, cluster=cluster)
+    RegressionForest(
+        n_estimators=40, bag_size=20, sample_fraction=0.2, honesty_fraction=0.7, n_jobs=1
+    ).fit(X, y, cluster=cluster)
     drawn = np.vstack(roles).reshape(2, 20, 6, 101)
     assert (drawn == drawn[:, :, :1]).all()
     units = drawn[:, :, 0]
@@ -87,7 +96,9 @@ def test_equalised_clusters_count_once_each(roles):
     y, X = (cluster % 2 == 0).astype(float), np.zeros((4000, 1))
     by_row = RegressionForest(n_estimators=200).fit(X, y, cluster=cluster)
     roles.clear()
-    by_cluster = RegressionForest(n_estimators=200, equalize_cluster_weights=True).fit(X, y, cluster=cluster)
+    by_cluster = RegressionForest(n_estimators=200, equalize_cluster_weights=True).fit(
+        X, y, cluster=cluster
+    )
     assert by_row.predict(X[:1]) == pytest.approx(0.05, abs=0.01)
     assert by_cluster.predict(X[:1]) == pytest.approx(0.5, abs=0.02)
     assert set((np.vstack(roles) > SAMPLED).sum(axis=1)) == {200}
@@ -106,7 +117,9 @@ def test_honest_outcomes_do_not_move_the_splits(roles):
 
 def test_a_threshold_sits_midway_by_rank(roles):
     x = np.arange(200.0) ** 2
-    forest = RegressionForest(n_estimators=1, bag_size=1, sample_fraction=0.2).fit(x[:, None], x > x[99])
+    forest = RegressionForest(n_estimators=1, bag_size=1, sample_fraction=0.2).fit(
+        x[:, None], x > x[99]
+    )
     growing = np.flatnonzero(roles[0][0] & GROWS)
     middle = (growing[growing <= 99].max() + growing[growing > 99].min()) // 2
     assert forest.tree_table(0).threshold[0] == x[middle]
@@ -121,7 +134,11 @@ def test_rules_reproduce_the_leaves(prune):
     forest = RegressionForest(n_estimators=40, prune_leaves=prune).fit(X, y)
     queries = np.vstack([X[:60], X[:60] + 0.03, np.full((1, 4), 99), np.full((1, 4), -99)])
     for tree in (0, 1, 39):
-        program = forest.tree_rules(tree).replace(" is not missing", " > -inf").replace(" is missing", " is None")
+        program = (
+            forest.tree_rules(tree)
+            .replace(" is not missing", " > -inf")
+            .replace(" is missing", " is None")
+        )
         lines = []
         for line in program.splitlines():
             indent, *words = line.replace("  ", "\t").split(" ")
@@ -153,21 +170,28 @@ def test_noise_columns_are_used_alike_even_when_they_tie():
     random = np.random.default_rng(0)
     X, y = np.tile(random.normal(size=(300, 1)), 6), random.normal(size=300)
     forest = RegressionForest(n_estimators=200, mtry=3).fit(X, y)
-    used = pd.concat(forest.tree_table(tree) for tree in range(200)).covariate.value_counts(normalize=True)
+    used = pd.concat(forest.tree_table(tree) for tree in range(200)).covariate.value_counts(
+        normalize=True
+    )
     np.testing.assert_allclose(used, np.full(6, 1 / 6), atol=0.025)
 
 
 def test_only_a_covariates_order_matters_and_columns_match_by_name():
     X, y, w = trial()
     X = pd.DataFrame(X, columns=list("abcd"))
-    plain, bent = (CausalForest(n_estimators=50).fit(table, y, treatment=w) for table in (X, np.exp(X)))
+    plain, bent = (
+        CausalForest(n_estimators=50).fit(table, y, treatment=w) for table in (X, np.exp(X))
+    )
     np.testing.assert_array_equal(plain.predict(), bent.predict())
     np.testing.assert_array_equal(plain.predict(X[list("dcba")].assign(e="x")), plain.predict(X))
 
 
 def test_a_tiny_penalty_is_a_tiny_penalty():
     X, y, w = trial()
-    found = [CausalForest(n_estimators=20, imbalance_penalty=penalty).fit(X, y, treatment=w).predict(X) for penalty in (0, 1e-100)]
+    found = [
+        CausalForest(n_estimators=20, imbalance_penalty=penalty).fit(X, y, treatment=w).predict(X)
+        for penalty in (0, 1e-100)
+    ]
     np.testing.assert_array_equal(*found)
 
 
@@ -183,7 +207,10 @@ def test_rows_that_cannot_be_estimated_say_why():
     X, y, w = trial()
     with pytest.warns(EstimationWarning, match="250 of 500 rows have no estimate"):
         table = RegressionForest(n_estimators=2).fit(X, y).estimate()
-    assert table.groupby("status").estimate.count().to_dict() == {"no_neighbours": 0, "no_std_error": 250}
+    assert table.groupby("status").estimate.count().to_dict() == {
+        "no_neighbours": 0,
+        "no_std_error": 250,
+    }
     x = np.linspace(-1, 1, 500)
     untreated = CausalForest(n_estimators=100, stabilize_splits=False, min_child_fraction=0.2)
     untreated.fit(x[:, None], y, treatment=w * (x > 0.5), treatment_hat=(x + 1) / 4)
@@ -200,7 +227,9 @@ def test_blanks_first_seen_in_queries_are_counted():
     assert blank == forest.predict([[0, -1e9, 0, 0]])
 
 
-@pytest.mark.parametrize("options", [{"sampling": "bootstrap"}, {"honesty": False}, {"bag_size": 1}])
+@pytest.mark.parametrize(
+    "options", [{"sampling": "bootstrap"}, {"honesty": False}, {"bag_size": 1}]
+)
 def test_no_intervals_where_the_theory_gives_none(options):
     X, y, _ = trial()
     with pytest.warns(EstimationWarning, match="no standard errors or intervals: the"):
@@ -210,15 +239,24 @@ def test_no_intervals_where_the_theory_gives_none(options):
 
 
 def test_a_bootstrap_tree_without_honesty_is_a_gini_tree(roles):
-    X, y, _ = trial(p=1)
-    X, labels = X.astype(np.float32), np.array(["low", "mid", "high"])[np.digitize(y, [0, 1.5])]
-    options = {"sampling": "bootstrap", "honesty": False, "min_child_fraction": 0, "min_node_size": 60}
+    X, y, _ = trial()
+    X, labels = X[:, :1].astype(np.float32), np.array(["low", "mid", "high"])[np.digitize(y, [0, 1.5])]
+    options = {
+        "sampling": "bootstrap",
+        "honesty": False,
+        "min_child_fraction": 0,
+        "min_node_size": 60,
+    }
     forest = ProbabilityForest(n_estimators=1, **options).fit(X, labels)
     copies = (roles[0][0] > 0) + roles[0][0] // 8
     drawn = copies > 0
-    cart = DecisionTreeClassifier(min_samples_split=61).fit(X[drawn], labels[drawn], sample_weight=copies[drawn])
+    cart = DecisionTreeClassifier(min_samples_split=61).fit(
+        X[drawn], labels[drawn], sample_weight=copies[drawn]
+    )
     assert copies.sum() == 500
-    np.testing.assert_allclose(forest.predict_proba(X[drawn]), cart.predict_proba(X[drawn]), atol=1e-12)
+    np.testing.assert_allclose(
+        forest.predict_proba(X[drawn]), cart.predict_proba(X[drawn]), atol=1e-12
+    )
     assert list(forest.classes_) == list(cart.classes_)
     assert (forest.predict_labels(X[drawn]) == cart.predict(X[drawn])).mean() > 0.97  # ties aside
 
@@ -229,7 +267,13 @@ def test_centring_removes_confounding():
     dose = 3 * X[:, 0] + random.normal(size=2000)
     y = 6 * X[:, 0] + (X[:, 1] > 0.5) * dose + random.normal(size=2000)
     errors = [
-        np.mean((CausalForest(n_estimators=200).fit(X, y, treatment=dose, **known).predict() - (X[:, 1] > 0.5)) ** 2)
+        np.mean(
+            (
+                CausalForest(n_estimators=200).fit(X, y, treatment=dose, **known).predict()
+                - (X[:, 1] > 0.5)
+            )
+            ** 2
+        )
         for known in ({}, {"outcome_hat": 0, "treatment_hat": 0})
     ]
     assert errors[0] < 0.03 < errors[1]
@@ -241,7 +285,10 @@ def test_only_the_papers_quantile_splits_find_a_scale_shift():
     y, queries[:, 0] = (1 + (X[:, 0] > 0)) * random.normal(size=2000), [-0.5, 0.5]
     options = {"n_estimators": 400, "mtry": 40, "min_node_size": 10}
     truth = np.outer([1, 2], norm.ppf([0.1, 0.5, 0.9]))
-    paper, mean = (QuantileForest(regression_splits=on, **options).fit(X, y).predict(queries) for on in (False, True))
+    paper, mean = (
+        QuantileForest(regression_splits=on, **options).fit(X, y).predict(queries)
+        for on in (False, True)
+    )
     assert abs(paper - truth).max() < 0.3 < abs(mean - truth).max()
 
 

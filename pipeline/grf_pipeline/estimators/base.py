@@ -40,7 +40,11 @@ class Estimator(RunSettings, BaseEstimator, ABC):
     """Methods that take X answer for the training rows, out of bag, when it is left out."""
 
     @abstractmethod
-    def _make_moment(self) -> Moment: ...
+    def make_moment(self) -> Moment: ...
+
+    @abstractmethod
+    def _check(self, moment: Moment, sample: Sample) -> Any:
+        """Refuse settings that cannot work on this sample, and return them resolved."""
 
     @abstractmethod
     def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[Weighting, Equations]: ...
@@ -87,10 +91,17 @@ class Estimator(RunSettings, BaseEstimator, ABC):
             "instrument_hat": instrument_hat,
         }
         self._run_settings()
-        moment = self._make_moment()
+        moment = self.make_moment()
         given = {key: value for key, value in arguments.items() if value is not None}
         self._adopt(moment, *self._fit_weighting(moment, self._arrange(moment, X, given)))
         return self
+
+    def rehearse(self, X: Any, y: Any, given: dict[str, Any]) -> list[str]:
+        """Make the checks of `fit` without fitting, and return the parameters' names."""
+        moment = self.make_moment()
+        sample = self._arrange(moment, X, given | {"outcome": y})
+        self._check(moment, sample)
+        return moment.equations(sample).parameters
 
     def _adopt(self, moment: Moment, weighting: Weighting, equations: Equations) -> None:
         self.moment_, self.weighting_, self.equations_ = moment, weighting, equations

@@ -30,15 +30,19 @@ from grf_pipeline.tables.sample import Sample
 class Forest(ForestSettings, Estimator):
     moment_name: ClassVar[str]
 
-    def _make_moment(self) -> Moment:
+    def make_moment(self) -> Moment:
         return make_moment(self.moment_name, fields_of(self, MOMENTS[self.moment_name]))
 
+    def _check(self, moment: Moment, sample: Sample) -> ForestSettings:
+        settings = checked(ForestSettings, fields_of(self, ForestSettings))
+        return resolve(settings, sample, moment.stabilize)
+
     def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[ForestWeighting, Equations]:
-        settings = resolve(
-            checked(ForestSettings, fields_of(self, ForestSettings)), sample, moment.stabilize
-        )
+        settings = self._check(moment, sample)
         equations = moment.equations(sample)  # refuses bad options before any tree grows
-        grower = Grower(sample, self._run_settings().random_state, self._backend())
+        grower = Grower(
+            sample, self._run_settings().random_state, self._backend(), settings.mtry or 1
+        )
         unknown = [r for r in moment.centred if r in sample.roles and r not in sample.nuisances]
         if unknown:
             small = nuisance_settings(settings, moment.nuisance_trees(settings.n_estimators))
@@ -147,7 +151,7 @@ class MomentForest(Forest):
 
     moment: Any = field(kw_only=False)
 
-    def _make_moment(self) -> Moment:
+    def make_moment(self) -> Moment:
         return make_moment(self.moment)
 
 

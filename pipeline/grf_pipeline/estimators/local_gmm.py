@@ -45,7 +45,7 @@ class LocalGMM(LocalSettings, Estimator):
 
     moment: Any = field(kw_only=False)
 
-    def _make_moment(self) -> Moment:
+    def make_moment(self) -> Moment:
         return make_moment(self.moment)
 
     def _settings(self) -> LocalSettings:
@@ -71,25 +71,25 @@ class LocalGMM(LocalSettings, Estimator):
                 warn("Uniform weights ignore the covariates. To adjust for them, pass regressors.")
         return build_sample(moment, None, given)
 
-    def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[Weighting, Equations]:
-        settings, equations = self._settings(), moment.equations(sample)
-        if settings.weighting == "uniform":
-            return UniformWeighting(sample, settings.small_sample), equations
-        points, nearest = sample.covariates.values(), settings.weighting == "knn"
-        if not points.size:
+    def _check(self, moment: Moment, sample: Sample) -> LocalSettings:
+        settings, names = self._settings(), sample.covariates.names
+        if settings.weighting != "uniform" and not names:
             raise InputError(f"{settings.weighting} weights need covariates, and there are none.")
-        sample.covariates.require_complete(points)
+        sample.covariates.require_complete(sample.covariates.values())
         if (settings.n_neighbors or 0) > len(sample):
             raise InputError(
                 f"n_neighbors = {settings.n_neighbors} exceeds the {len(sample)} rows."
             )
-        scale = (
-            standardise(points)[2] if settings.bandwidth is None else np.array(settings.bandwidth)
-        )
-        if scale.size not in (1, points.shape[1]):
-            raise InputError(
-                f"bandwidth needs one number, or one for each of {sample.covariates.names}."
-            )
+        if np.size(settings.bandwidth or 1) not in (1, len(names)):
+            raise InputError(f"bandwidth needs one number, or one for each of {names}.")
+        return settings
+
+    def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[Weighting, Equations]:
+        settings, equations = self._check(moment, sample), moment.equations(sample)
+        if settings.weighting == "uniform":
+            return UniformWeighting(sample, settings.small_sample), equations
+        points, nearest = sample.covariates.values(), settings.weighting == "knn"
+        scale = settings.bandwidth or standardise(points)[2]
         weighting = DistanceWeighting(
             sample,
             settings.kernel or ("equal" if nearest else "epanechnikov"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.special
 
-from grf_kernels import grow, sampling
+from grf_kernels import grow, sampling, small_nodes
 from grf_kernels.arrays import Bytes, Flags, Floats, Indices, Words
 from grf_kernels.presort import sort_by_rank
 from grf_kernels.records import MISSING, Labels, Options, Shard, Training
@@ -34,16 +34,17 @@ class SortedCovariates(Shared):
 
     ranks: Indices
     order: Indices
+    by_row: Indices
     tied: Flags
 
     @classmethod
-    def of(cls, covariates: Covariates) -> "SortedCovariates":
+    def of(cls, covariates: Covariates, by_row: bool) -> "SortedCovariates":
         ranks = covariates.ranks.astype(np.uint32, copy=False)
         order, tied = np.empty_like(ranks), np.zeros(len(ranks) + 1, bool)
         for column, levels in enumerate(covariates.levels):
             sort_by_rank(ranks[column], np.zeros(len(levels) + 2, np.uint32), order[column])
             tied[column] = len(levels) < ranks.shape[1] or MISSING in ranks[column]
-        return cls(ranks, order, tied)
+        return cls(ranks, order, np.ascontiguousarray(ranks.T if by_row else ranks.T[:0]), tied)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +92,7 @@ def _grow_block(
         filling = (filling + (roles // sampling.COPY).sum(axis=1, dtype=np.int64)).tolist()
     visit = np.arange(rows, dtype=np.uint32) if splitting.visit is None else splitting.visit
     training = Training(
-        covariates.ranks, covariates.order, covariates.tied, splitting.values, recipe.weights, visit
+        **vars(covariates), values=splitting.values, weights=recipe.weights, visit=visit
     )
     labels = Labels(
         values=np.zeros((growing, splitting.values.shape[1])),
@@ -124,20 +125,24 @@ class Grower:
     sample: Sample
     seed: int
     backend: Backend
+    mtry: int
 
     def __post_init__(self) -> None:
-        self._covariates = SortedCovariates.of(self.sample.covariates)
+        self._small_node = small_nodes.size_limit(len(self.sample.covariates.names), self.mtry)
+        self._covariates = SortedCovariates.of(self.sample.covariates, self._small_node > 0)
 
     def grow(self, splitting: Splitting, settings: ForestSettings, stage: str) -> list[TreeBlock]:
         """`stage` names the forest: in the progress display, and to its random streams."""
         plan, weights = sampling_plan(settings, self.sample), self.sample.weights
         columns, rows = self._covariates.ranks.shape
         options = Options(
-            candidate_cdf=scipy.special.pdtr(np.arange(1, columns), settings.mtry),
+            candidate_cdf=scipy.special.pdtr(np.arange(1, columns), self.mtry),
             balanced=np.array(splitting.balanced if settings.stabilize_splits else (), np.int64),
             min_node_size=settings.min_node_size,
+            small_node=self._small_node,
             min_child_fraction=settings.min_child_fraction,
             imbalance_penalty=settings.imbalance_penalty,
+            carry=columns <= 3 * self.mtry,
             prune=settings.prune_leaves,
             weighted=plan.replace or bool(np.ptp(weights)),
             gradient=True,

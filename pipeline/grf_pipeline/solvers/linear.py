@@ -111,7 +111,7 @@ class LinearEquations(Equations):
             np.ascontiguousarray(self.products.columns[:, chosen]),
             outputs=len(self.y) * self.targets,
             settings=np.array([len(self.y), len(self.w), self.targets], float),
-            work=(linear.work_size(len(chosen)), 0),
+            work=linear.work_size(len(chosen)),
             balanced=tuple(range(first_z, first_z + excluded)),
         )
 

@@ -70,7 +70,7 @@ def _read_parquet(files: list[Path], root: Path) -> pa.Table:
     parts = pyarrow.dataset.dataset(sources, format="parquet", **options)
     schemas = [parts.schema, *(part.physical_schema for part in parts.get_fragments())]
     schema = pa.unify_schemas(schemas, promote_options="permissive")
-    return parts.replace_schema(schema).to_table()
+    return pyarrow.dataset.dataset(sources, schema, format="parquet", **options).to_table()
 
 
 def _read_other(

@@ -1,0 +1,1 @@
+"""Monte Carlo studies: designs × a grid × methods × replications, against known truth."""

@@ -1,0 +1,36 @@
+"""Designs with known truth.
+
+A design is a function design(n, random, **options). It returns the keywords of `fit` as a dict,
+plus "truth": the true parameters at its rows, as {parameter: values}, as a function of the
+parameter's name, or as bare values for a method with one parameter. A `*_hat` is the true
+nuisance. A design that takes `testing` is told when its rows are to serve as test points.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from grf_pipeline.studies.designs import families, generators, paper
+from grf_pipeline.studies.designs.planted import planted
+
+_FUNCTIONS: list[Callable[..., dict[str, Any]]] = [
+    paper.table1,
+    paper.iv_stress,
+    paper.mean_shift,
+    paper.scale_shift,
+    paper.iv_confounded,
+    paper.iv_splits,
+    families.line,
+    families.cubic,
+    families.surface,
+    families.classes,
+    families.arms,
+    families.two_instruments,
+    families.slopes,
+    families.binary,
+    families.counts,
+    planted,
+]
+DESIGNS = {function.__name__: function for function in _FUNCTIONS} | {
+    name: functools.partial(generators.generate, name) for name in generators.SHAPES
+}

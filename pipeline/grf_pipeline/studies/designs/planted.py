@@ -1,0 +1,64 @@
+"""Can I trust this on data like mine? Keep a file's covariates, and plant a known effect."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.random import Generator
+from scipy.special import expit
+
+from grf_pipeline.errors import blaming, suggest
+from grf_pipeline.studies.designs.paper import Draw
+from grf_pipeline.tables.columns import as_numbers, select
+from grf_pipeline.tables.files import read_table
+
+
+def read_covariates(path: Path, names: list[str] | None) -> pd.DataFrame:
+    table = read_table(path, names or [])
+    with blaming(path):
+        return as_numbers(
+            select(table, names) if names else table.drop(columns=table.attrs["index"])
+        )
+
+
+def _position(table: pd.DataFrame, name: str) -> Any:
+    """Each row's rank in a column, from −1 to 1. Blanks sit in the middle."""
+    if name not in table:
+        raise ValueError(f"{name!r} is not among the covariates. {suggest(name, table.columns)}")
+    return ((2 * table[name].rank() - 1) / table[name].count() - 1).fillna(0).to_numpy()
+
+
+def planted(
+    n: int,
+    random: Generator,
+    table: Any,
+    modifier: str | None = None,
+    confounder: str | None = None,
+    effect: float = 1.0,
+    heterogeneity: float = 1.0,
+    confounding: float = 1.0,
+    noise: float = 1.0,
+    *,
+    testing: bool = False,
+) -> Draw:
+    """Draw n rows of `table`, without replacement unless they are test points.
+
+    With u and v the ranks of the `modifier` and `confounder` (by default the first and last
+    columns), τ = effect + heterogeneity × u, e = logistic(confounding × v) and
+    Y = confounding × v + (W − ½)τ + noise × ε.
+    """
+    if n > len(table) and not testing:
+        raise ValueError(f"n = {n:,} exceeds the file's {len(table):,} rows")
+    rows = random.choice(len(table), n, replace=testing)
+    truth = effect + heterogeneity * _position(table, modifier or table.columns[0])[rows]
+    base = confounding * _position(table, confounder or table.columns[-1])[rows]
+    treated = random.random(n) < expit(base)
+    return {
+        "X": table.iloc[rows],
+        "y": base + (treated - 0.5) * truth + noise * random.normal(size=n),
+        "treatment": treated,
+        "truth": truth,
+        "outcome_hat": base + (expit(base) - 0.5) * truth,
+        "treatment_hat": expit(base),
+    }

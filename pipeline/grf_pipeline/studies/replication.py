@@ -1,0 +1,193 @@
+"""One replication: draw its data, fit each method and score it against the truth."""
+
+import hashlib
+import inspect
+import json
+import pickle
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from sklearn.base import clone
+
+from grf_kernels.arrays import Floats
+from grf_pipeline.errors import InputError
+from grf_pipeline.estimators.base import Estimator
+from grf_pipeline.execution import Shared
+from grf_pipeline.feedback import collecting
+from grf_pipeline.results import interval_of
+
+Nuisances = Literal["estimated", "known", "none"]
+Record = dict[str, Any]
+POINT_COLUMNS = ("point_estimate", "point_truth", "point_std_error", "point_low", "point_high")
+POINTS_FOR_FIGURES = 25
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A design with all its options fixed."""
+
+    design: str
+    n: int
+    grid: dict[str, Any]  # the grid's other keys, as far as this design takes them
+    options: dict[str, Any]  # every argument of the design's function
+    identity: str  # of the design and its options, n aside: it seeds the data
+    version: str  # of the design's code and files
+    packed: bytes
+
+    @cached_property
+    def _function(self) -> Any:
+        return pickle.loads(self.packed)[0]
+
+    def draw(self, rows: int, seed: str, testing: bool) -> dict[str, Any]:
+        told = (
+            {"testing": testing}
+            if "testing" in inspect.signature(self._function).parameters
+            else {}
+        )
+        draw = self._function(
+            n=rows, random=np.random.default_rng(int(seed, 16)), **self.options, **told
+        )
+        if not isinstance(draw, Mapping) or not {"X", "y", "truth"} <= draw.keys():
+            raise InputError('A design must return a dict with "X", "y" and "truth".')
+        return dict(draw)
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    packed: bytes  # the unfitted estimator
+    nuisances: Nuisances
+    version: str
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        return pickle.loads(self.packed)[0]
+
+    def arguments(self, draw: Mapping[str, Any]) -> dict[str, Any]:
+        """Those keywords of `fit` that this method's moment uses."""
+        moment = self.estimator.make_moment()
+        roles = [role for role in (*moment.required, *moment.optional) if role in draw]
+        given = {key: draw[key] for key in (*roles, "cluster", "sample_weight") if key in draw}
+        for role in set(moment.centred) & {"outcome", *roles} - {"regressors"}:
+            if self.nuisances == "known" and f"{role}_hat" not in draw:
+                raise InputError(f'nuisances = "known", but the design gives no {role}_hat.')
+            if self.nuisances != "estimated":
+                given[f"{role}_hat"] = draw[f"{role}_hat"] if self.nuisances == "known" else 0.0
+        return given
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment(Shared):
+    """All that a worker needs to run any replication of a study."""
+
+    seed: int
+    cells: list[Cell]
+    methods: list[Method]
+    test_points: int
+    fresh_points: bool
+    keep_points: bool
+    code: str  # the hash of our own source
+
+    def data_seed(self, cell: Cell, replication: int) -> str:
+        return digest(self.seed, cell.identity, cell.n, replication)
+
+    def key(self, cell: Cell, replication: int, method: Method) -> str:
+        """Equal keys mean equal results, so a finished one is never computed again."""
+        points = self.test_points, self.fresh_points, self.keep_points
+        return digest(
+            self.data_seed(cell, replication), cell.version, method.version, points, self.code
+        )
+
+    def test_rows(self, cell: Cell, replication: int) -> dict[str, Any]:
+        own = self.data_seed(cell, replication) if self.fresh_points else (self.seed, cell.identity)
+        return cell.draw(self.test_points, digest(own, "test"), testing=True)
+
+
+def truths(test: Mapping[str, Any], parameters: list[str], rows: int) -> dict[str, Floats]:
+    """The true values of those parameters that the design knows."""
+    truth = test["truth"]
+    if isinstance(truth, Mapping) or callable(truth):
+        found = {name: truth(name) if callable(truth) else truth.get(name) for name in parameters}
+    else:
+        found = {parameters[0]: truth} if len(parameters) == 1 else {}
+    known = {
+        name: np.full(rows, value, float) for name, value in found.items() if value is not None
+    }
+    if not known:
+        raise InputError(f"The design gives no truth for any of the parameters {parameters}.")
+    return known
+
+
+def _score(estimate: Floats, truth: Floats, error: Floats, low: Floats, high: Floats) -> Record:
+    """Averages over the test points that have an estimate, or an interval."""
+
+    def mean(values: Floats, usable: Any) -> float:
+        return float(values[usable].mean()) if usable.any() else np.nan
+
+    miss, found, bounded = estimate - truth, ~np.isnan(estimate), ~np.isnan(low)
+    absolute, size = mean(abs(miss), found), mean(abs(truth), found)
+    return {
+        "estimate": mean(estimate, found),
+        "truth": mean(truth, found),
+        "error": mean(miss, found),
+        "squared_error": mean(miss**2, found),
+        "absolute_error": absolute,
+        "relative_error": absolute / size if size else np.nan,
+        "variance": mean(error**2, bounded),
+        "coverage": mean((low <= truth) & (truth <= high), bounded),
+        "width": mean(high - low, bounded),
+        "unestimated": float(1 - found.mean()),
+    }
+
+
+def _run_method(
+    experiment: Experiment, method: Method, seed: str, data: tuple[Any, Any]
+) -> list[Record]:
+    (train, test), started = data, time.perf_counter()
+    estimator = clone(method.estimator).set_params(random_state=int(seed[:15], 16), n_jobs=1)
+    with collecting([]):
+        solution = estimator.fit(train["X"], train["y"], **method.arguments(train)).solution(
+            test["X"]
+        )
+    if np.isnan(solution.estimate).all():
+        raise InputError("No test point could be estimated.")
+    seconds, records = time.perf_counter() - started, []
+    kept = None if experiment.keep_points else POINTS_FOR_FIGURES
+    for name, truth in truths(test, estimator.parameters_, experiment.test_points).items():
+        column = estimator.parameters_.index(name)
+        spread = (part[:, column] for part in interval_of(solution))
+        points = solution.estimate[:, column], truth, *spread
+        kept_points = {
+            key: values[:kept] for key, values in zip(POINT_COLUMNS, points, strict=True)
+        }
+        records.append({"parameter": name, **_score(*points), "seconds": seconds, **kept_points})
+    return records
+
+
+def run_batch(
+    batch: tuple[tuple[int, int, tuple[int, ...]], ...], experiment: Experiment
+) -> list[Record]:
+    """Run each (cell, replication, methods). A failure becomes a record that gives its reason."""
+    records: list[Record] = []
+    for index, replication, methods in batch:
+        cell, data = experiment.cells[index], None
+        seed = experiment.data_seed(cell, replication)
+        for method in (experiment.methods[number] for number in methods):
+            try:
+                data = data or (
+                    cell.draw(cell.n, seed, False),
+                    experiment.test_rows(cell, replication),
+                )
+                found = _run_method(experiment, method, seed, data)
+            except Exception as error:
+                found = [{"failure": f"{type(error).__name__}: {error}"}]
+            records += [{"key": experiment.key(cell, replication, method), **row} for row in found]
+    return records
