@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
+from numba import extending
 from numba.core import cgutils, types
-from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
+from numba.cpython.unsafe import numbers
 from numpy.typing import NDArray
 
 from grf_kernels.arrays import Counts, Floats, Indices, Words
@@ -15,6 +15,9 @@ from grf_kernels.jit import kernel, step
 from grf_kernels.records import Shard
 
 LOOK_AHEAD = 12  # trees
+# Numba's stubs count an intrinsic's typing context among the arguments of its callers.
+intrinsic: Any = extending.intrinsic
+trailing_zeros: Any = numbers.trailing_zeros
 
 
 class Spans(NamedTuple):

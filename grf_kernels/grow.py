@@ -11,7 +11,7 @@ import numpy as np
 
 from grf_kernels import presort, records, small_nodes
 from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
-from grf_kernels.jit import kernel, kernel_with_callbacks, step
+from grf_kernels.jit import kernel, kernel_with_callbacks, step, word_sized
 from grf_kernels.records import (
     COLUMN,
     EMPTY_LEAF,
@@ -125,7 +125,7 @@ def _prepare_children(
             large = child.end - child.start > options.small_node
             either |= large and space.summaries[child.start, ENERGY] > 0
     if either and right.end > right.start:
-        presort.partition_lines(space.tree, np.int64(0), training.tied[:columns], words, span)
+        presort.partition_lines(space.tree, word_sized(0), training.tied[:columns], words, span)
 
 
 @step
@@ -190,7 +190,7 @@ def grow_trees(
     for number in range(len(roles)):
         children = _plant(training, roles, number, space)
         size = children[0].end
-        depth, unprepared = _push(stack, np.int64(0), children[0]), True
+        depth, unprepared = _push(stack, word_sized(0), children[0]), True
         while depth:
             if unprepared:
                 _prepare_children(relabel, score, training, options, space, children)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import platformdirs
 from numba.core import config, types
 
@@ -22,6 +23,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _config: Any = config
+# Numba compiles a step again for each literal that it is given. This cast hides the literal.
+word_sized = cast(Callable[[int], int], np.int64)
 
 
 def source_hash(folder: Path = Path(__file__).parent) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 
 from grf_kernels import lanes
 from grf_kernels.arrays import Floats, Indices, Singles
-from grf_kernels.jit import step
+from grf_kernels.jit import step, word_sized
 from grf_kernels.lanes import WIDTH
 from grf_kernels.records import Labels, Search
 
@@ -107,12 +107,12 @@ def _advance(word: Any, position: int, bits: int, carry: Any) -> tuple[Any, Any]
 @step
 def _advance_all(word: Any, fields: int, carries: Any) -> tuple[Any, Any]:
     (first, second, third), bits = carries, _field_width(fields)
-    total, first = _advance(word, np.int64(0), bits, first)
+    total, first = _advance(word, word_sized(0), bits, first)
     if fields > 1:
-        square, second = _advance(word, np.int64(1), bits, second)
+        square, second = _advance(word, word_sized(1), bits, second)
         total = total + square
     if fields > 2:
-        square, third = _advance(word, np.int64(2), bits, third)
+        square, third = _advance(word, word_sized(2), bits, third)
         total = total + square
     return total, (first, second, third)
 

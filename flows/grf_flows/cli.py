@@ -1,6 +1,7 @@
 """The `grf` command. Heavy imports wait until the arguments are parsed."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -51,6 +52,7 @@ def _work(arguments: dict[str, Any]) -> list[str]:
             job.execute()
             return job.report()
         os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")
+        logging.getLogger("EventsWorker").setLevel(logging.ERROR)  # it is outside Prefect's tree
         from grf_flows import flows
 
         return getattr(flows, command)(**arguments)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from grf_pipeline.analysis import AnalysisSettings
 from grf_pipeline.errors import InputError, blaming, checked
 
 Names = str | list[str] | None
@@ -22,6 +23,7 @@ class DataSection:
     treatment: Names = None
     instrument: Names = None
     regressors: Names = None
+    controls: Names = None
     cluster: str | None = None
     sample_weight: str | None = None
     id: str | None = None
@@ -56,6 +58,7 @@ class _RunTables:
     model: dict[str, Any]
     forest: dict[str, Any] = field(default_factory=dict)
     predict: dict[str, Any] | None = None
+    analysis: dict[str, Any] = field(default_factory=dict)
     output: dict[str, Any]
     dask: dict[str, Any] = field(default_factory=dict)
 
@@ -70,6 +73,7 @@ class RunConfig:
     model: dict[str, Any]
     forest: dict[str, Any]
     predict: PredictSection | None
+    analysis: AnalysisSettings
     output: OutputSection
     dask: DaskSection
 
@@ -136,6 +140,7 @@ def read_run_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
             predict=None
             if tables.predict is None
             else section_with_path(PredictSection, tables.predict, "predict", folder),
+            analysis=checked(AnalysisSettings, tables.analysis, "analysis"),
             output=section_with_path(OutputSection, tables.output, "output", folder),
             dask=checked(DaskSection, tables.dask, "dask"),
         )

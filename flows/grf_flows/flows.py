@@ -13,7 +13,7 @@ def _as_task(stage: Stage) -> None:
     def call() -> None:
         stage()
 
-    task(call, name=stage.__name__, cache_policy=NO_CACHE, persist_result=False)()
+    task(name=stage.__name__, cache_policy=NO_CACHE, persist_result=False)(call)()
 
 
 def _execute(job: Job) -> list[str]:

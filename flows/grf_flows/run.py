@@ -11,13 +11,22 @@ from grf_flows.config import DataSection, read_run_config
 from grf_flows.job import Stage
 from grf_flows.scoring import ID_FILE, ScoringJob
 from grf_pipeline import exports
+from grf_pipeline.analysis import Analysis
 from grf_pipeline.errors import InputError, blaming
 from grf_pipeline.estimators.build import from_sections
 from grf_pipeline.tables.columns import select, spelling
 from grf_pipeline.tables.files import fingerprint, read_table
 from grf_pipeline.tables.sample import ROLES
 
-FIT_KEYS = (*ROLES, "cluster", "sample_weight", "outcome_hat", "treatment_hat", "instrument_hat")
+FIT_KEYS = (
+    *ROLES,
+    "controls",
+    "cluster",
+    "sample_weight",
+    "outcome_hat",
+    "treatment_hat",
+    "instrument_hat",
+)
 
 
 def _columns(value: Any) -> list[str]:
@@ -27,23 +36,33 @@ def _columns(value: Any) -> list[str]:
     ]
 
 
-def _covariates(data: DataSection, table: pd.DataFrame) -> list[str]:
-    """Refuses an outcome or treatment among the covariates, which would ruin the fit unnoticed."""
+def _covariates(data: DataSection, table: pd.DataFrame, text: list[str]) -> list[str]:
+    """By default, the columns without a role, other than groups that are `text`."""
     roles = {
         spelling(name): key for key in (*FIT_KEYS, "id") for name in _columns(getattr(data, key))
     }
     if data.covariates is None:
         unused = (name for name in table.columns if spelling(name) not in roles)
-        return [name for name in unused if name not in table.attrs["index"]]
-    names = _columns(data.covariates)
-    for name in names:
-        if (role := roles.get(spelling(name))) in ("outcome", "treatment", "instrument"):
-            raise InputError(f"{name!r} is the {role}, so it cannot be in data.covariates too.")
-    return names
+        return [
+            name
+            for name in unused
+            if name not in table.attrs["index"] and spelling(name) not in map(spelling, text)
+        ]
+    return _columns(data.covariates)
+
+
+def _check_overlap(data: DataSection) -> None:
+    """An outcome or treatment that explains itself would ruin the fit unnoticed."""
+    for role in ("outcome", "treatment", "instrument"):
+        own = set(map(spelling, _columns(getattr(data, role))))
+        for key in ("covariates", "controls", *(ROLES[1:] if role == "outcome" else ())):
+            if shared := own & set(map(spelling, _columns(getattr(data, key)))):
+                raise InputError(f"{shared.pop()!r} is both data.{role} and data.{key}.")
 
 
 class Run(ScoringJob):
     kind = "run"
+    training_ids: pd.Series | None = None
 
     def __init__(self, config: str, overrides: Sequence[str] = ()) -> None:
         self.config = settings = read_run_config(Path(config), overrides)
@@ -51,15 +70,13 @@ class Run(ScoringJob):
             self.estimator = from_sections(
                 settings.model, settings.forest, settings.seed, settings.folder
             )
-            outcomes = set(map(spelling, _columns(settings.data.outcome)))
-            for role in ROLES[1:]:
-                if shared := outcomes & set(map(spelling, _columns(getattr(settings.data, role)))):
-                    raise InputError(f"{shared.pop()!r} is both data.outcome and data.{role}.")
+            _check_overlap(settings.data)
+            settings.analysis.check(self.estimator)
         super().__init__(settings.output.path, settings.dask.address, self.estimator.n_jobs)
         self.weights = settings.output.weights
 
     def stages(self) -> list[Stage]:
-        return [self.read, self.fit, self.estimate]
+        return [self.read, self.fit, self.estimate, self.summarise]
 
     def read(self) -> None:
         data, predict = self.config.data, self.config.predict
@@ -75,10 +92,15 @@ class Run(ScoringJob):
                 for key in FIT_KEYS
                 if key == "outcome" or getattr(data, key) != []
             }
-            data.covariates = _covariates(data, table)
+            self.columns = self.config.analysis.columns(table)
+            text = list(self.columns["by"].select_dtypes(exclude="number"))
+            data.covariates = _covariates(data, table, text)
             self.covariates = select(table, data.covariates)
+            select(self.covariates, self.config.analysis.names("along"))
             if data.id:
-                self.ids = exports.identifiers(select(table, [data.id])[data.id])
+                self.ids = self.training_ids = exports.identifiers(
+                    select(table, [data.id])[data.id]
+                )
         self.manifest["data"] = {"rows": len(table), "sha256": fingerprint(data.path)}
         if predict:
             needed = (
@@ -103,10 +125,8 @@ class Run(ScoringJob):
         resolved[section] |= chosen
         self.manifest["config"] = resolved
 
-    def summary(self) -> list[str]:
-        model, sample = self.manifest["config"]["model"], self.estimator.sample_
-        size = f"{len(sample):,} rows and {len(sample.covariates.names)} covariates"
-        fitted = (
-            f"Fitted the {self.estimator.moment_.name} moment with {model['weighting']} weights"
-        )
-        return [f"{fitted} on {size}.", *super().summary()]
+    def summarise(self) -> None:
+        self.analysis = Analysis(self.estimator, self.estimates)
+        self.analysis.run(self.config.analysis, self.columns, self.queries)
+        self.analysis.write(self.folder, self.training_ids)
+        self.write_report(self.config.data.path)

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from grf_flows.config import read_predict_config
 from grf_flows.job import Job, Stage
 from grf_pipeline import exports
+from grf_pipeline.analysis import Analysis
 from grf_pipeline.errors import InputError, blaming
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.estimators.build import load, model_folder
 from grf_pipeline.feedback import warn
+from grf_pipeline.inference.diagnostics import outside_range
+from grf_pipeline.report import run as report
 from grf_pipeline.tables.columns import as_numbers, select, spelling
 from grf_pipeline.tables.files import fingerprint, read_table
 from grf_pipeline.user_code import load_reference
@@ -23,6 +25,7 @@ ID_FILE = "id_column.txt"  # in the model's folder, so that scoring carries the 
 
 class ScoringJob(Job):
     estimator: Estimator
+    analysis: Analysis
     queries: pd.DataFrame | None = None  # None for the training rows, out of bag
     ids: pd.Series | None = None
     weights = False
@@ -58,18 +61,26 @@ class ScoringJob(Job):
             "status": self.estimates["status"].value_counts().to_dict(),
         }
 
+    def write_report(self, source: Path) -> None:
+        sample, weighting = self.estimator.sample_, self.estimator.weighting_.describe()[1]
+        facts = {
+            "data": source.name,
+            "training rows": f"{len(sample):,}",
+            **{role: ", ".join(columns.names) for role, columns in sample.roles.items()},
+            "covariates": ", ".join(sample.covariates.names),
+            "estimates": self.manifest["estimates"]["kind"],
+            "seed": self.estimator.random_state,
+            **weighting,
+        }
+        title = f"{type(self.estimator).__name__} ({self.estimator.moment_.name}) on {source.name}"
+        report.write_report(self.analysis, title, self.warnings, facts, self.folder / "report.html")
+
     def summary(self) -> list[str]:
         found = self.manifest["estimates"]
-        lines = [f"Estimated {found['rows']:,} rows ({found['kind']})."]
-        for name, rows in list(self.estimates.groupby("parameter", sort=False))[:10]:
-            low, middle, high = rows["estimate"].quantile([0.1, 0.5, 0.9])
-            spread = (
-                "" if low == high else f" at the median, {low:.4g} to {high:.4g} from P10 to P90"
-            )
-            error = rows["std_error"].dropna().median()
-            typical = "" if np.isnan(error) else f"; typical standard error {error:.3g}"
-            lines.append(f"  {name}: {middle:.4g}{spread}{typical}")
-        return lines
+        return [
+            *report.headline(self.analysis),
+            f"Estimated {found['rows']:,} rows ({found['kind']}).",
+        ]
 
 
 class Prediction(ScoringJob):
@@ -90,7 +101,7 @@ class Prediction(ScoringJob):
         self.manifest["config"] = {"model": self.model, **asdict(self.config)}
 
     def stages(self) -> list[Stage]:
-        return [self.read, self.estimate]
+        return [self.read, self.estimate, self.summarise]
 
     def read(self) -> None:
         data = self.config.data
@@ -101,3 +112,9 @@ class Prediction(ScoringJob):
         if data.id and self.ids is None:
             raise InputError(f"{data.path}: there is no id column {data.id!r}.")
         self.estimator.client = self.connect()
+
+    def summarise(self) -> None:
+        self.analysis = Analysis(self.estimator, self.estimates)
+        if concern := outside_range(self.estimator.outside_range(self.queries)).concern:
+            warn(concern)
+        self.write_report(self.config.data.path)

@@ -2,7 +2,8 @@
 
 A line of the values is (y, 1, regressors…). The robust models also solve for a residual scale σ,
 as Huber's proposal 2 does: θ ends with log σ, and one constant follows it. Their kinks are
-smoothed over σ·m^(−2/5)·0.6 for m effective rows, which biases far less than sampling error.
+smoothed over σ·m^(−2/5)·0.6 for m effective rows, times a second constant. That biases far less
+than sampling error does.
 """
 
 import math
@@ -58,11 +59,11 @@ def _emit_scaled(
 
 
 @step
-def _bandwidth(weights: Floats) -> float:
+def _bandwidth(weights: Floats, sharpening: float) -> float:
     squares = 0.0
     for weight in weights:
         squares += weight * weight
-    return 0.6 * squares**0.4
+    return 0.6 * sharpening * squares**0.4
 
 
 @step
@@ -115,7 +116,11 @@ def score_quantile(
     theta: Floats, values: Floats, rows: Indices, weights: Floats, psi: Floats, jacobian: Floats
 ) -> None:
     """h = q − 1{u < 0}, where the constant is q."""
-    scale, level, bandwidth = math.exp(theta[len(psi) - 1]), theta[len(psi)], _bandwidth(weights)
+    scale, level, bandwidth = (
+        math.exp(theta[len(psi) - 1]),
+        theta[len(psi)],
+        _bandwidth(weights, theta[len(psi) + 1]),
+    )
     for position in range(len(rows)):
         line = values[rows[position]]
         residual = (line[0] - _index(theta, line)) / scale
@@ -129,7 +134,7 @@ def score_insensitive(
     theta: Floats, values: Floats, rows: Indices, weights: Floats, psi: Floats, jacobian: Floats
 ) -> None:
     """h = 1{residual > ε} − 1{residual < −ε}, where the constant is ε."""
-    scale, bandwidth = math.exp(theta[len(psi) - 1]), _bandwidth(weights)
+    scale, bandwidth = math.exp(theta[len(psi) - 1]), _bandwidth(weights, theta[len(psi) + 1])
     margin = theta[len(psi)] / scale
     for position in range(len(rows)):
         line = values[rows[position]]

@@ -37,7 +37,6 @@ def compile_score(
         for function in (psi, jacobian or _no_jacobian)
     )
 
-    @numba.njit(**options)
     def evaluate(
         theta: Floats, values: Floats, rows: Indices, weights: Floats, out: Floats, sums: Floats
     ) -> None:
@@ -53,11 +52,13 @@ def compile_score(
                 for index in range(parameters):
                     sums[equation, index] += weights[position] * slopes[equation][index]
 
+    checked = numba.njit(**options)(evaluate)
+
     def score(
         theta: Floats, values: Floats, rows: Indices, weights: Floats, out: Floats, sums: Floats
     ) -> None:
         try:
-            evaluate(theta[:parameters], values, rows, weights, out, sums)
+            checked(theta[:parameters], values, rows, weights, out, sums)
         except Exception:
             out.fill(np.nan)
             sums.fill(np.nan)

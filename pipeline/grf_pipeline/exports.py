@@ -11,7 +11,17 @@ from grf_pipeline import results
 from grf_pipeline.errors import InputError
 from grf_pipeline.estimators.base import Estimator
 
-RESERVED = {"row", "parameter", "estimate", "std_error", "ci_low", "ci_high", "status", "label"}
+RESERVED = {
+    "row",
+    "parameter",
+    "estimate",
+    "std_error",
+    "ci_low",
+    "ci_high",
+    "status",
+    "label",
+    "score",
+}
 WEIGHTS = pa.schema([("row", pa.int64()), ("training_row", pa.int64()), ("weight", pa.float64())])
 
 
@@ -24,7 +34,8 @@ def identifiers(column: pd.Series) -> pd.Series:
     return column
 
 
-def _write(table: pd.DataFrame, ids: pd.Series | None, path: Path) -> None:
+def write_rows(table: pd.DataFrame, ids: pd.Series | None, path: Path) -> None:
+    """Write a table with each `row`'s id beside it."""
     if ids is not None:
         table.insert(1, ids.name, ids.array.take(table["row"].to_numpy()))
     table.to_parquet(path, index=False)
@@ -36,15 +47,18 @@ def write_estimates(
     """Write the estimates, and any diagnostics and predicted labels. Return the estimates."""
     solution = estimator.solution(queries)
     estimates = results.estimates_table(solution, estimator.parameters_)
-    _write(estimates, ids, folder / "estimates.parquet")
-    if solution.diagnostics:
-        _write(results.diagnostics_table(solution), ids, folder / "diagnostics.parquet")
+    write_rows(estimates, ids, folder / "estimates.parquet")
+    diagnostics = results.diagnostics_table(solution)
+    if queries is not None and not estimator.weighting_.constant:
+        diagnostics["outside_range"] = estimator.outside_range(queries)
+    if diagnostics.shape[1] > 1:
+        write_rows(diagnostics, ids, folder / "diagnostics.parquet")
     if estimator.sample_.roles["outcome"].labels:
         labels = results.likeliest(solution.estimate, estimator.parameters_)
         table = pd.DataFrame(
             {"row": np.arange(len(labels)), "label": pd.array(labels, dtype="str")}
         )
-        _write(table, ids, folder / "labels.parquet")
+        write_rows(table, ids, folder / "labels.parquet")
     return estimates
 
 

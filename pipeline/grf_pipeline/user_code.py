@@ -1,10 +1,10 @@
 """Functions that users write: find them by name, and ship them to workers that lack their file."""
 
+import pkgutil
 import runpy
 import sys
 import threading
 import types
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import cloudpickle
 
 from grf_pipeline.errors import InputError, suggest
 
+INSTALLED_EVERYWHERE = ("grf_pipeline", "sklearn", "functools")
 _registry_lock = threading.Lock()
 
 
@@ -35,12 +36,26 @@ def load_reference(reference: str, folder: Path = Path()) -> Any:
     return found[name]
 
 
-def pack(*functions: Callable[..., Any] | None) -> bytes:
+def load_model(reference: str, folder: Path) -> Any:
+    """A scikit-learn model from "file.py:name" or "module:name". A class is called for one."""
+    try:
+        found = (
+            load_reference(reference, folder)
+            if is_reference(reference)
+            else pkgutil.resolve_name(reference)
+        )
+        return found() if callable(found) else found
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(f"nuisance_model = {reference!r} cannot be loaded: {error}") from error
+
+
+def pack(*functions: Any) -> bytes:
     """Pickle functions by value, with the helpers and constants that they use from their files.
 
     Tasks carry the bytes, since a task that cannot be unpickled would take its worker down.
     """
     names = {getattr(function, "__module__", "") for function in functions}
+    names = {name for name in names if name.split(".")[0] not in INSTALLED_EVERYWHERE}
     with _registry_lock:
         modules: list[types.ModuleType] = [
             sys.modules[name]

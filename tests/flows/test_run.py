@@ -18,7 +18,7 @@ from grf_pipeline.moments import MOMENTS, make_moment
 
 CONFIG, OUT = "conf/quickstart.toml", Path("runs/quickstart")
 COVARIATES = ["age", "prior_score", "income", "urban"]
-QUICK = {"forest__n_estimators": 60}
+QUICK = {"forest__n_estimators": 60, "analysis": "{}"}
 
 
 def snapshot(folder):
@@ -30,7 +30,7 @@ def estimates(folder=OUT):
 
 
 def in_python(trees=60):
-    data = pd.read_csv("data/tutoring.csv", float_precision="round_trip")
+    data = pd.read_csv("data/tutoring.csv")
     known = {"treatment": data.tutored, "cluster": data.school, "treatment_hat": 0.5}
     return data, CausalForest(n_estimators=trees).fit(data[COVARIATES], data.score, **known)
 
@@ -93,7 +93,7 @@ def test_row_numbers_and_stored_indexes_are_not_covariates(grf):
         ({"data__treatment": "tutor"}, "tutoring.csv: There is no column 'tutor'"),
         ({"data__outcome": "income"}, "outcome 'income' is blank in"),
         ({"data__outcome": "tutored"}, "both data.outcome and data.treatment"),
-        ({"data__covariates": '["age", "score"]'}, "'score' is the outcome"),
+        ({"data__covariates": '["age", "score"]'}, "both data.outcome and data.covariates"),
         ({"data__path": "nowhere.csv"}, "nowhere.csv: there is no such file"),
         ({"data__clusters": "school"}, "Unknown key data.clusters. Did you mean 'cluster'?"),
         ({"forest__n_estimator": 5}, "Unknown key forest.n_estimator"),
@@ -107,7 +107,7 @@ def test_row_numbers_and_stored_indexes_are_not_covariates(grf):
     ],
 )
 def test_bad_input_exits_2_and_changes_nothing(grf, project, monkeypatch, overrides, message):
-    assert grf("run", CONFIG, forest__n_estimators=2)[0] == 0
+    assert grf("run", CONFIG, forest__n_estimators=2, analysis="{}")[0] == 0
     before = snapshot(project)
     monkeypatch.setattr(
         "grf_pipeline.forest.growth.Grower.grow", lambda *_: pytest.fail("a tree grew")
@@ -152,7 +152,7 @@ def run_case(grf, case, model):
     return estimates("out")
 
 
-@pytest.mark.parametrize(("index", "name"), enumerate([*MOMENTS, "gmm"]))
+@pytest.mark.parametrize(("index", "name"), list(enumerate([*MOMENTS, "gmm"])))
 def test_every_moment_runs_from_a_config(grf, index, name):
     case = make_case(name, n=300)
     moment = make_moment(case.moment)

@@ -83,7 +83,7 @@ def test_other_estimators_refuse(no_growth, estimator, arguments, message):
 
 def test_queries_need_every_covariate():
     forest = RegressionForest(n_estimators=4).fit(X, Y)
-    with pytest.raises(InputError, match="no column 'income'. Did you mean 'incomes'"):
+    with pytest.raises(InputError, match=r"no column 'income'. Did you mean 'incomes'"):
         forest.predict(X.rename(columns={"income": "incomes"}))
     with pytest.raises(InputError, match="X has 3 features"):
         forest.predict(np.zeros((1, 3)))

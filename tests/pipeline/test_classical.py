@@ -108,7 +108,7 @@ def test_huber_regression(data):
 @pytest.mark.parametrize(
     "moment", [("quantile_regression", {"quantile": 0.8}), ("support_vector", {"epsilon": 1.5})]
 )
-def test_smoothed_kinks_stay_close_to_the_exact_minimum(data, moment):
+def test_kinked_losses_reach_their_exact_minimum(data, moment):
     X = data[["const", "w1"]].to_numpy()
 
     def loss(theta):
@@ -119,7 +119,7 @@ def test_smoothed_kinks_stay_close_to_the_exact_minimum(data, moment):
 
     exact = minimize(loss, [3, 1], method="Nelder-Mead", options={"xatol": 1e-9, "fatol": 1e-9}).x
     table = LocalGMM(make_moment(*moment)).fit(data[["w1"]], data.y).estimate()[:2]
-    assert (abs(table.estimate - exact) < 0.3 * table.std_error).all()
+    assert loss(table.estimate.to_numpy()) == pytest.approx(loss(exact), rel=1e-7)
 
 
 def test_an_overidentified_moment_of_ones_own_is_iterated_gmm(data):
@@ -135,7 +135,7 @@ def test_an_overidentified_moment_of_ones_own_is_iterated_gmm(data):
 @pytest.mark.parametrize(("name", "kind"), [("mean", "lc"), ("local_linear", "ll")])
 def test_gaussian_kernel_regression(data, name, kind):
     X, queries = data[["z1", "w2"]], data[["z1", "w2"]][:20] * 0.8
-    peer = sm.nonparametric.KernelReg(data.y, X, "cc", kind, bw=[0.6, 9]).fit(queries)[0]
+    peer = sm.nonparametric.KernelReg(data.y, X, "cc", kind, bw=[0.6, 9], rng=0).fit(queries)[0]
     fitted = LocalGMM(name, weighting="kernel", kernel="gaussian", bandwidth=[0.6, 9]).fit(
         X, data.y
     )

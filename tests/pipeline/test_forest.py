@@ -240,7 +240,10 @@ def test_no_intervals_where_the_theory_gives_none(options):
 
 def test_a_bootstrap_tree_without_honesty_is_a_gini_tree(roles):
     X, y, _ = trial()
-    X, labels = X[:, :1].astype(np.float32), np.array(["low", "mid", "high"])[np.digitize(y, [0, 1.5])]
+    X, labels = (
+        X[:, :1].astype(np.float32),
+        np.array(["low", "mid", "high"])[np.digitize(y, [0, 1.5])],
+    )
     options = {
         "sampling": "bootstrap",
         "honesty": False,

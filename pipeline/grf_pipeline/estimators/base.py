@@ -1,11 +1,12 @@
 """What every estimator does once it has a moment and a weighting."""
 
+import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -19,13 +20,20 @@ from grf_pipeline import results, storage
 from grf_pipeline.errors import InputError, checked, fields_of
 from grf_pipeline.estimators.inputs import build_sample
 from grf_pipeline.execution import Backend, choose_backend
-from grf_pipeline.feedback import warn
+from grf_pipeline.feedback import collecting, warn
+from grf_pipeline.inference import diagnostics as checks
+from grf_pipeline.inference.results import Curve, Table
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.publish import publishing
 from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
+
+Kept = TypeVar("Kept")
+NOT_STORED = ("client", "moment", "nuisance_model")  # objects; what they produced is stored
+WITH_ERRORS = "out of bag with errors"
+POINTS_ALONG = 40
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -72,18 +80,23 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         treatment: Any = None,
         instrument: Any = None,
         regressors: Any = None,
+        controls: Any = None,
         cluster: Any = None,
         sample_weight: Any = None,
         outcome_hat: Any = None,
         treatment_hat: Any = None,
         instrument_hat: Any = None,
     ) -> Self:
-        """Fit on covariates X (n, p) and outcomes y. A `*_hat` is a known E[· | X]."""
+        """Fit on covariates X (n, p) and outcomes y. A `*_hat` is a known E[· | X].
+
+        `controls` join X in the centring only: they may confound, but modify no estimate.
+        """
         arguments = {
             "outcome": y,
             "treatment": treatment,
             "instrument": instrument,
             "regressors": regressors,
+            "controls": controls,
             "cluster": cluster,
             "sample_weight": sample_weight,
             "outcome_hat": outcome_hat,
@@ -106,13 +119,24 @@ class Estimator(RunSettings, BaseEstimator, ABC):
     def _adopt(self, moment: Moment, weighting: Weighting, equations: Equations) -> None:
         self.moment_, self.weighting_, self.equations_ = moment, weighting, equations
         self.sample_, self.parameters_ = weighting.sample, equations.parameters
-        self._fitted_with = fields_of(self, type(self)) | {"client": None}
-        self._out_of_bag: dict[bool, Solution] = {}
+        fitted_with = fields_of(self, type(self))
+        self._fitted_with = {
+            key: value for key, value in fitted_with.items() if key not in NOT_STORED
+        }
+        self._seed, self._remembered = self._run_settings().random_state, dict[str, Any]()
         covariates = self.sample_.covariates
         self.n_features_in_ = len(covariates.names)
-        vars(self).pop("feature_names_in_", None)
+        if hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         if covariates.named:
-            self.feature_names_in_ = np.array(covariates.names, object)
+            self.feature_names_in_: Any = np.array(covariates.names, object)
+
+    def _remember(self, name: str, make: Callable[[], Kept]) -> Kept:
+        """Results on the training rows are computed once per fit."""
+        check_is_fitted(self, "weighting_")
+        if name not in self._remembered:
+            self._remembered[name] = make()
+        return self._remembered[name]
 
     def _nuisance(self, role: str) -> Floats:
         if role not in self.sample_.nuisances:
@@ -142,11 +166,13 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         queries = self._queries(X)
         if errors and (reason := self.weighting_.why_no_errors()):
             warn(f"There are no standard errors or intervals: {reason}.")
-        known = self._out_of_bag if X is None else {}
-        found = known.get(True) or known.get(errors)
-        if found is None:
-            found = known[errors] = self._solve(self.equations_, queries, errors)
-        return results.settle_status(found)
+        solve = functools.partial(self._solve, self.equations_, queries, errors)
+        if X is not None:
+            return results.settle_status(solve())
+        with_errors = errors or WITH_ERRORS in self._remembered
+        return results.settle_status(
+            self._remember(WITH_ERRORS if with_errors else "out of bag", solve)
+        )
 
     def predict(self, X: Any = None) -> Floats:
         """Estimates: (queries) for one parameter, else (queries, len(parameters_))."""
@@ -168,6 +194,50 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         below = (outcomes.values <= np.asarray(values, float).ravel()).astype(float)
         return self._solve(MeanEquations(below, self.sample_.weights), queries, False).estimate
 
+    def along(self, covariate: str, values: Any = None) -> Curve:
+        """Estimates as one covariate runs over `values`, with the others at their medians.
+
+        By default it runs over its own values from the 2.5th percentile to the 97.5th.
+        """
+        check_is_fitted(self, "weighting_")
+        covariates = self.sample_.covariates
+        column = covariates.position(covariate)
+        if values is None:
+            values = np.unique(
+                covariates.quantiles(column, np.linspace(0.025, 0.975, POINTS_ALONG))
+            )
+        medians = [covariates.quantiles(other, 0.5) for other in range(len(covariates.names))]
+        points = np.tile(medians, (len(values), 1))
+        points[:, column] = values
+        with collecting([]):  # the curve's gaps speak for themselves
+            table = self.estimate(points).rename(columns={"parameter": "term", "row": "value"})
+        table["value"] = points[table["value"], column]
+        return Curve(table[["term", "value", *table.columns[2:]]], covariate, "estimate")
+
+    def outside_range(self, X: Any) -> Any:
+        """Which rows of X have a covariate beyond its training values."""
+        check_is_fitted(self, "weighting_")
+        covariates = self.sample_.covariates
+        return covariates.outside(covariates.match(X))
+
+    def _checks(self) -> Iterator[checks.Check]:
+        if self.sample_.cluster is not None:
+            yield checks.clusters(len(np.unique(self.sample_.cluster[self.sample_.weights > 0])))
+
+    def diagnose(self, X: Any = None) -> Table:
+        """Checks of the fit, and of the query rows X if given. Each concern is also a warning."""
+        check_is_fitted(self, "weighting_")
+        found = list(self._checks())
+        if X is not None:
+            found.append(checks.outside_range(self.outside_range(X)))
+        for check in found:
+            if check.concern:
+                warn(check.concern)
+        verdicts = [
+            (name, float(value), "concern" if concern else "ok") for name, value, concern in found
+        ]
+        return Table(pd.DataFrame(verdicts, columns=["check", "value", "verdict"]))
+
     def weight_blocks(self, X: Any = None) -> Iterator[scipy.sparse.csr_array]:
         """`weights` for consecutive blocks of queries, in bounded memory."""
         queries = self._queries(X)
@@ -185,10 +255,9 @@ class Estimator(RunSettings, BaseEstimator, ABC):
 
     def write(self, folder: Path) -> None:
         """Write the model's files into an existing folder."""
-        parameters = {key: value for key, value in self._fitted_with.items() if key != "moment"}
         state = {
             "estimator": type(self).__name__,
-            "parameters": parameters,
+            "parameters": self._fitted_with,
             "moment": {"name": self.moment_.name, "options": self.moment_.options()},
             "fingerprint": self.equations_.fingerprint(),
             "sample": self.sample_.state(),
@@ -201,7 +270,7 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         return type(self)(**self.get_params(deep=False))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"client": None}
+        return super().__getstate__() | {"client": None, "_remembered": {}}
 
 
 def _narrow(table: Floats) -> Floats:

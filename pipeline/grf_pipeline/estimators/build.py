@@ -15,10 +15,11 @@ from grf_pipeline.estimators.local_gmm import LocalGMM, LocalSettings
 from grf_pipeline.forest.settings import ForestSettings
 from grf_pipeline.moments import CustomMoment, make_moment
 from grf_pipeline.tables.sample import Sample
-from grf_pipeline.user_code import is_reference, load_reference
+from grf_pipeline.user_code import is_reference, load_model, load_reference
 
 WEIGHTINGS = ("forest", "uniform", "kernel", "knn")
-_ESTIMATORS = {kind.__name__: kind for kind in (*FORESTS.values(), MomentForest, LocalGMM)}
+_KINDS: list[type[Estimator]] = [*FORESTS.values(), MomentForest, LocalGMM]
+_ESTIMATORS = {kind.__name__: kind for kind in _KINDS}
 
 
 def _resolve(value: Any, folder: Path) -> Any:
@@ -52,6 +53,11 @@ def from_sections(
         settings = checked(LocalSettings, local | {"weighting": weighting}, "model")
         moment = make_moment(named, options, "model")
         return LocalGMM(moment, **fields_of(settings, LocalSettings), **run)
+    models = options.pop("nuisance_model", forest.pop("nuisance_model", None))
+    if isinstance(models, Mapping):
+        run["nuisance_model"] = {role: load_model(name, folder) for role, name in models.items()}
+    elif models is not None:
+        run["nuisance_model"] = load_model(str(models), folder)
     # A named forest's own parameters, such as `quantiles`, are at home in either section.
     for key in field_names(type(make_moment(named))):
         if key in forest:
@@ -84,9 +90,8 @@ def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
             else f"{folder} uses the built-in {saved['name']} moment. Do not pass one."
         )
     bound = make_moment(moment or saved["name"], saved["options"])
-    estimator = kind(
-        **state["parameters"], **{"moment": bound} if "moment" in field_names(kind) else {}
-    )
+    own = {"moment": bound} if "moment" in field_names(kind) else {}
+    estimator = kind(**state["parameters"] | own)
     sample = Sample.restore(state["sample"])
     equations = bound.equations(sample)
     found, expected = equations.fingerprint(), state["fingerprint"]

@@ -1,88 +1,24 @@
 """The forests. Each names a moment; `Forest` does the rest."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.base import RegressorMixin
-from sklearn.utils.validation import check_is_fitted
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.errors import checked, fields_of
-from grf_pipeline.estimators.base import Estimator
-from grf_pipeline.feedback import warn
-from grf_pipeline.forest import trees
-from grf_pipeline.forest.growth import Grower
-from grf_pipeline.forest.settings import ForestSettings, nuisance_settings, resolve
-from grf_pipeline.forest.weighting import ForestWeighting, regress_out_of_bag
-from grf_pipeline.moments import MOMENTS, make_moment
+from grf_pipeline.errors import InputError
+from grf_pipeline.estimators.effect_forest import EffectForest
+from grf_pipeline.estimators.forest import Forest
+from grf_pipeline.inference.population import Population
+from grf_pipeline.inference.projection import calibration
+from grf_pipeline.inference.results import Estimates
+from grf_pipeline.moments import make_moment
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.moments.instrumental import InstrumentalOptions
 from grf_pipeline.moments.multi_arm import MultiArmOptions
 from grf_pipeline.moments.quantile import QuantileOptions
 from grf_pipeline.results import likeliest
-from grf_pipeline.solvers.base import Equations
-from grf_pipeline.tables.sample import Sample
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class Forest(ForestSettings, Estimator):
-    moment_name: ClassVar[str]
-
-    def make_moment(self) -> Moment:
-        return make_moment(self.moment_name, fields_of(self, MOMENTS[self.moment_name]))
-
-    def _check(self, moment: Moment, sample: Sample) -> ForestSettings:
-        settings = checked(ForestSettings, fields_of(self, ForestSettings))
-        return resolve(settings, sample, moment.stabilize)
-
-    def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[ForestWeighting, Equations]:
-        settings = self._check(moment, sample)
-        equations = moment.equations(sample)  # refuses bad options before any tree grows
-        grower = Grower(
-            sample, self._run_settings().random_state, self._backend(), settings.mtry or 1
-        )
-        unknown = [r for r in moment.centred if r in sample.roles and r not in sample.nuisances]
-        if unknown:
-            small = nuisance_settings(settings, moment.nuisance_trees(settings.n_estimators))
-            fits = {r: regress_out_of_bag(grower, sample.roles[r], small, r) for r in unknown}
-            sample = replace(sample, nuisances=sample.nuisances | fits)
-            equations = moment.equations(sample)
-        splitting = equations.splitting(exact=settings.criterion == "exact")
-        forest = ForestWeighting(sample, settings, grower.grow(splitting, settings, "main"))
-        if (share := forest.share_unsplit()) > 0.1:
-            warn(
-                f"{share:.0%} of the trees never split, so estimates vary little with the "
-                "covariates. Lower min_node_size or bring more data."
-            )
-        return forest, equations
-
-    def _restore_weighting(self, sample: Sample, state: dict[str, Any]) -> ForestWeighting:
-        return ForestWeighting.restore(sample, state)
-
-    @property
-    def _forest(self) -> ForestWeighting:
-        check_is_fitted(self, "weighting_")
-        assert isinstance(self.weighting_, ForestWeighting)
-        return self.weighting_
-
-    def apply(self, X: Any = None) -> Any:
-        """Leaf indices, (queries, trees). −1 marks a tree that abstains or drew the row."""
-        return trees.leaf_indices(self._forest, self._queries(X))
-
-    def tree_table(self, index: int) -> pd.DataFrame:
-        """One tree, a row per node, with each leaf's count of honest rows."""
-        return trees.tree_table(self._forest, index)
-
-    def tree_rules(self, index: int) -> str:
-        """One tree as nested rules."""
-        return trees.tree_rules(self._forest, index)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.target_tags.required = True
-        return tags
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -90,6 +26,18 @@ class RegressionForest(RegressorMixin, Forest):
     """E[Y | X = x], for one outcome or several."""
 
     moment_name = "mean"
+
+    def calibration_test(self) -> Estimates:
+        """Regress Y on the mean out-of-bag fit and the deviation from it. Both slopes aim at 1."""
+        fitted, outcomes = self.solution(errors=False).estimate, self.sample_.roles["outcome"]
+        if np.isnan(fitted).any():
+            raise InputError("Some rows have no out-of-bag estimate. Raise n_estimators.")
+        population, rows = Population.of(self._forest.target_weights, self.sample_.cluster), []
+        for name, y, own in zip(outcomes.names, outcomes.values.T, fitted.T, strict=True):
+            rows += calibration(
+                population, y, own, np.ones(len(y)), f"{name}: " * (len(outcomes.names) > 1)
+            )
+        return Estimates.of(rows)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -118,21 +66,21 @@ class QuantileForest(QuantileOptions, Forest):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class CausalForest(Forest):
+class CausalForest(EffectForest):
     """The effect at x of a binary or continuous `treatment` that is unconfounded given X."""
 
     moment_name = "causal"
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class MultiArmCausalForest(MultiArmOptions, Forest):
+class MultiArmCausalForest(MultiArmOptions, EffectForest):
     """The effect at x of each arm of a labelled `treatment`, against the baseline arm."""
 
     moment_name = "multi_arm"
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class InstrumentalForest(InstrumentalOptions, Forest):
+class InstrumentalForest(InstrumentalOptions, EffectForest):
     """The effect at x of each `treatment`, identified by at least as many `instrument` columns."""
 
     moment_name = "instrumental"
@@ -156,5 +104,7 @@ class MomentForest(Forest):
 
 
 FORESTS: dict[str, type[Forest]] = {
-    kind.moment_name: kind for kind in Forest.__subclasses__() if kind is not MomentForest
+    kind.moment_name: kind
+    for kind in (*Forest.__subclasses__(), *EffectForest.__subclasses__())
+    if hasattr(kind, "moment_name")
 }

@@ -17,7 +17,7 @@ def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:
     for role in moment.required:
         if role not in given:
             raise InputError(f"The {moment.name} moment needs the {role}. Add it.")
-    for key in given.keys() - {"cluster", "sample_weight"}:
+    for key in given.keys() - {"cluster", "sample_weight", *["controls"] * bool(moment.centred)}:
         role = key.removesuffix("_hat")
         if role not in (taken if key == role else moment.centred) or role not in given:
             raise InputError(
@@ -28,7 +28,7 @@ def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:
 
 def _frames(X: Any, given: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
     """The covariates and per-row arguments as frames that describe the same rows."""
-    keys = [key for key in (*ROLES, "cluster", "sample_weight") if key in given]
+    keys = [key for key in (*ROLES, "controls", "cluster", "sample_weight") if key in given]
     frames = {key: as_frame(given[key], key) for key in keys}
     rows = len(frames["outcome"])
     frames["X"] = as_frame(pd.DataFrame(index=range(rows)) if X is None else X, "x")
@@ -73,6 +73,7 @@ def build_sample(moment: Moment, X: Any, given: Mapping[str, Any]) -> Sample:
             for role, columns in roles.items()
             if f"{role}_hat" in given
         },
+        Covariates.encode(frames["controls"]) if "controls" in frames else None,
     )
     if sample.cluster is not None and not sample.cluster.any():
         name = frames["cluster"].columns[0]

@@ -73,6 +73,8 @@ class LocalGMM(LocalSettings, Estimator):
 
     def _check(self, moment: Moment, sample: Sample) -> LocalSettings:
         settings, names = self._settings(), sample.covariates.names
+        if sample.controls:
+            raise InputError("Only forests centre on controls. Pass them as regressors instead.")
         if settings.weighting != "uniform" and not names:
             raise InputError(f"{settings.weighting} weights need covariates, and there are none.")
         sample.covariates.require_complete(sample.covariates.values())

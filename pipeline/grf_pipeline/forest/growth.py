@@ -107,7 +107,7 @@ def _grow_block(
         leaf_starts=np.zeros(trees * growing + 3, np.uint32),
         members=np.empty(sum(filling), np.uint32),
     )
-    space = grow.allocate(training, recipe.options, (growing, max(filling)), labels)
+    space = grow.allocate(training, recipe.options, (int(growing), int(max(filling))), labels)
     calls = splitting.callbacks()
     options = recipe.options._replace(gradient=calls.criterion is grow.no_criterion)
     splits, leaves = grow.grow_trees(

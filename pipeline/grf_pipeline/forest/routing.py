@@ -137,7 +137,7 @@ class FactoredNeighbourhoods(ForestNeighbourhoods):
             for (a, b), term in np.ndenumerate(
                 products.position[np.ix_(left.columns, right.columns)]
             ):
-                by_term[term] += left.slopes[:, a] * right.slopes[:, b]
+                by_term[int(term)] += left.slopes[:, a] * right.slopes[:, b]
         terms, slopes = np.array(list(by_term), np.uint32), np.array(list(by_term.values()))
         sums, work = np.zeros((3, queries)), np.empty((4, queries))
         for leaves, means in zip(self.leaves, self.leaf_means, strict=True):

@@ -34,6 +34,10 @@ class ForestSettings:
     sampling: Literal["subsample", "bootstrap"] = "subsample"
 
 
+def default_mtry(columns: int) -> int:
+    return min(math.ceil(math.sqrt(columns) + 20), columns)
+
+
 def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
     """Fill in the dependent defaults, and refuse what cannot work on this sample."""
     bootstrap, columns = settings.sampling == "bootstrap", len(sample.covariates.names)
@@ -42,7 +46,7 @@ def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> Forest
         settings,
         n_estimators=math.ceil(settings.n_estimators / bag_size) * bag_size,
         sample_fraction=settings.sample_fraction or (1.0 if bootstrap else 0.5),
-        mtry=settings.mtry or min(math.ceil(math.sqrt(columns) + 20), columns),
+        mtry=settings.mtry or default_mtry(columns),
         stabilize_splits=stabilize
         if settings.stabilize_splits is None
         else settings.stabilize_splits,

@@ -76,14 +76,12 @@ def tree_table(forest: ForestWeighting, index: int) -> pd.DataFrame:
     return pd.DataFrame(nodes, columns=COLUMNS).astype(whole_numbers)
 
 
-def _conditions(node: Any) -> tuple[str, str]:
-    name, threshold = node.covariate, float(node.threshold)
+def conditions(name: str, threshold: float, missing: str | None) -> tuple[str, str]:
+    """The words for going left and right. A threshold of NaN parts missing from observed."""
     if np.isnan(threshold):
         return f"{name} is missing", f"{name} is not missing"
-    left, right = f"{name} <= {threshold!r}", f"{name} > {threshold!r}"
-    return (
-        (f"{left} or missing", right) if node.missing == "left" else (left, f"{right} or missing")
-    )
+    left, right = (f"{name} {sign} {float(threshold)!r}" for sign in ("<=", ">"))
+    return left + " or missing" * (missing == "left"), right + " or missing" * (missing == "right")
 
 
 def _lines(table: pd.DataFrame) -> Iterator[str]:
@@ -92,7 +90,9 @@ def _lines(table: pd.DataFrame) -> Iterator[str]:
         if node.node in entry:
             yield "  " * (node.depth - 1) + f"if {entry[node.node]}:"
         if pd.isna(node.leaf):
-            entry[node.left], entry[node.right] = _conditions(node)
+            entry[node.left], entry[node.right] = conditions(
+                node.covariate, node.threshold, node.missing
+            )
         else:
             yield "  " * node.depth + f"leaf {node.leaf} ({node.size} rows)"
 

@@ -1,4 +1,4 @@
-"""A grown forest as a weighting, and the out-of-bag centring that precedes its growth."""
+"""A grown forest as a weighting."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,17 +7,14 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_kernels.records import LEAF, MISSING, Shard
-from grf_pipeline.errors import InputError, fields_of
+from grf_pipeline.errors import fields_of
 from grf_pipeline.execution import Backend
 from grf_pipeline.feedback import warn
-from grf_pipeline.forest.growth import Grower, TreeBlock
+from grf_pipeline.forest.growth import TreeBlock
 from grf_pipeline.forest.routing import ForestFrame, Table, average_leaves, find_neighbourhoods
 from grf_pipeline.forest.settings import ForestSettings
-from grf_pipeline.moments.probability import class_shares
-from grf_pipeline.solvers.mean import MeanEquations
-from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.sample import Sample
-from grf_pipeline.weightings.base import Queries, Weighting
+from grf_pipeline.weightings.base import Weighting
 from grf_pipeline.weightings.neighbourhoods import Products
 
 LEAVES_PER_TASK = 40_000_000  # queries × trees
@@ -75,6 +72,21 @@ class ForestWeighting(Weighting):
                     "never in training. Those rows are treated as having its lowest value."
                 )
 
+    def part(self, span: slice) -> "ForestWeighting":
+        """The forest of some of the blocks. It shares their leaf means, if they are known."""
+        part = ForestWeighting(self.sample, self.settings, self.blocks[span])
+        part._frame = self._frame
+        if self._averaged:
+            part._averaged = self._averaged[0], self._averaged[1][span]
+        return part
+
+    @property
+    def target_weights(self) -> Floats:
+        """How much each training row counts in an average."""
+        if self.settings.equalize_cluster_weights:
+            return 1 / np.bincount(self.sample.units)[self.sample.units]
+        return self.sample.weights
+
     def share_unsplit(self) -> float:
         return float(np.mean(np.concatenate([block.shard.roots for block in self.blocks]) >= LEAF))
 
@@ -89,28 +101,3 @@ class ForestWeighting(Weighting):
     def restore(cls, sample: Sample, state: dict[str, Any]) -> "ForestWeighting":
         blocks = [TreeBlock(Shard(*arrays[:-1]), arrays[-1]) for arrays in state["blocks"]]
         return cls(sample, ForestSettings(**state["settings"]), blocks)
-
-
-def regress_out_of_bag(
-    grower: Grower, columns: Columns, settings: ForestSettings, stage: str
-) -> Floats:
-    """E[columns | X] at each training row, from trees that did not see its unit."""
-    sample = grower.sample
-    equations = (
-        class_shares(columns, sample)
-        if columns.labels
-        else MeanEquations(columns.values, sample.weights)
-    )
-    forest = ForestWeighting(
-        sample, settings, grower.grow(equations.splitting(False), settings, stage)
-    )
-    queries = Queries(rows=np.arange(len(sample)))
-    fitted = forest.solve(
-        equations, queries, False, grower.backend, f"Centring the {stage}"
-    ).estimate
-    if lacking := int(np.isnan(fitted).any(axis=1).sum()):
-        raise InputError(
-            f"{lacking:,} row(s) have no out-of-bag fit of the {stage}, so it cannot be centred. "
-            f"Raise n_estimators, keep prune_leaves on, or give known nuisances."
-        )
-    return fitted

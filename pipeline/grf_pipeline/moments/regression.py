@@ -38,6 +38,7 @@ class Regression(Moment):
     optional = ("regressors",)
     single = ("outcome",)
     regression = True
+    kinked: ClassVar[bool] = False
     score: ClassVar[str]  # its function in grf_kernels.moments.regression
 
     def check(self, sample: Sample) -> None:
@@ -61,9 +62,16 @@ class Regression(Moment):
         values = np.column_stack([outcome.values, np.ones(len(sample)), regressors])
         start, count = self._start(values), len(means)
         load, balanced = functools.partial(_load, self.score), tuple(range(2, 2 + count))
-        constants = self._constants(outcome)
+        constants = self._constants(outcome) + (1.0,) * self.kinked
         score = Score(
-            load, np.ascontiguousarray(values), start, len(start), True, constants, balanced
+            load,
+            np.ascontiguousarray(values),
+            start,
+            len(start),
+            True,
+            constants,
+            balanced,
+            self.kinked,
         )
         readout = np.eye(count + 1, len(start))
         readout[1:] /= scales[:, None]
@@ -130,6 +138,7 @@ class Huber(RobustRegression):
 class QuantileRegression(RobustRegression):
     name = "quantile_regression"
     score = "score_quantile"
+    kinked = True
     quantile: Level = 0.5
 
     def _constants(self, outcome: _Outcome) -> tuple[float, ...]:
@@ -142,6 +151,7 @@ class SupportVector(RobustRegression):
 
     name = "support_vector"
     score = "score_insensitive"
+    kinked = True
     # In the outcome's units. By default, a tenth of its median absolute deviation.
     epsilon: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 import matplotlib
+import matplotlib.rcsetup
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -17,7 +18,7 @@ from matplotlib.figure import Figure
 MOST_TABLE_ROWS = 600
 COLOURS = ["#0b6aa2", "#d55e00", "#009e73", "#8a4fa3", "#b58900", "#555555", "#56b4e9", "#cc79a7"]
 STYLE: dict[Any, Any] = {
-    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10,
@@ -35,6 +36,7 @@ class Section:
     text: str = ""
     table: pd.DataFrame | None = None
     figure: str | None = None  # what `picture` returns
+    points: Sequence[str] = ()
 
 
 def picture(panels: Sequence[Callable[[Any], object]], columns: int = 2) -> str:
@@ -59,7 +61,7 @@ def number(value: Any) -> str:
         return ""
     if isinstance(value, bool | np.bool_) or not isinstance(value, int | float | np.number):
         return str(value)
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(float(value)) < 1e15 else f"{value:.4g}"
 
 
 def write_page(

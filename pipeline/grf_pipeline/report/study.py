@@ -22,7 +22,7 @@ TABLE += ["absolute_error", "relative_error", "normality_p_value", "seconds"]
 
 
 class _Panels:
-    """A panel for each design, parameter and grid point; along its x axis, n or what else varies."""
+    """A panel for each design, parameter and grid point. Its x axis is n, or what else varies."""
 
     def __init__(self, study: Study) -> None:
         self.study, results = study, study.results

@@ -19,14 +19,14 @@ def form(columns: Any, slopes: Floats) -> Form:
     return Form(np.array(columns, np.uint32), np.ascontiguousarray(slopes))
 
 
-def _full_rank(matrices: Floats, diagonal: Floats) -> Flags:
+def full_rank(matrices: Floats, diagonal: Floats) -> Flags:
     """Whether symmetric matrices are positive definite, in units where `diagonal` is 1."""
     units = np.sqrt(diagonal)
     scaled = np.nan_to_num(matrices / units[:, :, None] / units[:, None, :], posinf=0, neginf=0)
-    return (np.linalg.eigvalsh(scaled) > SINGULAR).all(axis=1)
+    return np.all(np.linalg.eigvalsh(scaled) > SINGULAR, axis=1)
 
 
-def _or_identity(matrices: Floats, usable: Flags) -> Floats:
+def or_identity(matrices: Floats, usable: Flags) -> Floats:
     """One singular matrix would make LAPACK refuse the whole stack."""
     return np.where(usable[:, None, None], matrices, np.eye(*matrices.shape[1:]))
 
@@ -54,7 +54,7 @@ class LocalMoments:
     def independent(self, columns: Counts) -> Flags:
         """Whether the columns vary here, and not in step with each other."""
         covariance = self.covariance(columns, columns)
-        return _full_rank(covariance, _diagonal(covariance) + self.means(columns) ** 2)
+        return full_rank(covariance, _diagonal(covariance) + self.means(columns) ** 2)
 
     def centred(self, columns: Counts, slopes: Floats, constant: Any = 0.0) -> Form:
         """constant + Σ slopes × (column − its local mean)."""
@@ -76,12 +76,12 @@ class LocalFit:
         self.solved = (moments.mass > 0) & moments.independent(z)
         self._cross = moments.covariance(z, w)
         self._target = np.hstack([moments.means(y)[:, None], moments.covariance(z, y)])
-        inverse = np.linalg.inv(_or_identity(moments.covariance(z, z), self.solved))
+        inverse: Any = np.linalg.inv(or_identity(moments.covariance(z, z), self.solved))
         if not np.array_equal(w, z):
             self._first_stage = inverse @ self._cross
             explained = self._cross.mT @ self._first_stage
-            self.solved &= _full_rank(explained, _diagonal(moments.covariance(w, w)))
-            self._precision = np.linalg.inv(_or_identity(explained, self.solved))
+            self.solved &= full_rank(explained, _diagonal(moments.covariance(w, w)))
+            self._precision = np.linalg.inv(or_identity(explained, self.solved))
             inverse = self._precision @ self._first_stage.mT
         self.project(self._with_constant(inverse))
 
@@ -96,7 +96,7 @@ class LocalFit:
 
     def weigh(self, root: Floats) -> None:
         """Use the weight matrix root′root."""
-        whitened = _or_identity(root @ self._with_constant(self._cross), self.solved)
+        whitened = or_identity(root @ self._with_constant(self._cross), self.solved)
         self.project(np.linalg.pinv(whitened) @ root)
 
     def influence(self, outcome: int, mix: Floats) -> Influence:
@@ -114,8 +114,8 @@ class LocalFit:
         local, size = self.moments.local, len(self.z) + 1
         terms = [self.influence(0, np.tile(unit, (len(self.solved), 1))) for unit in np.eye(size)]
         covariance, _ = local.sandwich(local.expand(self.moments.products, terms))
-        usable = self.solved & _full_rank(covariance, _diagonal(covariance))
-        root = np.linalg.inv(np.linalg.cholesky(_or_identity(covariance, usable)))
+        usable = self.solved & full_rank(covariance, _diagonal(covariance))
+        root = np.linalg.inv(np.linalg.cholesky(or_identity(covariance, usable)))
         self.weigh(root)
         misfit = root @ (self._target - self._with_constant(self._cross) @ self.theta)
         statistic = np.where(usable, (misfit**2).sum(axis=(1, 2)), np.nan)

@@ -1,8 +1,9 @@
 """Smooth non-linear moments, solved from α by damped Gauss–Newton."""
 
+import copy
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from grf_pipeline.solvers.base import (
 from grf_pipeline.weightings.neighbourhoods import Neighbourhoods
 
 CALIBRATION_ROUNDS = 3
+MOST_HALVINGS = 20
 _STATUS = np.array(
     [Status.OK, Status.NO_NEIGHBOURS, Status.SINGULAR, Status.NOT_CONVERGED], np.uint8
 )
@@ -37,6 +39,7 @@ class Score:
     analytic: bool
     constants: tuple[float, ...] = ()
     balanced: tuple[int, ...] = ()
+    kinked: bool = False  # whether the last constant scales a smoothing bandwidth
 
 
 def _callbacks(load: Callable[[], Callable[..., None]], exact: bool) -> Callbacks:
@@ -150,9 +153,24 @@ class SmoothEquations(Equations):
         )
         return pseudo.T, np.empty((len(self.weights), 0))
 
+    def _sharpen(self, alpha: Sparse) -> Floats:
+        """Halve the smoothing while the solve converges. Standard errors keep the smooth slope."""
+        sharper = copy.copy(self)
+        for halvings in range(1, MOST_HALVINGS):
+            sharper.score = replace(
+                self.score, constants=(*self.score.constants[:-1], 0.5**halvings)
+            )
+            found = sharper._run(alpha, np.eye(len(self.start)), errors=False)
+            if found.status[0] != smooth.SOLVED:
+                break
+            sharper.start = found.estimate[0]
+        return self.readout @ sharper.start
+
     def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
         found = self._run(local.sparse, self.readout, errors)
         solution = Solution(found.estimate + self.offset, _STATUS[found.status])
+        if self.score.kinked and local.whole_sample:
+            solution.estimate[:] = self._sharpen(local.sparse) + self.offset
         if errors:
             spread = np.sqrt(local.variance(found.influence, fitted=len(self.start)))
             solution.std_error = np.where(np.isnan(found.estimate), np.nan, spread)

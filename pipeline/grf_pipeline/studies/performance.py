@@ -13,6 +13,7 @@ import pandas as pd
 import scipy.stats
 
 from grf_kernels.arrays import Floats
+from grf_pipeline.studies.replication import ROUNDING
 
 Measure = tuple[str, float, float]
 AVERAGED = {
@@ -78,11 +79,18 @@ def _normality(scores: Floats) -> Iterator[Measure]:
     yield "normality_p_value", scipy.stats.shapiro(one_each, nan_policy="omit").pvalue, np.nan
 
 
+def _exact(rows: pd.DataFrame) -> bool:
+    """Rounding has no rate of convergence, and no sampling distribution."""
+    return bool((rows["relative_error"] < ROUNDING).all())
+
+
 def _measures(rows: pd.DataFrame, fresh_points: bool) -> Iterator[Measure]:
     for name, column in AVERAGED.items():
         yield name, *_mean(rows[column])
     yield "model_se", *_root_mean(rows["variance"])
     yield "coverage", *_mean(rows["coverage"], ddof=0)
+    if _exact(rows):
+        return
     if not fresh_points and len(rows) > 1:
         estimate, low, high = (stack(rows, name) for name in ("estimate", "low", "high"))
         centre = np.nanmean(estimate, axis=0)
@@ -102,7 +110,7 @@ def _rate(rows: pd.DataFrame) -> Iterator[Measure]:
     """The least-squares slope of log MSE on log n. Sizes are drawn independently."""
     mse = {n: _mean(part["squared_error"]) for n, part in rows.groupby("n")}
     values, errors = np.array(list(mse.values())).T
-    if len(mse) > 1 and (values > 0).all():
+    if len(mse) > 1 and (values > 0).all() and not _exact(rows):
         sizes = np.log(list(mse)) - np.log(list(mse)).mean()
         lever = sizes / (sizes @ sizes)
         yield "rate", lever @ np.log(values), float(np.linalg.norm(lever * errors / values))

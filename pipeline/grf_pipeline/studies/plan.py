@@ -156,7 +156,16 @@ def _method(name: str, settings: MethodSettings, folder: Path) -> Method:
     estimator = from_sections(settings.model, settings.forest, 0, folder)
     moment, parameters = estimator.make_moment(), estimator.get_params(deep=False)
     code = [_version(settings.model.get(key), folder) for key in ("moment", "jacobian")]
-    described = parameters | {"moment": moment.name, "n_jobs": None} | moment.options()
+    models = settings.model.get("nuisance_model", settings.forest.get("nuisance_model"))
+    code += [
+        _version(name, folder)
+        for name in (models.values() if isinstance(models, dict) else [models])
+    ]
+    described = (
+        parameters
+        | {"moment": moment.name, "n_jobs": None, "nuisance_model": models}
+        | moment.options()
+    )
     functions = (getattr(moment, key, None) for key in ("psi", "jacobian"))
     version = digest(described, settings.nuisances, code)
     return Method(name, pack(estimator, *functions), settings.nuisances, version)

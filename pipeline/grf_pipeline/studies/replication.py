@@ -24,6 +24,7 @@ Nuisances = Literal["estimated", "known", "none"]
 Record = dict[str, Any]
 POINT_COLUMNS = ("point_estimate", "point_truth", "point_std_error", "point_low", "point_high")
 POINTS_FOR_FIGURES = 25
+ROUNDING = 1e-12  # a relative error this small is none
 
 
 def digest(*parts: Any) -> str:
@@ -75,7 +76,11 @@ class Method:
         """Those keywords of `fit` that this method's moment uses."""
         moment = self.estimator.make_moment()
         roles = [role for role in (*moment.required, *moment.optional) if role in draw]
-        given = {key: draw[key] for key in (*roles, "cluster", "sample_weight") if key in draw}
+        given = {
+            key: draw[key]
+            for key in (*roles, "controls", "cluster", "sample_weight")
+            if key in draw
+        }
         for role in set(moment.centred) & {"outcome", *roles} - {"regressors"}:
             if self.nuisances == "known" and f"{role}_hat" not in draw:
                 raise InputError(f'nuisances = "known", but the design gives no {role}_hat.')
@@ -129,10 +134,11 @@ def truths(test: Mapping[str, Any], parameters: list[str], rows: int) -> dict[st
 def _score(estimate: Floats, truth: Floats, error: Floats, low: Floats, high: Floats) -> Record:
     """Averages over the test points that have an estimate, or an interval."""
 
-    def mean(values: Floats, usable: Any) -> float:
+    def mean(values: Any, usable: Any) -> float:
         return float(values[usable].mean()) if usable.any() else np.nan
 
     miss, found, bounded = estimate - truth, ~np.isnan(estimate), ~np.isnan(low)
+    slack = ROUNDING * abs(truth)
     absolute, size = mean(abs(miss), found), mean(abs(truth), found)
     return {
         "estimate": mean(estimate, found),
@@ -142,7 +148,7 @@ def _score(estimate: Floats, truth: Floats, error: Floats, low: Floats, high: Fl
         "absolute_error": absolute,
         "relative_error": absolute / size if size else np.nan,
         "variance": mean(error**2, bounded),
-        "coverage": mean((low <= truth) & (truth <= high), bounded),
+        "coverage": mean((low - slack <= truth) & (truth <= high + slack), bounded),
         "width": mean(high - low, bounded),
         "unestimated": float(1 - found.mean()),
     }

@@ -102,7 +102,7 @@ class Ledger:
         pq.write_table(pa.concat_tables(self.tables), path, use_dictionary=False)
 
     def results(self, plan: Plan) -> pd.DataFrame:
-        """The plan's results in its own order: a row per cell, method, replication and parameter."""
+        """In the plan's order: a row per cell, method, replication and parameter."""
         experiment = plan.experiment
         rows = [
             {"design": cell.design, "method": method.name, "n": cell.n, **cell.grid}

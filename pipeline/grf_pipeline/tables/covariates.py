@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from grf_kernels.arrays import Floats, Indices
+from grf_kernels.arrays import Flags, Floats, Indices
 from grf_kernels.records import MISSING
 from grf_pipeline.errors import InputError
 from grf_pipeline.tables.columns import as_frame, require_finite, select, to_numbers
@@ -54,6 +54,22 @@ class Covariates:
         for column in range(len(self.names)):
             values[:, column] = to_numbers(frame.iloc[:, column])
         return values
+
+    def position(self, name: str) -> int:
+        names = pd.DataFrame([range(len(self.names))], columns=self.names)
+        return int(select(names, [name]).iloc[0, 0])
+
+    def quantiles(self, column: int, levels: Any) -> Any:
+        """Observed values of one column; NaN if it has none."""
+        counts = np.cumsum(np.bincount(self.ranks[column], minlength=2)[1:])
+        ranks = np.searchsorted(counts, np.multiply(levels, counts[-1]))
+        return np.append(self.levels[column], np.nan)[ranks]
+
+    def outside(self, values: Floats) -> Flags:
+        ends = np.array(
+            [own[[0, -1]] if len(own) else [np.nan] * 2 for own in self.levels]
+        ).reshape(-1, 2)
+        return np.any((values < ends[:, 0]) | (values > ends[:, 1]), axis=1)
 
     def require_complete(self, values: Floats) -> None:
         """For methods that compute with the covariates' values, not just their order."""

@@ -1,16 +1,17 @@
 """The training sample: covariates, and every other column by its role."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Floats, Indices
+from grf_kernels.arrays import Counts, Floats, Indices
 from grf_pipeline.errors import InputError
 from grf_pipeline.tables.columns import Columns, as_frame, finite_columns
 from grf_pipeline.tables.covariates import Covariates
 
 ROLES = ("outcome", "treatment", "instrument", "regressors")
+_TABLES = ("covariates", "controls")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Sample:
     cluster: Indices | None = None  # numbered from 0
     sample_weight: Floats | None = None
     nuisances: dict[str, Floats] = field(default_factory=dict)  # E[role | X], shaped like the role
+    controls: Covariates | None = None  # seen by the nuisance models only
 
     def __len__(self) -> int:
         return int(self.covariates.ranks.shape[1])
@@ -37,14 +39,41 @@ class Sample:
         relative = self.sample_weight / self.sample_weight.max()
         return relative / relative.mean()
 
+    @property
+    def confounders(self) -> Covariates:
+        """The covariates, then the controls."""
+        first, second = self.covariates, self.controls
+        if second is None:
+            return first
+        ranks = np.vstack([first.ranks, second.ranks])
+        return Covariates(
+            first.names + second.names, first.named, ranks, first.levels + second.levels
+        )
+
+    def take(self, rows: Counts) -> "Sample":
+        """Some of the rows, without the controls."""
+        frame = as_frame(self.covariates.values(rows), "x")
+        return Sample(
+            Covariates.encode(frame),
+            {role: replace(own, values=own.values[rows]) for role, own in self.roles.items()},
+            None
+            if self.cluster is None
+            else np.unique(self.cluster[rows], return_inverse=True)[1].astype(np.uint32),
+            None if self.sample_weight is None else self.sample_weight[rows],
+            {role: fitted[rows] for role, fitted in self.nuisances.items()},
+        )
+
     def state(self) -> dict[str, Any]:
         roles = {role: vars(columns) for role, columns in self.roles.items()}
-        return vars(self) | {"covariates": vars(self.covariates), "roles": roles}
+        tables = {key: vars(own) for key in _TABLES if (own := getattr(self, key))}
+        return vars(self) | tables | {"roles": roles}
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Sample":
         roles = {role: Columns(**columns) for role, columns in state["roles"].items()}
-        return cls(**state | {"covariates": Covariates(**state["covariates"]), "roles": roles})
+        tables = {key: Covariates(**state[key]) for key in _TABLES if state[key]}
+        fields: dict[str, Any] = state | tables | {"roles": roles}
+        return cls(**fields)
 
     def names(self, role: str) -> list[str]:
         return self.roles[role].names if role in self.roles else []

@@ -53,6 +53,7 @@ class Neighbourhoods:
     units: Indices  # (n): each training row's cluster, or its own number
     given: scipy.sparse.csr_array = None
     small_sample: bool = True
+    whole_sample: bool = False
 
     @cached_property
     def alpha(self) -> scipy.sparse.csr_array:

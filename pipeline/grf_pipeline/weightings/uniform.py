@@ -26,7 +26,7 @@ def _find(queries: Queries, everyone: _Everyone) -> Iterator[Neighbourhoods]:
     rows = np.tile(everyone.rows, count)
     parts = (np.full(len(rows), 1 / size), rows, np.arange(count + 1) * size)
     alpha = scipy.sparse.csr_array(parts, shape=(count, len(everyone.units)))
-    yield Neighbourhoods(np.empty((count, 0)), everyone.units, alpha, everyone.small_sample)
+    yield Neighbourhoods(np.empty((count, 0)), everyone.units, alpha, everyone.small_sample, True)
 
 
 @dataclass(eq=False)

@@ -1,0 +1,199 @@
+"""The analyses of one run: which to make, and their results."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from grf_pipeline.errors import InputError, field_names
+from grf_pipeline.estimators.base import Estimator
+from grf_pipeline.estimators.effect_forest import EffectForest
+from grf_pipeline.estimators.forest import Forest
+from grf_pipeline.estimators.forests import RegressionForest
+from grf_pipeline.exports import write_rows
+from grf_pipeline.feedback import warn
+from grf_pipeline.inference.results import COLUMNS, Estimates, row
+from grf_pipeline.tables.columns import as_numbers, finite_columns, select
+
+
+@dataclass(kw_only=True)
+class AnalysisSettings:
+    """Names are columns of the training data."""
+
+    averages: bool = True  # false spares a run that only scores new rows its out-of-bag pass
+    by: str | list[str] | None = None
+    projection: str | list[str] | None = None
+    priority: str | Annotated[list[str], Field(min_length=1, max_length=2)] | None = None
+    along: str | None = None  # by default, the most important covariate
+    heterogeneity: bool = False
+    groups: Annotated[int, Field(ge=2, le=100)] = 4
+    policy_depth: Literal[1, 2] | None = None
+    cost: Annotated[float, Field(allow_inf_nan=False)] | str | None = None
+    refit_importance: bool = False
+
+    def names(self, key: str) -> list[str]:
+        value = getattr(self, key)
+        return [value] if isinstance(value, str) else value if isinstance(value, list) else []
+
+    def check(self, estimator: Estimator) -> None:
+        for key in field_names(AnalysisSettings):
+            needed = {"averages": Estimator, "along": Estimator, "refit_importance": Forest}.get(
+                key, EffectForest
+            )
+            if getattr(self, key) != getattr(AnalysisSettings, key) and not isinstance(
+                estimator, needed
+            ):
+                kind = (
+                    "a forest" if needed is Forest else "a causal, multi-arm or instrumental forest"
+                )
+                raise InputError(f"analysis.{key} needs {kind}. Remove it.")
+
+    def columns(self, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+        """The columns that the analyses name, checked before anything is fitted."""
+        found = {
+            key: select(table, self.names(key)) for key in ("by", "projection", "priority", "cost")
+        }
+        finite_columns(found["cost"], "cost")
+        for name in found["by"]:
+            try:
+                found["by"][name] = as_numbers(found["by"][[name]])[name]
+            except InputError:
+                found["by"][name] = found["by"][name].replace("", None)
+        return found | {key: as_numbers(found[key]) for key in ("projection", "priority")}
+
+
+@dataclass
+class Analysis:
+    """Results by name. One that these data cannot support is left out, with a warning."""
+
+    estimator: Estimator
+    estimates: pd.DataFrame
+    found: dict[str, Any] = field(default_factory=dict)
+
+    def _attempt(
+        self, name: str, make: Callable[..., Any], *arguments: Any, **keywords: Any
+    ) -> None:
+        try:
+            self.found[name] = make(*arguments, **keywords)
+        except InputError as error:
+            warn(f"Left out: {name}. {error}")
+
+    def run(
+        self, settings: AnalysisSettings, columns: dict[str, pd.DataFrame], queries: Any
+    ) -> None:
+        estimator = self.estimator
+        if estimator.weighting_.constant:
+            self.found["coefficients"] = self._coefficients()
+        elif isinstance(estimator, EffectForest) and settings.averages:
+            self._attempt("averages", _averages, estimator)
+        elif isinstance(estimator, RegressionForest) and settings.averages and queries is None:
+            self._attempt("calibration", estimator.calibration_test)
+        if isinstance(estimator, EffectForest):
+            self._of_effects(estimator, settings, columns)
+        along = settings.along
+        if isinstance(estimator, Forest):
+            self.found["importance"] = estimator.importance()
+            along = (
+                along or estimator.sample_.covariates.names[estimator.feature_importances_.argmax()]
+            )
+            if settings.refit_importance:
+                self._attempt("refit importance", estimator.importance, "refit")
+        if along or len(estimator.sample_.covariates.names) == 1:
+            self._attempt("along", estimator.along, along or estimator.sample_.covariates.names[0])
+        if settings.averages:
+            self._attempt("checks", estimator.diagnose, queries)
+
+    def _of_effects(
+        self, forest: EffectForest, settings: AnalysisSettings, columns: dict[str, pd.DataFrame]
+    ) -> None:
+        if "averages" in self.found:
+            first = forest.effects().contrasts[0]
+            if first.arms:
+                self._attempt("levels", forest.outcome_levels)
+                self._attempt("balance", forest.balance)
+            if first.instrument is None:
+                self._attempt("calibration", forest.calibration_test)
+        for name in columns["by"]:
+            self._attempt(f"by {name}", forest.average_effect, by=columns["by"][name])
+        if settings.projection:
+            self._attempt("projection", forest.best_linear_projection, columns["projection"])
+        if settings.priority:
+            self._attempt("priority", forest.rank_average_effect, columns["priority"])
+        cost = columns["cost"] if isinstance(settings.cost, str) else settings.cost
+        if settings.heterogeneity:
+            self._attempt("heterogeneity", forest.rank_average_effect)
+            self._attempt("groups", forest.effect_groups, settings.groups)
+            self._attempt("gain", forest.gain_curve, cost if settings.cost else 1.0)
+        if settings.policy_depth:
+            self._attempt(
+                "policy", forest.policy_tree, settings.policy_depth, cost if settings.cost else 0.0
+            )
+
+    def _coefficients(self) -> Estimates:
+        first = self.estimates[self.estimates["row"] == 0]
+        rows = [
+            (
+                *(own := row("coefficient", r.parameter, r.estimate, r.std_error))[:4],
+                r.ci_low,
+                r.ci_high,
+                own[6],
+            )
+            for r in first.itertuples()
+        ]
+        tests = self.estimator.solution().diagnostics
+        for name, p_value in (("first_stage_f", [np.nan]), ("j_statistic", tests.get("j_p_value"))):
+            if name in tests and p_value is not None:
+                rows.append((name, "", tests[name][0], np.nan, np.nan, np.nan, p_value[0]))
+        return Estimates.of(rows)
+
+    def summary(self) -> pd.DataFrame:
+        """Every result that is a list of estimates, and the mean of the local ones."""
+        tables = [result.table for result in self.found.values() if isinstance(result, Estimates)]
+        if "coefficients" not in self.found:
+            means = self.estimates.groupby("parameter", sort=False)["estimate"].mean()
+            tables.append(
+                Estimates.of(
+                    row("mean_estimate", name, mean, np.nan) for name, mean in means.items()
+                ).table
+            )
+        return pd.concat(tables, ignore_index=True)[COLUMNS]
+
+    def write(self, folder: Path, ids: pd.Series | None) -> None:
+        """`ids` are those of the training rows."""
+        self.summary().to_parquet(folder / "summary.parquet", index=False)
+        if isinstance(self.estimator, EffectForest) and "averages" in self.found:
+            scores = self.estimator.scores().rename_axis(index="row", columns="parameter").stack()
+            write_rows(scores.rename("score").reset_index(), ids, folder / "scores.parquet")
+        tables = {
+            name: self.found.get(name)
+            for name in ("importance", "refit importance", "along", "gain", "balance", "checks")
+        }
+        tables |= {
+            f"{name} toc": self.found[name].toc
+            for name in ("heterogeneity", "priority")
+            if name in self.found
+        }
+        (folder / "tables").mkdir()
+        for name, result in tables.items():
+            if result is not None:
+                result.table.to_parquet(
+                    folder / "tables" / f"{name.replace(' ', '_')}.parquet", index=False
+                )
+
+
+def _averages(forest: EffectForest) -> Estimates:
+    first = forest.effects().contrasts[0]
+    targets = [
+        "all",
+        *["treated", "control"] * bool(first.arms),
+        *["overlap"] * bool(first.arms or first.alone),
+    ]
+    tables = [
+        *(forest.average_effect(target).table for target in targets),
+        forest.unadjusted_effect().table,
+    ]
+    return Estimates(pd.concat(tables).drop_duplicates(["quantity", "term"], ignore_index=True))

@@ -1,0 +1,128 @@
+"""What every forest does: centre, grow, and show its trees and what they rely on."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+
+from grf_pipeline.errors import InputError, checked, fields_of, suggest
+from grf_pipeline.estimators.base import Estimator
+from grf_pipeline.feedback import warn
+from grf_pipeline.forest import trees
+from grf_pipeline.forest.growth import Grower
+from grf_pipeline.forest.nuisances import NuisanceForests, cross_fit
+from grf_pipeline.forest.settings import ForestSettings, nuisance_settings, resolve
+from grf_pipeline.forest.weighting import ForestWeighting
+from grf_pipeline.inference import diagnostics, importance
+from grf_pipeline.inference.results import Importance
+from grf_pipeline.moments import MOMENTS, make_moment
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.solvers.base import Equations
+from grf_pipeline.tables.sample import Sample
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Forest(ForestSettings, Estimator):
+    moment_name: ClassVar[str]
+    nuisance_model: Any = None  # a scikit-learn model, or one per role, in place of forests
+
+    def make_moment(self) -> Moment:
+        return make_moment(self.moment_name, fields_of(self, MOMENTS[self.moment_name]))
+
+    def _nuisance_models(self, moment: Moment) -> Mapping[str, Any]:
+        models = self.nuisance_model
+        if models is not None and not isinstance(models, Mapping):
+            models = dict.fromkeys(moment.centred or ["outcome"], models)
+        for role, model in (models or {}).items():
+            if role not in moment.centred:
+                raise InputError(
+                    f"nuisance_model: the {moment.name} moment does not centre {role!r}. "
+                    f"{suggest(role, moment.centred)}"
+                )
+            if not hasattr(model, "get_params") or isinstance(model, type):
+                raise InputError(f"nuisance_model = {model!r} is not a scikit-learn estimator.")
+        return models or {}
+
+    def _check(self, moment: Moment, sample: Sample) -> ForestSettings:
+        self._nuisance_models(moment)
+        settings = checked(ForestSettings, fields_of(self, ForestSettings))
+        return resolve(settings, sample, moment.stabilize)
+
+    def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[ForestWeighting, Equations]:
+        settings = self._check(moment, sample)
+        equations = moment.equations(sample)  # refuses bad options before any tree grows
+        seed, backend = self._run_settings().random_state, self._backend()
+        small = nuisance_settings(settings, moment.nuisance_trees(settings.n_estimators))
+        forests, models = (
+            NuisanceForests(sample, small, seed, backend),
+            self._nuisance_models(moment),
+        )
+        fits = {
+            role: cross_fit(models[role], sample, role, seed, backend)
+            if role in models
+            else forests.regress(sample.roles[role], role)
+            for role in moment.centred
+            if role in sample.roles and role not in sample.nuisances
+        }
+        if fits:
+            sample = replace(sample, nuisances=sample.nuisances | fits)
+            equations = moment.equations(sample)
+        grower = (
+            Grower(sample, seed, backend, settings.mtry or 1) if sample.controls else forests.grower
+        )
+        splitting = equations.splitting(exact=settings.criterion == "exact")
+        forest = ForestWeighting(sample, settings, grower.grow(splitting, settings, "main"))
+        if concern := diagnostics.unsplit_trees(forest).concern:
+            warn(concern)
+        return forest, equations
+
+    def _restore_weighting(self, sample: Sample, state: dict[str, Any]) -> ForestWeighting:
+        return ForestWeighting.restore(sample, state)
+
+    @property
+    def _forest(self) -> ForestWeighting:
+        check_is_fitted(self, "weighting_")
+        assert isinstance(self.weighting_, ForestWeighting)
+        return self.weighting_
+
+    def apply(self, X: Any = None) -> Any:
+        """Leaf indices, (queries, trees). −1 marks a tree that abstains or drew the row."""
+        return trees.leaf_indices(self._forest, self._queries(X))
+
+    def tree_table(self, index: int) -> pd.DataFrame:
+        """One tree, a row per node, with each leaf's count of honest rows."""
+        return trees.tree_table(self._forest, index)
+
+    def tree_rules(self, index: int) -> str:
+        """One tree as nested rules."""
+        return trees.tree_rules(self._forest, index)
+
+    @property
+    def feature_importances_(self) -> Any:
+        return importance.split_frequency(self._forest)
+
+    def importance(self, method: str = "splits") -> Importance:
+        """By frequency among the top "splits", or by what a "refit" without the column loses."""
+        if method not in ("splits", "refit"):
+            raise InputError(f'method = {method!r}. Choose "splits" or "refit".')
+        values = self.feature_importances_
+        if method == "refit":
+            fitted = self.solution(errors=False).estimate
+            values = importance.drop_and_refit(
+                self._forest, self.equations_, fitted, self._seed, self._backend()
+            )
+        return Importance(
+            pd.DataFrame({"covariate": self.sample_.covariates.names, "importance": values})
+        )
+
+    def _checks(self) -> Iterator[diagnostics.Check]:
+        yield from super()._checks()
+        yield diagnostics.unsplit_trees(self._forest)
+        yield from diagnostics.monte_carlo_error(self._forest, self.equations_, self._backend())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.target_tags.required = True
+        return tags

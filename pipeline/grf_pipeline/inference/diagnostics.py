@@ -1,0 +1,138 @@
+"""Checks of whether a fit can be trusted. Each gives a value, and a sentence if it is a concern."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from grf_kernels.arrays import Flags, Floats
+from grf_pipeline.execution import Backend
+from grf_pipeline.forest.weighting import ForestWeighting
+from grf_pipeline.inference.contrast import Arms
+from grf_pipeline.inference.population import Population
+from grf_pipeline.solvers.base import Equations
+from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.weightings.base import Queries
+
+FEW_CLUSTERS = 30
+RARE = 0.1  # of an even chance: 0.05 with two arms
+IMBALANCE = 0.25
+NOISY = 0.5  # adds 12% to the total error
+PROBE_ROWS = 500
+
+
+class Check(NamedTuple):
+    check: str
+    value: float
+    concern: str = ""
+
+
+def clusters(count: int) -> Check:
+    concern = (
+        f"There are only {count} clusters. With fewer than {FEW_CLUSTERS}, standard errors tend "
+        "to be too small."
+    )
+    return Check("clusters", count, concern * (count < FEW_CLUSTERS))
+
+
+def outside_range(outside: Flags) -> Check:
+    concern = (
+        f"{outside.sum():,} of {len(outside):,} query rows lie outside the training range of a "
+        "covariate. Their estimates are extrapolations."
+    )
+    return Check(
+        "query rows outside the training range", outside.sum(), concern * bool(outside.any())
+    )
+
+
+def unsplit_trees(forest: ForestWeighting) -> Check:
+    share = forest.share_unsplit()
+    concern = (
+        f"{share:.0%} of the trees never split, so estimates vary little with the covariates. "
+        "Lower min_node_size or bring more data."
+    )
+    return Check("share of trees that never split", share, concern * (share > 0.1))
+
+
+def monte_carlo_error(
+    forest: ForestWeighting, equations: Equations, backend: Backend
+) -> Iterator[Check]:
+    """Two halves of the forest differ by twice the whole one's Monte Carlo error."""
+    middle = len(forest.blocks) // 2
+    if not middle or forest.why_no_errors():
+        return
+    queries = Queries(
+        rows=np.unique(np.linspace(0, len(forest.sample) - 1, PROBE_ROWS).astype(int))
+    )
+    error = forest.solve(equations, queries, True, backend, "").std_error
+    assert error is not None
+    first, second = (
+        forest.part(span).solve(equations, queries, False, backend, "").estimate
+        for span in (slice(middle), slice(middle, None))
+    )
+    usable = np.isfinite(first + second) & (error > 0)
+    if usable.any():
+        ratio = np.sqrt(np.mean(((first - second)[usable] / (2 * error[usable])) ** 2))
+        concern = (
+            f"Noise from the finite number of trees is {ratio:.0%} of the sampling error. Raise "
+            "n_estimators."
+        )
+        yield Check("Monte Carlo error over sampling error", ratio, concern * bool(ratio > NOISY))
+
+
+def overlap(arms: Arms, population: Population, count: int) -> Iterator[Check]:
+    """A chance that is the same for everyone is the design's, and no concern however small."""
+    for name, chance in zip(arms.names, arms.chance[:, population.rows], strict=True):
+        rare = int((chance < RARE / count).sum()) if np.ptp(chance) else 0
+        concern = (
+            f"Poor overlap: {rare:,} row(s) have a chance below {RARE / count:.2g} of {name}. The "
+            "average effect leans on few rows; the overlap-weighted one (ato) does not."
+        )
+        yield Check(f"least chance of {name}", chance.min(), concern * bool(rare))
+
+
+def balance(arms: Arms, population: Population, covariates: Covariates) -> pd.DataFrame:
+    """The arms' differences in means, in standard deviations: plain, and weighted by 1/chance."""
+    rows, records = population.rows, []
+    weightings = [
+        np.nan_to_num(w[:, rows]) * population.omega for w in (arms.member, arms.inverse_weights)
+    ]
+    for name, ranks, levels in zip(
+        covariates.names, covariates.ranks, covariates.levels, strict=True
+    ):
+        column = np.append(np.nan, levels)[ranks[rows]]
+        seen = np.isfinite(column)
+        column = np.where(seen, column - levels[len(levels) // 2] if seen.any() else 0, 0)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            means = [(w * column).sum(axis=1) / (w * seen).sum(axis=1) for w in weightings]
+            squares = (weightings[0] * column**2).sum(axis=1) / (weightings[0] * seen).sum(axis=1)
+            spread = np.sqrt(np.mean(squares - means[0] ** 2))
+            records.append([name, *((mean[1] - mean[0]) / spread for mean in means)])
+    return pd.DataFrame(records, columns=["covariate", "unadjusted", "weighted"])
+
+
+def imbalance(table: pd.DataFrame, name: str) -> Iterator[Check]:
+    if len(sizes := table.set_index("covariate")["weighted"].abs().dropna()):
+        concern = (
+            f"After weighting, the arms of {name} still differ by {sizes.max():.2f} standard "
+            f"deviations in {sizes.idxmax()!r}. The propensity may be wrong."
+        )
+        yield Check(
+            f"largest weighted imbalance for {name}",
+            sizes.max(),
+            concern * bool(sizes.max() > IMBALANCE),
+        )
+
+
+def first_stage(strength: Floats, where: str) -> Iterator[Check]:
+    if len(strength := strength[~np.isnan(strength)]):
+        concern = (
+            f"The instrument is weak: the {where} first-stage F is {strength.min():.3g}, below 10."
+        )
+        yield Check(
+            f"{where} first-stage F",
+            strength.min(),
+            concern * bool(strength.min() < WEAK_FIRST_STAGE),
+        )
