@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,12 @@ def parser(description):
     made.add_argument("--rscript", default=HERE / ".peers/r/bin/Rscript", help="an R with grf")
     made.add_argument("--only", default="", help="run the cases whose name matches this pattern")
     return made
+
+
+def timed(function, *arguments, **keywords):
+    started = time.perf_counter()
+    function(*arguments, **keywords)
+    return time.perf_counter() - started
 
 
 def seconds_of(*command):

@@ -12,6 +12,8 @@ from pathlib import Path
 import pandas as pd
 import statsmodels.api as sm
 
+from grf_pipeline.inference import Effects
+
 SCHOOL = """
 [data]
 path = {path}
@@ -59,6 +61,13 @@ def school_trial(source, folder):
         f"standard error {ours.std_error.median():.2f} against {theirs.std_error.median():.2f}; "
         f"model {size / len(ours) / 2000:.2f} bytes per row per tree"
     )
+    table = pd.read_csv(source / "school_trial.csv")
+    fits = {"outcome_hat": theirs.outcome_hat, "treatment_hat": 0.5, "effect": theirs.estimate}
+    columns = table["outcome.test.score"], table.treatment
+    effects = Effects.from_fitted(*columns, **fits, cluster=table.school)
+    for target in ("all", "treated", "control", "overlap"):
+        found = effects.average_effect(target)
+        print(f"From grf's fitted values, {target}: {found.estimate!r} ({found.std_error!r})")
 
 
 def family_size(source, folder):

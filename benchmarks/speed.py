@@ -6,6 +6,7 @@ them, standard errors. Our time is the median of three runs around the peer's on
 
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jobs import HERE, fit, parser, run_grf, seconds_of, simulate
+from jobs import HERE, fit, parser, run_grf, seconds_of, simulate, timed
 
 CONFIG = """data = {path = "data.csv", outcome = "y", treatment = "w"}
 model = {moment = "causal"}
@@ -55,12 +56,6 @@ CASES = [
 ]
 
 
-def timed(function, *arguments, **keywords):
-    started = time.perf_counter()
-    function(*arguments, **keywords)
-    return time.perf_counter() - started
-
-
 def ours(case, table):
     if case.job == "weights":
         return timed(fit(case.job, table, case.trees).weights)
@@ -87,6 +82,7 @@ def time_processes(folder, peer):
     cold = os.environ | {"NUMBA_CACHE_DIR": f"{folder}/numba", "PREFECT_HOME": f"{folder}/prefect"}
     for name, flags in (("first run", []), ("with Prefect", []), ("--direct", ["--direct"])):
         own = timed(subprocess.run, command + flags, env=cold, check=True, capture_output=True)
+        shutil.rmtree(folder / "out")  # or the next run would reuse its trees
         show(f"grf run, {name} | Rscript", 2000, peer, own)
 
 
