@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from designs import ratio
 from jobs import fit, parser, run_grf, simulate
 
 TEST_ROWS = 1000
@@ -48,10 +49,8 @@ def compare(job, rows, columns, design, arguments):
         yield *map(np.mean, squares), np.median(error), np.median(peer.std_error)
 
 
-def ratio(own, peer):
-    """The ratio of means, with its Monte Carlo error by the delta method."""
-    value = own.mean() / peer.mean()
-    error = np.std(own - value * peer, ddof=1) / peer.mean() / np.sqrt(len(own))
+def as_text(own, peer):
+    value, error = ratio(own, peer)
     return "none in grf" if np.isnan(value) else f"{value:.3f} ± {error:.3f}"
 
 
@@ -69,7 +68,7 @@ if __name__ == "__main__":
                 name,
                 f"{own.mean():.4f}",
                 f"{peer.mean():.4f}",
-                ratio(own, peer),
-                ratio(*errors),
+                as_text(own, peer),
+                as_text(*errors),
             )
             print(f"| {' | '.join(cells)} |", flush=True)

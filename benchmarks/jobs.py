@@ -58,8 +58,8 @@ def causal_psi(theta, obs):
 
 
 def fit(job, table, trees, **options):
-    """Our forest for `job`, on two threads."""
-    options |= {"n_estimators": trees, "n_jobs": 2}
+    """The paper's forest for `job`, on two threads."""
+    options = {"n_estimators": trees, "n_jobs": 2, "adaptive": False} | options
     X, y, w = table.filter(regex="^x"), table.y, table.w
     own = grf.CustomMoment(
         causal_psi, parameters=["level", "w"], interest=["w"], centre=["outcome", "treatment"]
@@ -85,6 +85,7 @@ def fit(job, table, trees, **options):
 def parser(description):
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--rscript", default=HERE / ".peers/r/bin/Rscript", help="an R with grf")
+    made.add_argument("--python", default=HERE / ".peers/python/bin/python", help="has the peers")
     made.add_argument("--only", default="", help="run the cases whose name matches this pattern")
     return made
 

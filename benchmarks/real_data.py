@@ -23,6 +23,8 @@ treatment_hat = 0.5
 cluster = "school"
 [model]
 moment = "causal"
+[forest]
+adaptive = false
 """
 FAMILY = """
 [data]
@@ -40,6 +42,7 @@ n_estimators = 10000
 sample_fraction = 0.2
 min_node_size = 600
 bag_size = 125
+adaptive = false
 [predict]
 path = {path}
 """

@@ -20,7 +20,7 @@ from jobs import HERE, fit, parser, run_grf, seconds_of, simulate, timed
 
 CONFIG = """data = {path = "data.csv", outcome = "y", treatment = "w"}
 model = {moment = "causal"}
-forest = {n_jobs = 2}
+forest = {n_jobs = 2, adaptive = false}
 output = {path = "out"}
 """
 
@@ -102,11 +102,7 @@ def measure(case, folder, arguments):
 
 
 if __name__ == "__main__":
-    options = parser(__doc__)
-    options.add_argument(
-        "--python", default=HERE / ".peers/python/bin/python", help="has the peers"
-    )
-    chosen = options.parse_args()
+    chosen = parser(__doc__).parse_args()
     print("| Case | Peer | Trees | Peer, s | Ours, s | Times faster |\n|---|---|---|---|---|---|")
     for each in CASES:
         if re.search(chosen.only, str(each)):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import presort, records, small_nodes
+from grf_kernels import categories, presort, records, small_nodes
 from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
 from grf_kernels.jit import kernel, kernel_with_callbacks, step, word_sized
 from grf_kernels.records import (
@@ -189,7 +189,11 @@ def grow_trees(
     splits, leaves = 0, 1
     for number in range(len(roles)):
         children = _plant(training, roles, number, space)
-        size = children[0].end
+        size, usable = children[0].end, len(search.columns)
+        if len(training.levels.columns):
+            energy = relabel(labels, tree.order[0, len(training.ranks), :size], score)
+            root = labels, size, energy
+            usable = categories.order_levels(training, number, tree, root, search)
         depth, unprepared = _push(stack, word_sized(0), children[0]), True
         while depth:
             if unprepared:
@@ -202,7 +206,7 @@ def grow_trees(
             winner = cut = 0
             if summaries[node.start, ENERGY] > 0:
                 rows = order[len(training.ranks), node.start : node.end]
-                count = draw_candidates(streams[number], options, search.columns)
+                count = draw_candidates(streams[number], options, search.columns[:usable])
                 if len(rows) <= options.small_node:
                     span, drawn = (node.parity, node.start, node.end), search.columns[:count]
                     small_nodes.sort_candidates(training, tree, span, drawn, search.words[0])
@@ -272,6 +276,7 @@ def allocate(
         lightness=np.zeros(growing),
         shares=np.zeros(stride, np.float32),
         tables=np.zeros((3, stride), np.float32),
+        level_sums=np.zeros((5, np.diff(training.levels.spans).max(initial=0) + 2)),
     )
     stack = np.empty((growing + 1, len(Pending._fields)), np.int64)
     return Workspace(labels, tree, search, stack, np.zeros((growing + 1, 3)))

@@ -19,6 +19,15 @@ COLUMN, THRESHOLD, LEFT, RIGHT = range(4)  # the fields of a split
 TOLERANCE = 1e-9
 
 
+class Levels(NamedTuple):
+    """The c categorical columns, and the order that each tree gives their levels."""
+
+    columns: Counts  # (c)
+    spans: Counts  # (c, 2): each column's part of a line of `places`
+    codes: Indices  # (c, rows): MISSING, or the number of the row's level
+    places: Indices  # (trees, all columns' codes): the rank that stands for each code
+
+
 class Training(NamedTuple):
     ranks: Indices  # (p, n)
     order: Indices  # (p, n): rows by rank
@@ -27,11 +36,13 @@ class Training(NamedTuple):
     values: Floats  # (n, columns of the moment)
     weights: Floats  # (n), with mean 1
     visit: Indices  # (n): the order in which a relabeling sees rows
+    levels: Levels  # each tree overwrites these columns of `ranks` and `by_row`
 
 
 class Options(NamedTuple):
     candidate_cdf: Floats  # (p): P(candidates ≤ j + 1)
     balanced: Counts  # the columns of `values` that stabilise splits
+    events: int  # the column of `values` that marks events, of which a child needs its share; or −1
     min_node_size: int
     small_node: int  # nodes of up to this many rows sort their candidates on demand
     min_child_fraction: float
@@ -90,6 +101,7 @@ class Search(NamedTuple):
     lightness: Floats  # (m): 1 / weight
     shares: Singles  # (m): each row's share of the node's weight
     tables: Singles  # (3, m): the node's factors, a column's factors, summed squares
+    level_sums: Floats  # (5, most levels + 2): see categories.py
 
 
 _floats, _matrix, _rows = types.float64[::1], types.float64[:, ::1], types.uint32[::1]

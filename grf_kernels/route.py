@@ -3,9 +3,10 @@
 import numpy as np
 
 from grf_kernels.arrays import Bytes, Counts, Indices
+from grf_kernels.categories import place_rows
 from grf_kernels.jit import kernel, step
 from grf_kernels.presort import apply_split
-from grf_kernels.records import LEAF, LEFT, RIGHT, Shard
+from grf_kernels.records import LEAF, LEFT, RIGHT, Levels, Shard
 
 
 @step
@@ -32,7 +33,7 @@ def _route_tree(
 @kernel
 def route(
     shard: Shard,
-    ranks: Indices,
+    columns: tuple[Indices, Levels],
     sampled: Bytes,
     rows: Counts,
     scratch: tuple[Indices, Counts],
@@ -40,11 +41,13 @@ def route(
 ) -> None:
     """Write each query's leaf to `leaves` (trees, queries), which starts as EMPTY_LEAF.
 
-    `ranks` is (p, queries). If the queries are training `rows`, a tree leaves out those whose bit
-    is set in `sampled`. `scratch` is lists (2, queries + 1) and a stack (queries + 1, 3).
+    `columns` is the ranks, (p, queries), and the levels from which categorical ones are filled.
+    If the queries are training `rows`, a tree leaves out those whose bit is set in `sampled`.
+    `scratch` is lists (2, queries + 1) and a stack (queries + 1, 3).
     """
-    lists, stack = scratch
+    (ranks, levels), (lists, stack) = columns, scratch
     for tree in range(len(shard.roots)):
+        place_rows(levels, tree, ranks)
         total, bits = 0, sampled[tree]
         for query in range(ranks.shape[1]):
             lists[0, np.uint32(total)] = query

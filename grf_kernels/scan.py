@@ -12,6 +12,16 @@ from grf_kernels.records import TOLERANCE, Labels, Options
 
 
 @step
+def _rows_for_events(events: Floats, rows: Indices, wanted: float) -> int:
+    """The length of the shortest prefix of `rows` with this many events, or all of them."""
+    for position in range(len(rows)):
+        wanted -= events[rows[position]]
+        if wanted <= 0:
+            return position + 1
+    return len(rows)
+
+
+@step
 def admissible_range(
     labels: Labels, rows: Indices, smallest: int, described: Floats, options: Options
 ) -> tuple[int, int]:
@@ -21,6 +31,10 @@ def admissible_range(
         column, node = options.balanced[index], described[index]
         left = max(left, balance.smallest_child(labels, rows, column, node, options))
         right = max(right, balance.smallest_child(labels, rows[::-1], column, node, options))
+    if options.events >= 0:
+        wanted = max(1.0, options.min_child_fraction * len(rows) - TOLERANCE)
+        left = max(left, _rows_for_events(labels.values[:, options.events], rows, wanted))
+        right = max(right, _rows_for_events(labels.values[:, options.events], rows[::-1], wanted))
     return left, len(rows) - right
 
 

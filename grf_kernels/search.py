@@ -69,6 +69,7 @@ def draw_candidates(stream: Words, options: Options, columns: Indices) -> int:
     draw, count = uniform(stream), 1
     for probability in options.candidate_cdf:
         count += probability <= draw
+    count = min(count, len(columns))
     shuffle_front(stream, columns, count)
     return count
 

@@ -38,7 +38,20 @@ def make_case(name, n=600, seed=0):
     dose, other = (z1 + z2 + u).rename("dose"), (z3 - z2 + r + u).rename("other")
     line, slope = {"intercept": 1.0, "r": 2.0}, {"regressors": r}
     index = {"intercept": 0.2, "r": 0.5}
+    life, lost = random.exponential([[1], [3]], (2, n)) if "survival" in name else (1, 1)
     moment, y, truth, arguments = {
+        "survival": (
+            make_moment("survival", {"times": [0.5, 1], "horizon": 1.5}),
+            np.minimum(life, lost),
+            {"S(0.5)": np.exp(-0.5), "S(1)": np.exp(-1), "rmst(1.5)": 1 - np.exp(-1.5)},
+            {"event": pd.Series(life <= lost, w.index, name="died")},
+        ),
+        "causal_survival": (
+            make_moment("causal_survival", {"horizon": 1.5}),
+            np.minimum(life * (1 + w), lost),
+            {"w": 2 * (1 - np.exp(-0.75)) - (1 - np.exp(-1.5))},
+            {"treatment": w, "event": (life * (1 + w) <= lost).rename("died")},
+        ),
         "mean": ("mean", 1 + e, {"mean": 1.0}, {}),
         "means": ("mean", pd.DataFrame({"low": e, "high": 1000 + u}), {"low": 0, "high": 1000}, {}),
         "local_linear": ("local_linear", 1 + e, {"mean": 1.0}, {}),

@@ -20,12 +20,22 @@ for (index in seq_len(length(arguments) - 3)) {
   }
   score <- function(forest, ...) predict(forest, queries, num.threads = 2, ...)
   started <- proc.time()[["elapsed"]]
-  if (job == "weights") {
-    forest <- fit(regression_forest, train$y)
+  if (job %in% c("weights", "predict")) {
+    forest <- if (job == "weights") fit(regression_forest, train$y) else fit(causal_forest, train$y, train$w)
     started <- proc.time()[["elapsed"]]
   }
   found <- switch(job,
     causal = score(fit(causal_forest, train$y, train$w), estimate.variance = TRUE),
+    causal_tuned = score(fit(causal_forest, train$y, train$w, tune.parameters = "all")),
+    instrumental_tuned = score(fit(instrumental_forest, train$y, train$w, train$z, tune.parameters = "all")),
+    instrumental_uncentred = score(fit(instrumental_forest, train$y, train$w, train$z, Y.hat = 0, W.hat = 0, Z.hat = 0)),
+    instrumental_bags = score(fit(instrumental_forest, train$y, train$w, train$z, ci.group.size = 10), estimate.variance = TRUE),
+    causal_uncentred = score(fit(causal_forest, train$y, train$w, Y.hat = 0, W.hat = 0)),
+    survival = score(fit(survival_forest, train$y, train$d), failure.times = c(0.25, 0.5, 1)),
+    survival_fast = score(fit(survival_forest, train$y, train$d, fast.logrank = TRUE), failure.times = c(0.25, 0.5, 1)),
+    causal_survival = score(fit(causal_survival_forest, train$y, train$w, train$d, horizon = 1), estimate.variance = TRUE),
+    causal_survival_fast = score(fit(causal_survival_forest, train$y, train$w, train$d, horizon = 1, fast.logrank = TRUE), estimate.variance = TRUE),
+    predict = score(forest, estimate.variance = TRUE),
     regression = score(fit(regression_forest, train$y), estimate.variance = TRUE),
     instrumental = score(fit(instrumental_forest, train$y, train$w, train$z), estimate.variance = TRUE),
     probability = score(fit(probability_forest, factor(train$label)), estimate.variance = TRUE),

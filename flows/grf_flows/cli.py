@@ -14,9 +14,8 @@ BAD_INPUT, FAILED = 2, 1
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="grf", description="Generalized Random Forests on Dask.")
     commands = parser.add_subparsers(dest="command", required=True)
-    every = argparse.ArgumentParser(add_help=False)
-    every.add_argument("--direct", action="store_true", help="run the stages without Prefect")
-    every.add_argument(
+    configured = argparse.ArgumentParser(add_help=False)
+    configured.add_argument(
         "--set",
         action="append",
         default=[],
@@ -24,6 +23,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE",
         help="override a config key, such as dask.address",
     )
+    every = argparse.ArgumentParser(add_help=False, parents=[configured])
+    every.add_argument("--direct", action="store_true", help="run the stages without Prefect")
+
     run = commands.add_parser("run", parents=[every], help="fit, estimate and publish one run")
     run.add_argument("config", help="a TOML file")
     predict = commands.add_parser("predict", parents=[every], help="score data with a saved model")
@@ -35,16 +37,35 @@ def _parser() -> argparse.ArgumentParser:
     )
     study = commands.add_parser("study", parents=[every], help="run or resume a Monte Carlo study")
     study.add_argument("config", help="a TOML file")
+
+    serve = commands.add_parser("serve", parents=[configured], help="run a config on its schedule")
+    serve.add_argument("config", help="a TOML file with a [schedule]")
+
+    init = commands.add_parser("init", help="print a starter config for a file")
+    init.add_argument("data", help="a file, a folder of parts or a glob")
     return parser
 
 
-def _work(arguments: dict[str, Any]) -> list[str]:
+def _work(command: str, arguments: dict[str, Any]) -> list[str]:
+    if command == "init":
+        from grf_flows.starter import starter
+
+        return [starter(**arguments)]
+    if command == "serve":
+        from grf_flows.schedule import serve
+
+        serve(**arguments)
+        return ["Stopped. The schedule is paused."]
+    return _run_job(command, arguments)
+
+
+def _run_job(command: str, arguments: dict[str, Any]) -> list[str]:
     from grf_flows.progress import showing_progress
     from grf_flows.run import Run
     from grf_flows.scoring import Prediction
     from grf_flows.study import StudyJob
 
-    command, direct = arguments.pop("command"), arguments.pop("direct")
+    direct = arguments.pop("direct")
     jobs: dict[str, Any] = {"run": Run, "predict": Prediction, "study": StudyJob}
     job = jobs[command](**arguments)  # a bad config is refused before Prefect starts
     with showing_progress():
@@ -61,17 +82,20 @@ def _work(arguments: dict[str, Any]) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
-    from grf_pipeline.errors import InputError
+    from grf_pipeline.errors import ClusterError, InputError
 
     try:
-        print("\n".join(_work(arguments)))
+        print("\n".join(_work(arguments.pop("command"), arguments)))
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         return BAD_INPUT
+    except ClusterError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return FAILED
     except (OSError, MemoryError) as error:
         print(f"Error: {type(error).__name__}: {error}", file=sys.stderr)
         return FAILED
     except KeyboardInterrupt:
-        print("Interrupted. Nothing was published.", file=sys.stderr)
+        print("Interrupted. Nothing was published; the same command resumes.", file=sys.stderr)
         return FAILED
     return 0

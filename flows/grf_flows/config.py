@@ -9,7 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from grf_pipeline.analysis import AnalysisSettings
+from grf_pipeline.cluster import PATIENCE
 from grf_pipeline.errors import InputError, blaming, checked
+from grf_pipeline.locations import anchor
 
 Names = str | list[str] | None
 Known = float | str | list[float] | list[str] | None
@@ -18,16 +20,19 @@ Decimal = Literal[".", ","] | None
 
 @dataclass(kw_only=True)
 class DataSection:
-    path: Path
+    path: str
     outcome: str | list[str]
     treatment: Names = None
     instrument: Names = None
     regressors: Names = None
+    event: Names = None
     controls: Names = None
     cluster: str | None = None
     sample_weight: str | None = None
     id: str | None = None
     covariates: Names = None  # by default, every column without another role
+    categorical: Names = None  # covariates whose numbers are only labels
+    drop_blank: bool = False  # drop rows with a blank outcome, treatment or other role
     outcome_hat: Known = None
     treatment_hat: Known = None
     instrument_hat: Known = None
@@ -36,19 +41,36 @@ class DataSection:
 
 @dataclass(kw_only=True)
 class PredictSection:
-    path: Path
+    path: str
     decimal: Decimal = None
 
 
 @dataclass(kw_only=True)
 class OutputSection:
-    path: Path
+    path: str
     weights: bool = False
+    dated: bool = False  # publish each run to its own folder, run=<time>, under the path
 
 
 @dataclass(kw_only=True)
 class DaskSection:
     address: str | None = None
+    cluster: str | None = None  # a class, such as "dask_jobqueue.SLURMCluster"
+    options: dict[str, Any] = field(default_factory=dict)  # that class's arguments
+    workers: Annotated[int, Field(ge=1)] | None = None  # to which it is scaled
+    timeout: Annotated[float, Field(gt=0)] = PATIENCE
+
+    @property
+    def local(self) -> bool:
+        return not (self.address or self.cluster)
+
+
+@dataclass(kw_only=True)
+class ScheduleSection:
+    cron: str
+    timezone: str = "UTC"
+    concurrency_limit: Annotated[int, Field(ge=1)] = 1
+    name: str | None = None  # by default, the config's
 
 
 @dataclass(kw_only=True)
@@ -61,6 +83,7 @@ class _RunTables:
     analysis: dict[str, Any] = field(default_factory=dict)
     output: dict[str, Any]
     dask: dict[str, Any] = field(default_factory=dict)
+    schedule: dict[str, Any] | None = None
 
 
 @dataclass(kw_only=True)
@@ -76,6 +99,7 @@ class RunConfig:
     analysis: AnalysisSettings
     output: OutputSection
     dask: DaskSection
+    schedule: ScheduleSection | None
 
 
 @dataclass(kw_only=True)
@@ -123,7 +147,16 @@ def read_toml(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
 def section_with_path(kind: Any, values: dict[str, Any], name: str, folder: Path) -> Any:
     """Check a section, and anchor its path at the config's folder."""
     section = checked(kind, values, name)
-    section.path = (folder / section.path.expanduser()).resolve()
+    section.path = anchor(section.path, folder)
+    return section
+
+
+def dask_section(values: dict[str, Any]) -> DaskSection:
+    section = checked(DaskSection, values, "dask")
+    if section.address and section.cluster:
+        raise InputError("dask.address and dask.cluster exclude each other. Remove one.")
+    if (section.options or section.workers) and not section.cluster:
+        raise InputError("dask.options and dask.workers need a dask.cluster. Name its class.")
     return section
 
 
@@ -142,7 +175,10 @@ def read_run_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
             else section_with_path(PredictSection, tables.predict, "predict", folder),
             analysis=checked(AnalysisSettings, tables.analysis, "analysis"),
             output=section_with_path(OutputSection, tables.output, "output", folder),
-            dask=checked(DaskSection, tables.dask, "dask"),
+            dask=dask_section(tables.dask),
+            schedule=None
+            if tables.schedule is None
+            else checked(ScheduleSection, tables.schedule, "schedule"),
         )
 
 
@@ -155,5 +191,5 @@ def read_predict_config(data: str, out: str, overrides: Sequence[str]) -> Predic
     return PredictConfig(
         data=section_with_path(ScoredSection, tables["data"], "data", Path()),
         output=section_with_path(OutputSection, tables["output"], "output", Path()),
-        dask=checked(DaskSection, tables["dask"], "dask"),
+        dask=dask_section(tables["dask"]),
     )

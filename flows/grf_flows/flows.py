@@ -1,7 +1,9 @@
 """The Prefect flows. Each stage is a task; flows and tasks exchange only paths and settings."""
 
 from prefect import flow, task
+from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.settings import get_current_settings
 
 from grf_flows.job import Job, Stage
 from grf_flows.run import Run
@@ -18,7 +20,11 @@ def _as_task(stage: Stage) -> None:
 
 def _execute(job: Job) -> list[str]:
     job.execute(_as_task)
-    return job.report()
+    report = job.report()
+    if get_current_settings().api.url:  # the temporary server has no UI to show it in
+        text = "\n".join(f"    {line}" for line in "\n".join(report).splitlines())  # a code block
+        create_markdown_artifact(text, key=f"grf-{job.kind}", description="Summary")
+    return report
 
 
 @flow(name="grf-run", persist_result=False)

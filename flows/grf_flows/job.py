@@ -4,6 +4,7 @@ import datetime
 import importlib.metadata
 import json
 import platform
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,8 +13,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from grf_flows.cluster import dask_client
+from grf_flows.config import DaskSection
 from grf_pipeline.feedback import collecting
-from grf_pipeline.publish import check_replaceable, publishing
+from grf_pipeline.locations import is_url
+from grf_pipeline.publish import MANIFEST, check_replaceable, publishing
+from grf_pipeline.version import code_version
 
 Stage = Callable[[], None]
 PACKAGES = (
@@ -28,15 +32,37 @@ PACKAGES = (
 )
 
 
+def _without_secrets(value: Any) -> Any:
+    """A cluster's options and a URL's password may be credentials, and a manifest gets shared."""
+    if isinstance(value, dict):
+        private = "cluster" in value and "timeout" in value
+        return {
+            key: sorted(part) if private and key == "options" else _without_secrets(part)
+            for key, part in value.items()
+        }
+    return (
+        re.sub(r"(://)[^/]*@|\?.*", r"\1", value)
+        if isinstance(value, str) and is_url(value)
+        else value
+    )
+
+
 class Job(ABC):
     """Building one checks its settings. Stages hand tables to each other through attributes."""
 
     kind: ClassVar[str]
     folder: Path  # where stages write; it becomes `output` at the end
+    kept: Path  # for checkpoints, which outlive a failed attempt
+    resources: ExitStack  # closed when the job ends
 
-    def __init__(self, output: Path, address: str | None, n_jobs: int | None = None) -> None:
+    def __init__(self, output: str, dask: DaskSection, dated: bool = False) -> None:
+        self.started = datetime.datetime.now(datetime.UTC)
+        if dated:
+            output += (
+                f"/run={self.started:%Y-%m-%dT%H-%M-%S}.{self.started.microsecond // 1000:03}Z"
+            )
         check_replaceable(output, self.kind)
-        self.output, self._cluster = output, (address, n_jobs)
+        self.output, self.dask, self._dated = output, dask, dated
         self.manifest: dict[str, Any] = {"kind": self.kind}
         self.warnings: list[str] = []
 
@@ -57,16 +83,16 @@ class Job(ABC):
         warnings = (f"Warning: {warning}" for warning in self.warnings)
         return [*self.summary(), *warnings, f"Done in {seconds:.1f} s. Output: {self.output}"]
 
-    def connect(self, processes: bool = False) -> Any:
+    def connect(self, n_jobs: int | None = None, processes: bool = False) -> Any:
         """Open the Dask client, which closes when the job ends."""
-        return self._resources.enter_context(dask_client(*self._cluster, processes))
+        return self.resources.enter_context(dask_client(self.dask, n_jobs, processes))
 
     def execute(self, drive: Callable[[Stage], None] = lambda stage: stage()) -> None:
-        started, seconds = datetime.datetime.now(datetime.UTC), {}
+        seconds = {}
         with (
-            publishing(self.output, self.kind) as self.folder,
+            publishing(self.output, self.kind, self._dated) as (self.folder, self.kept),
             collecting(self.warnings),
-            ExitStack() as self._resources,
+            ExitStack() as self.resources,
         ):
             for stage in self.stages():
                 clock = time.perf_counter()
@@ -74,11 +100,14 @@ class Job(ABC):
                 seconds[stage.__name__] = round(time.perf_counter() - clock, 3)
             versions = {name: importlib.metadata.version(name) for name in PACKAGES}
             self.manifest |= {
-                "started": started.isoformat(timespec="seconds"),
+                "started": self.started.isoformat(timespec="seconds"),
                 "seconds": seconds,
-                "versions": versions | {"python": platform.python_version()},
+                "versions": versions
+                | {"python": platform.python_version(), "code": code_version()},
                 "warnings": self.warnings,
             }
-            text = json.dumps(self.manifest, indent=2, ensure_ascii=False, default=str)
-            (self.folder / "manifest.json").write_text(text + "\n", encoding="utf-8")
+            text = json.dumps(
+                _without_secrets(self.manifest), indent=2, ensure_ascii=False, default=str
+            )
+            (self.folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
         self.published()

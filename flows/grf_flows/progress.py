@@ -1,4 +1,7 @@
-"""Show the library's progress: bars on a terminal, plain lines anywhere else."""
+"""Show the library's progress: bars on a terminal, plain lines anywhere else.
+
+A report without a total is a message, or with work done a running count.
+"""
 
 import datetime
 import sys
@@ -16,18 +19,25 @@ SECONDS_BETWEEN_LINES = 5.0
 
 class _Lines:
     def __init__(self) -> None:
-        self._label, self._started, self._printed = "", 0.0, 0.0
+        self._label, self._first_done, self._printed = "", 0.0, 0.0
+
+    def _print(self, line: str) -> None:
+        print(line, file=sys.stderr, flush=True)
+        self._printed = time.monotonic()
 
     def __call__(self, label: str, done: int, total: int) -> None:
         now = time.monotonic()
-        if done == 0:
-            if label != self._label:
-                print(f"{label}…", file=sys.stderr, flush=True)
-            self._label, self._started, self._printed = label, now, now
-        elif done < total and now - self._printed >= SECONDS_BETWEEN_LINES:
-            left = datetime.timedelta(seconds=round((now - self._started) * (total - done) / done))
-            print(f"{label}: {done / total:.0%}, {left} left", file=sys.stderr, flush=True)
-            self._printed = now
+        if done == 0 and label != self._label:
+            self._label = label
+            self._print(label + "…" * (total > 0))
+        elif done == 1:  # the first task may include compilation, so the clock starts after it
+            self._first_done = now
+        elif done and done != total and now - self._printed >= SECONDS_BETWEEN_LINES:
+            if not total:
+                self._print(f"{label}: {done:,}")
+            elif done > 2 or now - self._first_done > 1:
+                left = round((now - self._first_done) * (total - done) / (done - 1))
+                self._print(f"{label}: {done / total:.0%}, {datetime.timedelta(seconds=left)} left")
 
 
 @contextmanager
@@ -41,9 +51,13 @@ def showing_progress() -> Iterator[None]:
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
 
         def update(label: str, done: int, total: int) -> None:
+            if not done and not total:
+                progress.console.print(label, markup=False, highlight=False)
+                return
             if label not in bars:
-                bars[label] = progress.add_task(label)
-            progress.update(bars[label], completed=done, total=total)
+                bars[label] = progress.add_task(label, total=None)
+            shown = label if total else f"{label}: {done:,}"
+            progress.update(bars[label], completed=done, total=total or None, description=shown)
 
         with reporting_to(update):
             yield

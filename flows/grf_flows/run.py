@@ -1,22 +1,33 @@
 """The job behind `grf run`: read, fit, estimate and publish."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from grf_flows.config import DataSection, read_run_config
 from grf_flows.job import Stage
-from grf_flows.scoring import ID_FILE, ScoringJob
-from grf_pipeline import exports
-from grf_pipeline.analysis import Analysis
-from grf_pipeline.errors import InputError, blaming
+from grf_flows.scoring import RUN_FILE, QueryFile, ScoringJob, kept_rows
+from grf_pipeline import storage
+from grf_pipeline.analysis import COLUMN_KEYS
+from grf_pipeline.checkpoints import resuming
+from grf_pipeline.errors import InputError, blaming, suggest
 from grf_pipeline.estimators.build import from_sections
+from grf_pipeline.estimators.forest import Forest
+from grf_pipeline.execution import count_threads
+from grf_pipeline.exports import Identities, are_integers, check_id_name
+from grf_pipeline.feedback import announce, warn
+from grf_pipeline.locations import is_url
+from grf_pipeline.needs import Needs, require_memory
 from grf_pipeline.tables.columns import select, spelling
-from grf_pipeline.tables.files import fingerprint, read_table
-from grf_pipeline.tables.sample import ROLES
+from grf_pipeline.tables.files import Source, fingerprint, stored_bytes
+from grf_pipeline.tables.kinds import to_text
+from grf_pipeline.tables.sample import ROLES, Sample
 
 FIT_KEYS = (
     *ROLES,
@@ -36,19 +47,14 @@ def _columns(value: Any) -> list[str]:
     ]
 
 
-def _covariates(data: DataSection, table: pd.DataFrame, text: list[str]) -> list[str]:
-    """By default, the columns without a role, other than groups that are `text`."""
-    roles = {
-        spelling(name): key for key in (*FIT_KEYS, "id") for name in _columns(getattr(data, key))
-    }
-    if data.covariates is None:
-        unused = (name for name in table.columns if spelling(name) not in roles)
-        return [
-            name
-            for name in unused
-            if name not in table.attrs["index"] and spelling(name) not in map(spelling, text)
-        ]
-    return _columns(data.covariates)
+def _covariates(data: DataSection, table: pd.DataFrame) -> list[str]:
+    """By default, the columns without a role."""
+    if data.covariates is not None:
+        return _columns(data.covariates)
+    roles = {spelling(name) for key in (*FIT_KEYS, "id") for name in _columns(getattr(data, key))}
+    return [
+        name for name in table if spelling(name) not in roles and name not in table.attrs["index"]
+    ]
 
 
 def _check_overlap(data: DataSection) -> None:
@@ -60,9 +66,13 @@ def _check_overlap(data: DataSection) -> None:
                 raise InputError(f"{shared.pop()!r} is both data.{role} and data.{key}.")
 
 
+def _blank_rows(table: pd.DataFrame, names: list[str]) -> list[int]:
+    blank = [to_text(column).isna() for _, column in select(table, names).items()]
+    return np.flatnonzero(np.any(blank, axis=0)).tolist()
+
+
 class Run(ScoringJob):
     kind = "run"
-    training_ids: pd.Series | None = None
 
     def __init__(self, config: str, overrides: Sequence[str] = ()) -> None:
         self.config = settings = read_run_config(Path(config), overrides)
@@ -71,21 +81,37 @@ class Run(ScoringJob):
                 settings.model, settings.forest, settings.seed, settings.folder
             )
             _check_overlap(settings.data)
+            check_id_name(settings.data.id)
             settings.analysis.check(self.estimator)
-        super().__init__(settings.output.path, settings.dask.address, self.estimator.n_jobs)
+        super().__init__(settings.output.path, settings.dask, settings.output.dated)
         self.weights = settings.output.weights
 
     def stages(self) -> list[Stage]:
         return [self.read, self.fit, self.estimate, self.summarise]
 
+    def _read_table(self, named: dict[str, list[str]]) -> pd.DataFrame:
+        data = self.config.data
+        remedy = "Fit on a sample, and score the rest with grf predict."
+        if not data.covariates:
+            require_memory(stored_bytes(data.path), f"Reading {data.path}", remedy)
+        wanted = [name for names in named.values() for name in names]
+        wanted += [name for key in COLUMN_KEYS for name in self.config.analysis.names(key)]
+        labels = named["id"] + named["cluster"] + named["categorical"]
+        table = Source(data.path, wanted, labels, data.decimal, bool(data.covariates)).read()
+        self.dropped: list[int] = []
+        if data.drop_blank:
+            with blaming(data.path):
+                self.dropped = _blank_rows(table, [name for key in ROLES for name in named[key]])
+        if self.dropped:
+            warn(f"Dropped {len(self.dropped):,} row(s) with a blank outcome or other role.")
+            table = table.drop(index=self.dropped).reset_index(drop=True)
+        return table
+
     def read(self) -> None:
-        data, predict = self.config.data, self.config.predict
-        named = {key: _columns(getattr(data, key)) for key in (*FIT_KEYS, "id", "covariates")}
-        wanted, labels = (
-            [n for names in named.values() for n in names],
-            named["id"] + named["cluster"],
-        )
-        table = read_table(data.path, wanted, labels, data.decimal)
+        data = self.config.data
+        keys = (*FIT_KEYS, "id", "covariates", "categorical")
+        named = {key: _columns(getattr(data, key)) for key in keys}
+        table = self._read_table(named)
         with blaming(data.path):
             self.arguments = {
                 key: select(table, named[key]) if named[key] else getattr(data, key)
@@ -93,40 +119,90 @@ class Run(ScoringJob):
                 if key == "outcome" or getattr(data, key) != []
             }
             self.columns = self.config.analysis.columns(table)
-            text = list(self.columns["by"].select_dtypes(exclude="number"))
-            data.covariates = _covariates(data, table, text)
+            data.covariates = _covariates(data, table)
             self.covariates = select(table, data.covariates)
             select(self.covariates, self.config.analysis.names("along"))
-            if data.id:
-                self.ids = self.training_ids = exports.identifiers(
-                    select(table, [data.id])[data.id]
+            self._mark_categories(named["categorical"])
+            ids = select(table, [data.id])[data.id] if data.id else None
+        if ids is not None and table.attrs["text"] and are_integers(ids):
+            ids = ids.astype("int64")
+        self.training = Identities(kept_rows(len(table), self.dropped), ids)
+        self.manifest["data"] = {
+            "rows": len(table),
+            "dropped_rows": len(self.dropped),
+            "sha256": fingerprint(data.path),
+        }
+
+    def _mark_categories(self, names: list[str]) -> None:
+        frames = [self.covariates, self.arguments.get("controls")]
+        owners = {spelling(name): (own, name) for own in frames if own is not None for name in own}
+        for name in names:
+            if spelling(name) not in owners:
+                raise InputError(
+                    f"data.categorical: {name!r} is no covariate. {suggest(name, owners)}"
                 )
-        self.manifest["data"] = {"rows": len(table), "sha256": fingerprint(data.path)}
-        if predict:
-            needed = (
-                [] if getattr(self.estimator, "weighting", "") == "uniform" else data.covariates
+            frame, own = owners[spelling(name)]
+            frame[own] = frame[own].astype("category")
+
+    def _check_queries(self, sample: Sample) -> None:
+        """Read them through once, so that a bad cell is found before any tree grows."""
+        if predict := self.config.predict:
+            decimal = predict.decimal or self.config.data.decimal
+            self.queries = QueryFile.of(
+                predict.path, sample.covariates, self.config.data.id, decimal
             )
-            self.read_queries(predict.path, needed, data.id, predict.decimal or data.decimal)
+            for where, frame, _ in replace(self.queries, integer_ids=False).batches(
+                sample.covariates
+            ):
+                with blaming(where):
+                    sample.covariates.match(frame)
+
+    def _check_needs(self) -> None:
+        if isinstance(forest := self.estimator, Forest):
+            needs = Needs.of(self.covariates.shape, forest, forest.make_moment().stabilize)
+            needs.check(count_threads(forest.n_jobs) * self.dask.local, self.kept)
+            self.manifest["needs"] = {key: int(count) for key, count in asdict(needs).items()}
 
     def fit(self) -> None:
-        self.estimator.client = self.connect()
-        with blaming(self.config.data.path):
-            self.estimator.fit(self.covariates, self.arguments.pop("outcome"), **self.arguments)
+        estimator, path = self.estimator, self.config.data.path
+        self._check_needs()
+        with blaming(path):
+            sample = estimator.arrange(self.covariates, self.arguments)
         del self.covariates, self.arguments
-        (self.folder / "model").mkdir()
-        self.estimator.write(self.folder / "model")
-        if self.config.data.id:
-            (self.folder / "model" / ID_FILE).write_text(self.config.data.id, encoding="utf-8")
+        self._check_queries(sample)
+        estimator.client = self.connect(estimator.n_jobs)
+        earlier = None if is_url(self.output) else Path(self.output, "model")
+        self.checkpoints = self.resources.enter_context(resuming(self.kept, earlier))
+        if needs := self.manifest.get("needs"):
+            announce(str(Needs(**needs)))
+        with blaming(path):
+            estimator.fit_sample(sample)
+        self._start_saving()
+        covariates = sample.covariates
+        self.manifest["data"]["kinds"] = dict(zip(covariates.names, covariates.kinds, strict=True))
         resolved = asdict(self.config)
         resolved["model"] = (
-            {"weighting": "forest"} | resolved["model"] | self.estimator.moment_.options()
+            {"weighting": "forest"} | resolved["model"] | estimator.moment_.options()
         )
-        section, chosen = self.estimator.weighting_.describe()
+        section, chosen = estimator.weighting_.describe()
         resolved[section] |= chosen
         self.manifest["config"] = resolved
 
+    def _start_saving(self) -> None:
+        """In the background, or a cluster would stand idle while the client writes."""
+        (folder := self.folder / "model").mkdir()
+        run = {"id": self.config.data.id, "dropped": self.dropped}
+        (folder / RUN_FILE).write_text(json.dumps(run), encoding="utf-8")
+        state = self.estimator.state() | {"checkpoints": dict(self.checkpoints.in_use)}
+        pool = self.resources.enter_context(ThreadPoolExecutor(1))
+        self._saving = pool.submit(storage.write_state, folder, state)
+
     def summarise(self) -> None:
-        self.analysis = Analysis(self.estimator, self.estimates)
-        self.analysis.run(self.config.analysis, self.columns, self.queries)
-        self.analysis.write(self.folder, self.training_ids)
+        self.analysis.run(self.config.analysis, self.columns, self.queries is None)
+        self.analysis.write(self.folder, self.training)
         self.write_report(self.config.data.path)
+        self._saving.result()
+        self.manifest["checkpoints"] = {
+            "reused": self.checkpoints.reused,
+            "computed": self.checkpoints.computed,
+        }

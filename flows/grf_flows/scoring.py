@@ -1,78 +1,145 @@
 """The job behind `grf predict`, and the estimating stage that `grf run` shares with it."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from grf_flows.config import read_predict_config
 from grf_flows.job import Job, Stage
-from grf_pipeline import exports
+from grf_kernels.arrays import Counts
 from grf_pipeline.analysis import Analysis
 from grf_pipeline.errors import InputError, blaming
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.estimators.build import load, model_folder
-from grf_pipeline.feedback import warn
-from grf_pipeline.inference.diagnostics import outside_range
+from grf_pipeline.exports import EstimateWriter, Identities, RowFiles, are_integers, check_id_name
+from grf_pipeline.feedback import collecting, report_progress, reporting_to, warn
+from grf_pipeline.locations import anchor
 from grf_pipeline.report import run as report
-from grf_pipeline.tables.columns import as_numbers, select, spelling
-from grf_pipeline.tables.files import fingerprint, read_table
+from grf_pipeline.report.page import number
+from grf_pipeline.tables.columns import select, spelling
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.files import Source, fingerprint
 from grf_pipeline.user_code import load_reference
 
-ID_FILE = "id_column.txt"  # in the model's folder, so that scoring carries the same id
+RUN_FILE = "run.json"  # in the model's folder: the id column, and the training rows dropped
+
+
+class _IdsAreText(Exception):
+    """A later batch has ids that are not integers, as the first batch's were."""
+
+
+@dataclass(frozen=True)
+class QueryFile:
+    """A file without the id column is scored all the same, and identified by `row` alone."""
+
+    source: Source
+    id_name: str | None
+    integer_ids: bool = True  # whether ids read as text may become integers
+
+    @classmethod
+    def of(
+        cls, path: str, covariates: Covariates, id_name: str | None, decimal: str | None
+    ) -> "QueryFile":
+        check_id_name(id_name)
+        ids = [id_name] if id_name else []
+        labels = ids + [covariates.names[column] for column in covariates.categorical]
+        return cls(Source(path, covariates.names + ids, labels, decimal, only_named=True), id_name)
+
+    def _ids(self, table: pd.DataFrame) -> pd.Series | None:
+        if self.id_name and spelling(self.id_name) in map(spelling, table.columns):
+            return select(table, [self.id_name])[self.id_name]
+        if self.id_name:
+            name = Path(self.source.path).name
+            warn(f"{name} has no id column {self.id_name!r}, so only `row` identifies its rows.")
+        return None
+
+    def batches(self, covariates: Covariates) -> Iterator[tuple[str, pd.DataFrame, Identities]]:
+        """Where each batch is, for messages; its covariates; and who its rows are."""
+        first, integers = 0, self.integer_ids
+        for table in self.source.batches():
+            where = f"{self.source.path}" + f", counting from after row {first:,}" * (first > 0)
+            with blaming(where):
+                frame, ids = select(table, covariates.names), self._ids(table)
+            if ids is not None and table.attrs["text"] and integers:
+                integers = are_integers(ids)
+                if first and not integers:
+                    raise _IdsAreText
+                ids = ids.astype("int64") if integers else ids
+            yield where, frame, Identities(first + np.arange(len(table)), ids)
+            first += len(table)
 
 
 class ScoringJob(Job):
     estimator: Estimator
     analysis: Analysis
-    queries: pd.DataFrame | None = None  # None for the training rows, out of bag
-    ids: pd.Series | None = None
+    training: Identities
+    queries: QueryFile | None = None  # None for the training rows, out of bag
     weights = False
 
-    def read_queries(
-        self, path: Path, covariates: list[str], id_name: str | None, decimal: str | None
-    ) -> None:
-        """A file without the id column is scored all the same, and identified by `row` alone."""
-        labels = [id_name] if id_name else []
-        table = read_table(path, covariates + labels, labels, decimal)
-        self.ids = None
-        with blaming(path):
-            self.queries = as_numbers(select(table, covariates))
-            if id_name and spelling(id_name) in map(spelling, table.columns):
-                self.ids = exports.identifiers(select(table, labels)[id_name])
-            elif id_name:
-                warn(
-                    f"{path.name} has no id column {id_name!r}, so only `row` identifies its rows."
-                )
-        self.manifest["queries"] = {"path": path, "rows": len(table), "sha256": fingerprint(path)}
+    def _write_estimates(self) -> EstimateWriter:
+        estimator, numbers = self.estimator, self.training.rows if self.weights else None
+        with RowFiles(self.folder) as files:
+            writer = EstimateWriter(estimator, files, numbers)
+            if self.queries is None:
+                writer.write(None, self.training)
+                return writer
+            for where, frame, who in self.queries.batches(estimator.sample_.covariates):
+                with blaming(where), collecting([]):
+                    queries = estimator.queries(frame)
+                if first := who.rows[0]:
+                    report_progress("Rows scored", first, 0)
+                with reporting_to(None) if first else nullcontext():
+                    writer.write(queries, who)
+        return writer
 
     def estimate(self) -> None:
-        self.estimates = exports.write_estimates(
-            self.estimator, self.queries, self.ids, self.folder
-        )
-        if self.weights:
-            exports.write_weights(self.estimator, self.queries, self.folder / "weights.parquet")
-        kind = "new rows" if self.queries is not None else "out of bag"
+        try:
+            overview = self._write_estimates().overview
+        except _IdsAreText:
+            assert self.queries is not None
+            self.queries = replace(self.queries, integer_ids=False)
+            overview = self._write_estimates().overview
+        overview.warn()
+        self.estimator.warn_of_errors()
+        self.analysis = Analysis(self.estimator, overview)
+        kind = "new rows" if self.queries else "out of bag"
         self.manifest["estimates"] = {
             "kind": "whole sample" if self.estimator.weighting_.constant else kind,
-            "rows": int(self.estimates["row"].iloc[-1]) + 1,
+            "rows": overview.rows,
             "parameters": self.estimator.parameters_,
-            "status": self.estimates["status"].value_counts().to_dict(),
+            "status": dict(overview.status),
         }
+        if self.queries:
+            self.manifest["queries"] = {
+                "path": (path := self.queries.source.path),
+                "rows": overview.rows,
+                "sha256": fingerprint(path),
+                "outside_range": overview.outside,
+                "unseen_levels": overview.oddities.unseen_levels,
+            }
 
-    def write_report(self, source: Path) -> None:
+    def write_report(self, source: str) -> None:
         sample, weighting = self.estimator.sample_, self.estimator.weighting_.describe()[1]
+        chosen = self.manifest["refinement"] = getattr(self.estimator, "refinement_", {})
         facts = {
-            "data": source.name,
+            "data": (name := Path(source).name.partition("?")[0]),
             "training rows": f"{len(sample):,}",
             **{role: ", ".join(columns.names) for role, columns in sample.roles.items()},
             "covariates": ", ".join(sample.covariates.names),
             "estimates": self.manifest["estimates"]["kind"],
             "seed": self.estimator.random_state,
-            **weighting,
+            **{key: value for key, value in weighting.items() if value is not None},
+            **{
+                f"refinement: {key}": number(value) if isinstance(value, float) else value
+                for key, value in chosen.items()
+            },
         }
-        title = f"{type(self.estimator).__name__} ({self.estimator.moment_.name}) on {source.name}"
+        title = f"{type(self.estimator).__name__} ({self.estimator.moment_.name}) on {name}"
         report.write_report(self.analysis, title, self.warnings, facts, self.folder / "report.html")
 
     def summary(self) -> list[str]:
@@ -81,6 +148,11 @@ class ScoringJob(Job):
             *report.headline(self.analysis),
             f"Estimated {found['rows']:,} rows ({found['kind']}).",
         ]
+
+
+def kept_rows(count: int, dropped: Sequence[int]) -> Counts:
+    """The numbers in their file of the `count` rows that were not dropped."""
+    return np.delete(np.arange(count + len(dropped)), np.array(dropped, int))
 
 
 class Prediction(ScoringJob):
@@ -95,8 +167,8 @@ class Prediction(ScoringJob):
         overrides: Sequence[str] = (),
     ) -> None:
         self.config = read_predict_config(data, out, overrides)
-        super().__init__(self.config.output.path, self.config.dask.address)
-        self.model, self.moment = Path(model).expanduser().resolve(), moment
+        super().__init__(self.config.output.path, self.config.dask, self.config.output.dated)
+        self.model, self.moment = anchor(model, Path()), moment
         self.weights = self.config.output.weights
         self.manifest["config"] = {"model": self.model, **asdict(self.config)}
 
@@ -105,16 +177,19 @@ class Prediction(ScoringJob):
 
     def read(self) -> None:
         data = self.config.data
-        self.estimator = load(self.model, self.moment and load_reference(self.moment))
-        stored = model_folder(self.model) / ID_FILE
-        id_name = data.id or (stored.read_text(encoding="utf-8") if stored.is_file() else None)
-        self.read_queries(data.path, self.estimator.sample_.covariates.names, id_name, data.decimal)
-        if data.id and self.ids is None:
+        with model_folder(self.model) as folder:
+            self.estimator = load(folder, self.moment and load_reference(self.moment))
+            run = (
+                json.loads((folder / RUN_FILE).read_bytes()) if (folder / RUN_FILE).exists() else {}
+            )
+        sample = self.estimator.sample_
+        self.training = Identities(kept_rows(len(sample), run.get("dropped", [])))
+        self.queries = QueryFile.of(
+            data.path, sample.covariates, data.id or run.get("id"), data.decimal
+        )
+        if data.id and next(self.queries.batches(sample.covariates))[2].ids is None:
             raise InputError(f"{data.path}: there is no id column {data.id!r}.")
         self.estimator.client = self.connect()
 
     def summarise(self) -> None:
-        self.analysis = Analysis(self.estimator, self.estimates)
-        if concern := outside_range(self.estimator.outside_range(self.queries)).concern:
-            warn(concern)
         self.write_report(self.config.data.path)

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from grf_flows.config import DaskSection, read_toml, section_with_path
+from grf_flows.config import dask_section, read_toml, section_with_path
 from grf_flows.job import Job, Stage
-from grf_pipeline.errors import blaming, checked
-from grf_pipeline.execution import Cluster
+from grf_pipeline.cluster import Cluster
+from grf_pipeline.errors import InputError, blaming
+from grf_pipeline.locations import is_url
 from grf_pipeline.report import study as report
 from grf_pipeline.studies.study import Study
 
 
 @dataclass(kw_only=True)
 class StudyOutput:
-    path: Path
+    path: str
     points: bool = False  # also write every test point's estimate and truth
 
 
@@ -29,9 +30,11 @@ class StudyJob(Job):
         settings, folder = read_toml(Path(config), overrides), Path(config).resolve().parent
         with blaming(config):
             output = section_with_path(StudyOutput, settings.pop("output", {}), "output", folder)
-            dask = checked(DaskSection, settings.pop("dask", {}), "dask")
-            self.study = Study(settings, folder, output.path, output.points)
-        super().__init__(output.path, dask.address)
+            dask = dask_section(settings.pop("dask", {}))
+            if is_url(output.path):
+                raise InputError("A study resumes from its output, so output.path must be local.")
+            self.study = Study(settings, folder, Path(output.path), output.points)
+        super().__init__(output.path, dask)
         self.manifest["config"] = settings | {"output": vars(output), "dask": vars(dask)}
         self.manifest["fits_computed"] = self.study.to_compute
 

@@ -4,6 +4,7 @@ from grf_pipeline.errors import InputError
 from grf_pipeline.estimators.build import load
 from grf_pipeline.estimators.forests import (
     CausalForest,
+    CausalSurvivalForest,
     InstrumentalForest,
     LinearModelForest,
     MomentForest,
@@ -11,6 +12,7 @@ from grf_pipeline.estimators.forests import (
     ProbabilityForest,
     QuantileForest,
     RegressionForest,
+    SurvivalForest,
 )
 from grf_pipeline.estimators.local_gmm import LocalGMM
 from grf_pipeline.feedback import EstimationWarning
@@ -18,6 +20,7 @@ from grf_pipeline.moments.custom import CustomMoment
 
 __all__ = [
     "CausalForest",
+    "CausalSurvivalForest",
     "CustomMoment",
     "EstimationWarning",
     "InputError",
@@ -29,5 +32,6 @@ __all__ = [
     "ProbabilityForest",
     "QuantileForest",
     "RegressionForest",
+    "SurvivalForest",
     "load",
 ]

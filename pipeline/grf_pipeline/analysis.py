@@ -9,15 +9,18 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from grf_pipeline import results
 from grf_pipeline.errors import InputError, field_names
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.estimators.effect_forest import EffectForest
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.estimators.forests import RegressionForest
-from grf_pipeline.exports import write_rows
+from grf_pipeline.exports import Identities, Overview, RowFiles
 from grf_pipeline.feedback import warn
-from grf_pipeline.inference.results import COLUMNS, Estimates, row
+from grf_pipeline.inference.results import COLUMNS, Estimates, Table, row
 from grf_pipeline.tables.columns import as_numbers, finite_columns, select
+
+COLUMN_KEYS = ("by", "projection", "priority", "cost")
 
 
 @dataclass(kw_only=True)
@@ -54,9 +57,7 @@ class AnalysisSettings:
 
     def columns(self, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
         """The columns that the analyses name, checked before anything is fitted."""
-        found = {
-            key: select(table, self.names(key)) for key in ("by", "projection", "priority", "cost")
-        }
+        found = {key: select(table, self.names(key)) for key in COLUMN_KEYS}
         finite_columns(found["cost"], "cost")
         for name in found["by"]:
             try:
@@ -71,8 +72,13 @@ class Analysis:
     """Results by name. One that these data cannot support is left out, with a warning."""
 
     estimator: Estimator
-    estimates: pd.DataFrame
+    overview: Overview
     found: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def estimates(self) -> pd.DataFrame:
+        """Rows of estimates.parquet: all of them, or an even sample if there are very many."""
+        return self.overview.sample
 
     def _attempt(
         self, name: str, make: Callable[..., Any], *arguments: Any, **keywords: Any
@@ -83,14 +89,14 @@ class Analysis:
             warn(f"Left out: {name}. {error}")
 
     def run(
-        self, settings: AnalysisSettings, columns: dict[str, pd.DataFrame], queries: Any
+        self, settings: AnalysisSettings, columns: dict[str, pd.DataFrame], out_of_bag: bool
     ) -> None:
         estimator = self.estimator
         if estimator.weighting_.constant:
             self.found["coefficients"] = self._coefficients()
         elif isinstance(estimator, EffectForest) and settings.averages:
             self._attempt("averages", _averages, estimator)
-        elif isinstance(estimator, RegressionForest) and settings.averages and queries is None:
+        elif isinstance(estimator, RegressionForest) and out_of_bag and not estimator.refined:
             self._attempt("calibration", estimator.calibration_test)
         if isinstance(estimator, EffectForest):
             self._of_effects(estimator, settings, columns)
@@ -100,12 +106,14 @@ class Analysis:
             along = (
                 along or estimator.sample_.covariates.names[estimator.feature_importances_.argmax()]
             )
+            if len(trials := estimator.tuning_):
+                self.found["tuning"] = Table(trials)
             if settings.refit_importance:
                 self._attempt("refit importance", estimator.importance, "refit")
         if along or len(estimator.sample_.covariates.names) == 1:
             self._attempt("along", estimator.along, along or estimator.sample_.covariates.names[0])
         if settings.averages:
-            self._attempt("checks", estimator.diagnose, queries)
+            self._attempt("checks", estimator.diagnose)
 
     def _of_effects(
         self, forest: EffectForest, settings: AnalysisSettings, columns: dict[str, pd.DataFrame]
@@ -115,7 +123,7 @@ class Analysis:
             if first.arms:
                 self._attempt("levels", forest.outcome_levels)
                 self._attempt("balance", forest.balance)
-            if first.instrument is None:
+            if first.instrument is None and (settings.heterogeneity or not forest.refined):
                 self._attempt("calibration", forest.calibration_test)
         for name in columns["by"]:
             self._attempt(f"by {name}", forest.average_effect, by=columns["by"][name])
@@ -154,7 +162,7 @@ class Analysis:
         """Every result that is a list of estimates, and the mean of the local ones."""
         tables = [result.table for result in self.found.values() if isinstance(result, Estimates)]
         if "coefficients" not in self.found:
-            means = self.estimates.groupby("parameter", sort=False)["estimate"].mean()
+            means = self.overview.means
             tables.append(
                 Estimates.of(
                     row("mean_estimate", name, mean, np.nan) for name, mean in means.items()
@@ -162,15 +170,25 @@ class Analysis:
             )
         return pd.concat(tables, ignore_index=True)[COLUMNS]
 
-    def write(self, folder: Path, ids: pd.Series | None) -> None:
-        """`ids` are those of the training rows."""
+    def write(self, folder: Path, training: Identities) -> None:
         self.summary().to_parquet(folder / "summary.parquet", index=False)
         if isinstance(self.estimator, EffectForest) and "averages" in self.found:
-            scores = self.estimator.scores().rename_axis(index="row", columns="parameter").stack()
-            write_rows(scores.rename("score").reset_index(), ids, folder / "scores.parquet")
+            scores = self.estimator.scores()
+            with RowFiles(folder) as files:
+                for span, who in training.blocks(scores.shape[1]):
+                    table = results.by_parameter(len(who.rows), list(scores))
+                    files.append("scores", who.label(table.assign(score=np.ravel(scores[span]))))
         tables = {
             name: self.found.get(name)
-            for name in ("importance", "refit importance", "along", "gain", "balance", "checks")
+            for name in (
+                "importance",
+                "refit importance",
+                "along",
+                "gain",
+                "balance",
+                "checks",
+                "tuning",
+            )
         }
         tables |= {
             f"{name} toc": self.found[name].toc

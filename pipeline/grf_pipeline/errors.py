@@ -1,4 +1,4 @@
-"""The error for bad input, and the checking of settings against their annotations."""
+"""The errors that users see, and the checking of settings against their annotations."""
 
 import dataclasses
 import difflib
@@ -15,6 +15,10 @@ Checked = TypeVar("Checked")
 
 class InputError(ValueError):
     """The data or the settings cannot be used. The message names the cause and the remedy."""
+
+
+class ClusterError(RuntimeError):
+    """The cluster cannot do the work. The message names the cause and the remedy."""
 
 
 @contextmanager

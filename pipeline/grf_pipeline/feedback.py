@@ -48,3 +48,8 @@ def reporting_to(listener: Listener | None) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+def announce(message: str) -> None:
+    """Show a line to whoever is watching the progress."""
+    report_progress(message, 0, 0)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from grf_kernels.arrays import Floats
+from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.feedback import warn
 from grf_pipeline.solvers.base import Z_95, Solution, Status
 
@@ -24,18 +24,25 @@ _ADVICE = {
 }
 
 
+def count_status(solution: Solution) -> Counts:
+    return np.bincount(solution.status, minlength=len(Status))
+
+
+def warn_of_status(counts: Counts) -> None:
+    for code, count in enumerate(counts):
+        if code and count:
+            share = f"{count:,} of {counts.sum():,} rows"
+            warn(f"{share} {_ADVICE[Status(code)]} (status {_STATUS_NAMES[code]}).")
+
+
 def settle_status(solution: Solution) -> Solution:
-    """Give every row that lacks a value its reason, and warn of how many there are."""
+    """Give every row that lacks a value its reason."""
     status = solution.status
     solved = np.isin(status, (Status.OK, Status.WEAK_INSTRUMENT))
     status[solved & ~np.isfinite(solution.estimate).all(axis=1)] = Status.SINGULAR
     if solution.std_error is not None:
         lacking = np.isnan(solution.std_error).any(axis=1)
         status[(status == Status.OK) & lacking] = Status.NO_STD_ERROR
-    for code, count in enumerate(np.bincount(status)):
-        if code and count:
-            share = f"{count:,} of {len(status):,} rows"
-            warn(f"{share} {_ADVICE[Status(code)]} (status {_STATUS_NAMES[code]}).")
     return solution
 
 
@@ -48,6 +55,12 @@ def interval_of(solution: Solution) -> tuple[Floats, Floats, Floats]:
     return error, solution.interval[..., 0], solution.interval[..., 1]
 
 
+def by_parameter(queries: int, parameters: list[str]) -> pd.DataFrame:
+    """The columns `row` and `parameter` of a table with a row for each pair."""
+    rows, positions = np.divmod(np.arange(queries * len(parameters)), len(parameters))
+    return pd.DataFrame({"row": rows, "parameter": pd.array(parameters, "str").take(positions)})
+
+
 def estimates_table(solution: Solution, parameters: list[str]) -> pd.DataFrame:
     """One row per query and parameter, with 95% intervals."""
     queries, count = solution.estimate.shape
@@ -56,16 +69,12 @@ def estimates_table(solution: Solution, parameters: list[str]) -> pd.DataFrame:
     status = np.repeat(solution.status, count)
     if solution.std_error is not None:
         status[(status == Status.NO_STD_ERROR) & ~np.isnan(error)] = Status.OK
-    return pd.DataFrame(
-        {
-            "row": np.repeat(np.arange(queries), count),
-            "parameter": pd.array(parameters, dtype="str").take(np.tile(np.arange(count), queries)),
-            "estimate": estimate,
-            "std_error": error,
-            "ci_low": low,
-            "ci_high": high,
-            "status": _STATUS_NAMES.take(status),
-        }
+    return by_parameter(queries, parameters).assign(
+        estimate=estimate,
+        std_error=error,
+        ci_low=low,
+        ci_high=high,
+        status=_STATUS_NAMES.take(status),
     )
 
 

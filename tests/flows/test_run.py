@@ -13,16 +13,14 @@ from pandas.testing import assert_frame_equal
 
 from cases import make_case, make_estimator
 from grf_flows.cluster import dask_client
+from grf_flows.config import DaskSection
 from grf_pipeline import CausalForest, load
 from grf_pipeline.moments import MOMENTS, make_moment
+from outputs import snapshot
 
 CONFIG, OUT = "conf/quickstart.toml", Path("runs/quickstart")
 COVARIATES = ["age", "prior_score", "income", "urban"]
 QUICK = {"forest__n_estimators": 60, "analysis": "{}"}
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def estimates(folder=OUT):
@@ -41,7 +39,9 @@ def test_the_demo_through_prefect_finds_the_planted_effect(project):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.rstrip().endswith(f"Output: {project / OUT}")
-    assert all(line.endswith(("…", " left")) for line in done.stderr.splitlines()), done.stderr
+    assert all(line.endswith(("…", " left", "TMPDIR.")) for line in done.stderr.splitlines()), (
+        done.stderr
+    )
     data, forest = in_python(2000)
     table = estimates()
     assert_frame_equal(table.drop(columns="pupil"), forest.estimate(), check_exact=True)
@@ -163,7 +163,11 @@ def test_every_moment_runs_from_a_config(grf, index, name):
         "kernel": {"model.bandwidth": 0.6},
         "knn": {"model.n_neighbors": 250},
     }
-    for weighting in ("forest", ("uniform", "kernel", "knn")[index % 3]):
+    for weighting in (
+        "forest",
+        ("uniform", "kernel", "knn")[2 if moment.uses_points else index % 3],
+    )[: 2 - moment.forest_only]:
+        sizes["forest"]["forest.adaptive"] = False
         model = {f"model.{key}": value for key, value in options.items() if value is not None}
         found = run_case(grf, case, model | {"model.weighting": weighting} | sizes[weighting])
         assert_frame_equal(
@@ -204,6 +208,6 @@ def test_a_noise_free_line_is_recovered_from_csv(grf, shift, tolerance):
 
 
 def test_the_local_cluster_listens_on_loopback_only():
-    with dask_client(None):
+    with dask_client(DaskSection()):
         sockets = psutil.Process().net_connections()
     assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}

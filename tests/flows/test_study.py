@@ -69,7 +69,9 @@ def test_growing_a_study_computes_only_what_is_new(study):
     study()
     first = replications()
     more = {"replications": 8, "grid__n": "[60, 30, 120]"}
-    more["methods__twin__model"] = '{moment = "linear", weighting = "uniform", small_sample = false}'
+    more["methods__twin__model"] = (
+        '{moment = "linear", weighting = "uniform", small_sample = false}'
+    )
     assert study(**more)[0] == 0
     assert computed() == 2 * 3 * 8 - 2 * 6
     grown = replications()

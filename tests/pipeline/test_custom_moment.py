@@ -25,7 +25,8 @@ def test_a_handwritten_causal_moment_is_the_causal_forest(derivative):
     options = {"parameters": ["a", "tau"], "interest": ["tau"], "centre": ["outcome", "treatment"]}
     own = MomentForest(CustomMoment(psi, jacobian=derivative, **options), n_estimators=100)
     found, expected = (
-        f.fit(X, Y, treatment=W).estimate() for f in (own, CausalForest(n_estimators=100))
+        f.fit(X, Y, treatment=W).estimate()
+        for f in (own, CausalForest(n_estimators=100, adaptive=False))
     )
     np.testing.assert_allclose(found.estimate, expected.estimate, atol=0.02)
     np.testing.assert_allclose(found.std_error, expected.std_error, atol=0.02)

@@ -18,6 +18,7 @@ TABLE = [
     for name in NAMES
     for weighting in ("forest", "uniform", "kernel", "knn")
     if (name, weighting) != ("local_linear", "uniform")
+    and (name != "causal_survival" or weighting == "forest")
 ]
 whole_table = pytest.mark.parametrize(("name", "weighting"), TABLE)
 QUERIES = pd.DataFrame({"a": [0.3, 0.5, 0.7], "b": [0.6, 0.5, 0.4]})
@@ -85,7 +86,9 @@ def test_a_row_of_weight_zero_has_no_say(name, weighting):
     assert not fitted.weights(QUERIES)[:, weights == 0].nnz
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "custom"])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name != "custom" and "survival" not in name]
+)
 @pytest.mark.parametrize("weighting", ["forest", "knn"])
 def test_units_change_nothing(name, weighting):
     case, other = make_case(name), make_case(name)

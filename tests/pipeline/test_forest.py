@@ -20,7 +20,7 @@ from grf_pipeline import (
     QuantileForest,
     RegressionForest,
 )
-from grf_pipeline.forest import growth
+from grf_pipeline.forest import blocks
 
 
 def trial(n=500, p=4, seed=0):
@@ -32,8 +32,8 @@ def trial(n=500, p=4, seed=0):
 @pytest.fixture
 def roles(monkeypatch):
     """Each block's roles, in order when a fit has one thread."""
-    drawn, draw = [], growth._draw_roles
-    monkeypatch.setattr(growth, "_draw_roles", lambda *a: drawn.append(draw(*a)) or drawn[-1])
+    drawn, draw = [], blocks._draw_roles
+    monkeypatch.setattr(blocks, "_draw_roles", lambda *a: drawn.append(draw(*a)) or drawn[-1])
     return drawn
 
 
@@ -55,6 +55,7 @@ def test_alpha_estimates_and_variances_follow_from_the_trees(roles, prune):
         prune_leaves=prune,
         min_node_size=2,
         n_jobs=1,
+        adaptive=False,
     )
     known = {"outcome_hat": X[:, 1], "treatment_hat": 0.5, "instrument_hat": 0}
     forest.fit(X, y, treatment=w, instrument=z, sample_weight=s, **known)
@@ -180,7 +181,8 @@ def test_only_a_covariates_order_matters_and_columns_match_by_name():
     X, y, w = trial()
     X = pd.DataFrame(X, columns=list("abcd"))
     plain, bent = (
-        CausalForest(n_estimators=50).fit(table, y, treatment=w) for table in (X, np.exp(X))
+        CausalForest(n_estimators=50, adaptive=False).fit(table, y, treatment=w)
+        for table in (X, np.exp(X))
     )
     np.testing.assert_array_equal(plain.predict(), bent.predict())
     np.testing.assert_array_equal(plain.predict(X[list("dcba")].assign(e="x")), plain.predict(X))
@@ -325,7 +327,7 @@ def test_two_arms_with_known_chances_are_the_causal_forest():
     X, y, w = trial()
     arms = MultiArmCausalForest(n_estimators=60, baseline="placebo")
     arms.fit(X, y, treatment=np.where(w, "drug", "placebo"), treatment_hat=[0.5, 0.5])
-    causal = CausalForest(n_estimators=60).fit(X, y, treatment=w, treatment_hat=0.5)
+    causal = CausalForest(n_estimators=60, adaptive=False).fit(X, y, treatment=w, treatment_hat=0.5)
     assert arms.parameters_ == ["drug"]
     np.testing.assert_array_equal(arms.predict(), causal.predict())
 

@@ -17,23 +17,27 @@ from sklearn.utils.validation import check_is_fitted
 
 from grf_kernels.arrays import Floats
 from grf_pipeline import results, storage
+from grf_pipeline.checkpoints import checkpoints
+from grf_pipeline.cluster import choose_backend
 from grf_pipeline.errors import InputError, checked, fields_of
 from grf_pipeline.estimators.inputs import build_sample
-from grf_pipeline.execution import Backend, choose_backend
+from grf_pipeline.execution import Backend, count_threads
 from grf_pipeline.feedback import collecting, warn
 from grf_pipeline.inference import diagnostics as checks
 from grf_pipeline.inference.results import Curve, Table
+from grf_pipeline.locations import anchor
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.publish import publishing
 from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.solvers.mean import MeanEquations
+from grf_pipeline.tables.oddities import Oddities
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
 
 Kept = TypeVar("Kept")
 NOT_STORED = ("client", "moment", "nuisance_model")  # objects; what they produced is stored
 WITH_ERRORS = "out of bag with errors"
-POINTS_ALONG = 40
+POINTS_ALONG, LEVELS_ALONG = 40, 20
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -58,10 +62,12 @@ class Estimator(RunSettings, BaseEstimator, ABC):
     def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[Weighting, Equations]: ...
 
     @abstractmethod
-    def _restore_weighting(self, sample: Sample, state: dict[str, Any]) -> Weighting: ...
+    def _restore(
+        self, moment: Moment, equations: Equations, sample: Sample, state: dict[str, Any]
+    ) -> Weighting: ...
 
     def _arrange(self, moment: Moment, X: Any, given: dict[str, Any]) -> Sample:
-        return build_sample(moment, X, given)
+        return build_sample(moment, X, given, count_threads(self.n_jobs))
 
     def _run_settings(self) -> RunSettings:
         settings = checked(RunSettings, fields_of(self, RunSettings))
@@ -80,6 +86,7 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         treatment: Any = None,
         instrument: Any = None,
         regressors: Any = None,
+        event: Any = None,
         controls: Any = None,
         cluster: Any = None,
         sample_weight: Any = None,
@@ -96,6 +103,7 @@ class Estimator(RunSettings, BaseEstimator, ABC):
             "treatment": treatment,
             "instrument": instrument,
             "regressors": regressors,
+            "event": event,
             "controls": controls,
             "cluster": cluster,
             "sample_weight": sample_weight,
@@ -103,10 +111,19 @@ class Estimator(RunSettings, BaseEstimator, ABC):
             "treatment_hat": treatment_hat,
             "instrument_hat": instrument_hat,
         }
+        return self.fit_sample(self.arrange(X, arguments))
+
+    def arrange(self, X: Any, arguments: dict[str, Any]) -> Sample:
+        """The first half of `fit`: check and encode. A caller can then free its large tables."""
         self._run_settings()
-        moment = self.make_moment()
         given = {key: value for key, value in arguments.items() if value is not None}
-        self._adopt(moment, *self._fit_weighting(moment, self._arrange(moment, X, given)))
+        sample = self._arrange(moment := self.make_moment(), X, given)
+        self._check(moment, sample)
+        return sample
+
+    def fit_sample(self, sample: Sample) -> Self:
+        moment = self.make_moment()
+        self._adopt(moment, *self._fit_weighting(moment, sample))
         return self
 
     def rehearse(self, X: Any, y: Any, given: dict[str, Any]) -> list[str]:
@@ -147,32 +164,58 @@ class Estimator(RunSettings, BaseEstimator, ABC):
     treatment_hat_ = property(lambda self: self._nuisance("treatment"), doc="E[W | X], as used.")
     instrument_hat_ = property(lambda self: self._nuisance("instrument"), doc="E[Z | X], as used.")
 
-    def _queries(self, X: Any) -> Queries:
+    def queries(self, X: Any) -> Queries:
+        """X, checked and encoded. Every method takes the result in place of X."""
         check_is_fitted(self, "weighting_")
-        if X is None:
-            return Queries(rows=np.arange(len(self.sample_)))
+        if X is None or isinstance(X, Queries):
+            return Queries(rows=np.arange(len(self.sample_))) if X is None else X
         covariates = self.sample_.covariates
         points = covariates.match(X)
         self.weighting_.check(points)
-        if self.moment_.uses_points:
+        if self.equations_.uses_points:
             covariates.require_complete(points)
+        for message in Oddities(covariates).add(points).warnings():
+            warn(message)
         return Queries(points=points)
 
-    def _solve(self, equations: Equations, queries: Queries, errors: bool) -> Solution:
-        return self.weighting_.solve(equations, queries, errors, self._backend(), "Estimating")
+    def _solve(self, queries: Queries, errors: bool) -> Solution:
+        return self.weighting_.solve(
+            self.equations_, queries, errors, self._backend(), "Estimating"
+        )
+
+    def _solve_out_of_bag(self, errors: bool) -> Solution:
+        def solve() -> dict[str, Any]:
+            return vars(self._solve(self.queries(None), errors))
+
+        kept = checkpoints()
+        if not (grown := getattr(self.weighting_, "key", "")):
+            return Solution(**solve())
+        state, sample = (
+            self.state() | {"weighting": grown, "refinement": None},
+            self.sample_.state(),
+        )
+        state["sample"] = sample["roles"], sample["nuisances"]
+        return Solution(**kept.remember(kept.key(state, errors), solve))
 
     def solution(self, X: Any = None, errors: bool = True) -> Solution:
         """The local solutions as arrays. Those of the training rows are computed once."""
-        queries = self._queries(X)
-        if errors and (reason := self.weighting_.why_no_errors()):
+        queries = self.queries(X)
+        if errors:
+            self.warn_of_errors()
+        if X is None:
+            name = WITH_ERRORS if errors or WITH_ERRORS in self._remembered else "out of bag"
+            found = self._remember(name, functools.partial(self._solve_out_of_bag, errors))
+        else:
+            found = self._solve(queries, errors)
+        results.warn_of_status(results.count_status(results.settle_status(found)))
+        return found
+
+    def warn_of_errors(self) -> None:
+        if reason := self._why_no_errors():
             warn(f"There are no standard errors or intervals: {reason}.")
-        solve = functools.partial(self._solve, self.equations_, queries, errors)
-        if X is not None:
-            return results.settle_status(solve())
-        with_errors = errors or WITH_ERRORS in self._remembered
-        return results.settle_status(
-            self._remember(WITH_ERRORS if with_errors else "out of bag", solve)
-        )
+
+    def _why_no_errors(self) -> str | None:
+        return self.weighting_.why_no_errors()
 
     def predict(self, X: Any = None) -> Floats:
         """Estimates: (queries) for one parameter, else (queries, len(parameters_))."""
@@ -188,37 +231,42 @@ class Estimator(RunSettings, BaseEstimator, ABC):
 
     def cdf(self, values: Any, X: Any = None) -> Floats:
         """P(Y ≤ value | x) under the same weights: (queries, values)."""
-        queries, outcomes = self._queries(X), self.sample_.roles["outcome"]
-        if outcomes.labels or len(outcomes.names) > 1:
-            raise InputError("A distribution function needs a single numeric outcome.")
+        queries, outcomes = self.queries(X), self.sample_.roles["outcome"]
+        if outcomes.labels or len(outcomes.names) > 1 or "event" in self.sample_.roles:
+            raise InputError("A distribution function needs a single, numeric, uncensored outcome.")
         below = (outcomes.values <= np.asarray(values, float).ravel()).astype(float)
-        return self._solve(MeanEquations(below, self.sample_.weights), queries, False).estimate
+        shares = MeanEquations(below, self.sample_.weights)
+        return self.weighting_.solve(shares, queries, False, self._backend(), "").estimate
 
     def along(self, covariate: str, values: Any = None) -> Curve:
         """Estimates as one covariate runs over `values`, with the others at their medians.
 
-        By default it runs over its own values from the 2.5th percentile to the 97.5th.
+        By default it runs from its 2.5th percentile to its 97.5th, or over its commonest levels.
         """
         check_is_fitted(self, "weighting_")
-        covariates = self.sample_.covariates
-        column = covariates.position(covariate)
-        if values is None:
-            values = np.unique(
-                covariates.quantiles(column, np.linspace(0.025, 0.975, POINTS_ALONG))
-            )
-        medians = [covariates.quantiles(other, 0.5) for other in range(len(covariates.names))]
-        points = np.tile(medians, (len(values), 1))
+        own = self.sample_.covariates
+        column = own.position(covariate)
+        if values is not None:
+            values = own.read(column, pd.Series(values, name=covariate))
+        elif own.kinds[column] == "category":
+            values = own.commonest(column)[:LEVELS_ALONG]
+        else:
+            values = np.unique(own.quantiles(column, np.linspace(0.025, 0.975, POINTS_ALONG)))
+        points = np.tile(own.typical(), (len(values), 1))
         points[:, column] = values
         with collecting([]):  # the curve's gaps speak for themselves
-            table = self.estimate(points).rename(columns={"parameter": "term", "row": "value"})
-        table["value"] = points[table["value"], column]
+            table = self.estimate(Queries(points))
+        table = table.rename(columns={"parameter": "term", "row": "value"})
+        table["value"] = [own.show(column, value) for value in points[table["value"], column]]
+        if own.kinds[column] == "date":
+            table["value"] = pd.to_datetime(table["value"], format="ISO8601")
         return Curve(table[["term", "value", *table.columns[2:]]], covariate, "estimate")
 
     def outside_range(self, X: Any) -> Any:
         """Which rows of X have a covariate beyond its training values."""
-        check_is_fitted(self, "weighting_")
-        covariates = self.sample_.covariates
-        return covariates.outside(covariates.match(X))
+        points = self.queries(X).points
+        assert points is not None
+        return self.sample_.covariates.outside(points)
 
     def _checks(self) -> Iterator[checks.Check]:
         if self.sample_.cluster is not None:
@@ -229,7 +277,8 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         check_is_fitted(self, "weighting_")
         found = list(self._checks())
         if X is not None:
-            found.append(checks.outside_range(self.outside_range(X)))
+            outside = self.outside_range(X)
+            found.append(checks.outside_range(outside.sum(), len(outside)))
         for check in found:
             if check.concern:
                 warn(check.concern)
@@ -240,7 +289,7 @@ class Estimator(RunSettings, BaseEstimator, ABC):
 
     def weight_blocks(self, X: Any = None) -> Iterator[scipy.sparse.csr_array]:
         """`weights` for consecutive blocks of queries, in bounded memory."""
-        queries = self._queries(X)
+        queries = self.queries(X)
         return self.weighting_.weights(queries, self._backend())
 
     def weights(self, X: Any = None) -> scipy.sparse.csr_array:
@@ -250,12 +299,12 @@ class Estimator(RunSettings, BaseEstimator, ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a folder, which `load` reads."""
         check_is_fitted(self, "weighting_")
-        with publishing(Path(path), "model") as folder:
-            self.write(folder)
+        with publishing(anchor(os.fspath(path), Path()), "model") as (folder, _):
+            storage.write_state(folder, self.state())
 
-    def write(self, folder: Path) -> None:
-        """Write the model's files into an existing folder."""
-        state = {
+    def state(self) -> dict[str, Any]:
+        """The fitted model as plain values and arrays."""
+        return {
             "estimator": type(self).__name__,
             "parameters": self._fitted_with,
             "moment": {"name": self.moment_.name, "options": self.moment_.options()},
@@ -263,7 +312,6 @@ class Estimator(RunSettings, BaseEstimator, ABC):
             "sample": self.sample_.state(),
             "weighting": self.weighting_.state(),
         }
-        storage.write_state(folder, state)
 
     def __sklearn_clone__(self) -> Self:
         """Clones share the Dask client, which cannot be copied."""

@@ -1,7 +1,9 @@
 """Estimators from descriptions: a config's sections, or a saved model."""
 
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from grf_pipeline.estimators.base import Estimator, RunSettings
 from grf_pipeline.estimators.forests import FORESTS, MomentForest
 from grf_pipeline.estimators.local_gmm import LocalGMM, LocalSettings
 from grf_pipeline.forest.settings import ForestSettings
+from grf_pipeline.locations import Location, anchor, is_url, open_location
 from grf_pipeline.moments import CustomMoment, make_moment
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.user_code import is_reference, load_model, load_reference
@@ -63,15 +66,26 @@ def from_sections(
         if key in forest:
             options[key] = forest.pop(key)
     moment = make_moment(named, options, "model")
-    shared = fields_of(checked(ForestSettings, forest, "forest"), ForestSettings) | run
+    valid = checked(ForestSettings, forest, "forest")
+    shared = {key: getattr(valid, key) for key in forest} | run
     if moment.name in FORESTS:
         return FORESTS[moment.name](**moment.options(), **shared)
     return MomentForest(moment, **shared)
 
 
-def model_folder(path: Path) -> Path:
-    """A run's folder stands for the model in it."""
-    return path / "model" if (path / "model").is_dir() else path
+@contextmanager
+def model_folder(path: Location) -> Iterator[Path]:
+    """A run's folder stands for the model in it. A model at a URL is copied here for a while."""
+    system, root = open_location(path := anchor(path, Path()))
+    root += "/model" * system.isdir(f"{root}/model")
+    if not is_url(path):
+        yield Path(root)
+        return
+    if not system.exists(f"{root}/{storage.DESCRIPTION}"):
+        raise InputError(f"{path} is not a saved model: it has no {storage.DESCRIPTION}.")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as copy:
+        system.get(f"{root}/", copy, recursive=True)
+        yield Path(copy)
 
 
 def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
@@ -79,8 +93,8 @@ def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
 
     Loading runs no stored code. So a model of your own ψ needs that function again as `moment`.
     """
-    folder = Path(path)
-    state = storage.read_state(model_folder(folder))
+    with model_folder(folder := os.fspath(path)) as local:
+        state = storage.read_state(local)
     kind, saved = _ESTIMATORS[state["estimator"]], state["moment"]
     if (saved["name"] == CustomMoment.name) != (moment is not None):
         raise InputError(
@@ -97,5 +111,5 @@ def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
     found, expected = equations.fingerprint(), state["fingerprint"]
     if len(found) != len(expected) or not np.allclose(found, expected, rtol=1e-4, atol=1e-4):
         raise InputError(f"The moment given is not the one with which {folder} was fitted.")
-    estimator._adopt(bound, estimator._restore_weighting(sample, state["weighting"]), equations)
+    estimator._adopt(bound, estimator._restore(bound, equations, sample, state), equations)
     return estimator

@@ -11,7 +11,7 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.errors import InputError
 from grf_pipeline.estimators.base import WITH_ERRORS
 from grf_pipeline.estimators.forest import Forest
-from grf_pipeline.inference import averages, diagnostics
+from grf_pipeline.inference import averages, diagnostics, held_out
 from grf_pipeline.inference.effects import Effects
 from grf_pipeline.inference.forest_scores import ForestScores, is_binary
 from grf_pipeline.inference.policy import Policy, learn_policy
@@ -22,8 +22,6 @@ from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.tables.columns import finite_columns
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.uniform import UniformWeighting
-
-FOLDS = 5
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -66,7 +64,14 @@ class EffectForest(Forest):
         return self.effects().outcome_levels(subset)
 
     def calibration_test(self) -> Estimates:
-        return self.effects().calibration_test()
+        """A refined fit has seen every outcome, so it is tested on sequential folds instead."""
+        if not self.refined or "instrument" in self.sample_.roles:
+            return self.effects().calibration_test()
+        effects, folds = self._held_out()[0], self._in_sequence()[0]
+        contrasts = [
+            replace(c, effect=held_out.level_folds(c.effect, folds)) for c in effects.contrasts
+        ]
+        return replace(effects, contrasts=contrasts).calibration_test()
 
     def best_linear_projection(
         self, A: Any = None, target: str = "all", subset: Any = None
@@ -107,13 +112,10 @@ class EffectForest(Forest):
         """Effects fitted on earlier folds only, and each row's percentile of them in its fold."""
 
         def refit() -> tuple[Effects, list[Floats]]:
-            everyone, folds = self.effects().population, np.full(len(self.sample_), -1)
-            folds[everyone.rows] = everyone.folds(
-                FOLDS, np.random.default_rng([self._seed, 0, FOLDS])
-            )
-            contrasts = self._scorer().contrasts(self._scorer().predict_in_sequence(folds))
-            percentiles = [_percentiles(c.effect, folds) for c in contrasts]
-            return Effects(contrasts, everyone.tilt(folds > 0), self._seed), percentiles
+            everyone, (folds, estimates) = self.effects().population, self._in_sequence()
+            contrasts = self._scorer().contrasts(estimates)
+            places = [held_out.percentiles(c.effect, folds) for c in contrasts]
+            return Effects(contrasts, everyone.tilt(folds > 0), self._seed), places
 
         self._scorer()
         return self._remember("held out", refit)
@@ -237,9 +239,3 @@ def require_actions(sample: Any) -> None:
     discrete = sample.roles["treatment"].labels or is_binary(sample, "treatment")
     if not discrete or len(sample.names("outcome")) > 1:
         raise InputError("A policy needs one outcome, and a treatment that is 0 or 1, or arms.")
-
-
-def _percentiles(values: Floats, folds: Any) -> Floats:
-    """In (0, 1). Tied values share one."""
-    grouped = pd.Series(values).groupby(folds)
-    return ((grouped.rank() - 0.5) / grouped.transform("count")).to_numpy()

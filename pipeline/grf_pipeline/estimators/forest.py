@@ -7,20 +7,26 @@ from typing import Any, ClassVar
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from grf_pipeline.errors import InputError, checked, fields_of, suggest
+from grf_kernels.arrays import Counts, Floats
+from grf_pipeline.adaptive.fit import Fitted, check_refinements, fit_forest, why_not_adaptive
+from grf_pipeline.adaptive.stack import Stack
+from grf_pipeline.errors import InputError, checked, field_names, fields_of, suggest
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.feedback import warn
 from grf_pipeline.forest import trees
-from grf_pipeline.forest.growth import Grower
+from grf_pipeline.forest.censoring import uncensor
 from grf_pipeline.forest.nuisances import NuisanceForests, cross_fit
 from grf_pipeline.forest.settings import ForestSettings, nuisance_settings, resolve
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.inference import diagnostics, importance
+from grf_pipeline.inference.held_out import predict_in_sequence
 from grf_pipeline.inference.results import Importance
 from grf_pipeline.moments import MOMENTS, make_moment
 from grf_pipeline.moments.base import Moment
-from grf_pipeline.solvers.base import Equations
+from grf_pipeline.moments.causal_survival import CausalSurvival
+from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Queries
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -48,13 +54,16 @@ class Forest(ForestSettings, Estimator):
     def _check(self, moment: Moment, sample: Sample) -> ForestSettings:
         self._nuisance_models(moment)
         settings = checked(ForestSettings, fields_of(self, ForestSettings))
+        check_refinements(settings, moment, sample)
         return resolve(settings, sample, moment.stabilize)
 
     def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[ForestWeighting, Equations]:
         settings = self._check(moment, sample)
-        equations = moment.equations(sample)  # refuses bad options before any tree grows
+        moment.equations(sample)  # refuses bad options before any tree grows
         seed, backend = self._run_settings().random_state, self._backend()
         small = nuisance_settings(settings, moment.nuisance_trees(settings.n_estimators))
+        if isinstance(moment, CausalSurvival):
+            sample = uncensor(moment, sample, small, seed, backend)
         forests, models = (
             NuisanceForests(sample, small, seed, backend),
             self._nuisance_models(moment),
@@ -66,20 +75,68 @@ class Forest(ForestSettings, Estimator):
             for role in moment.centred
             if role in sample.roles and role not in sample.nuisances
         }
-        if fits:
-            sample = replace(sample, nuisances=sample.nuisances | fits)
-            equations = moment.equations(sample)
-        grower = (
-            Grower(sample, seed, backend, settings.mtry or 1) if sample.controls else forests.grower
-        )
-        splitting = equations.splitting(exact=settings.criterion == "exact")
-        forest = ForestWeighting(sample, settings, grower.grow(splitting, settings, "main"))
-        if concern := diagnostics.unsplit_trees(forest).concern:
+        grower = forests.grower.on(replace(sample, nuisances=sample.nuisances | fits))
+        self._fitted = fit_forest(grower, moment, settings, "main")
+        if concern := diagnostics.unsplit_trees(self._fitted.forest).concern:
             warn(concern)
-        return forest, equations
+        return self._fitted.forest, self._fitted.equations
 
-    def _restore_weighting(self, sample: Sample, state: dict[str, Any]) -> ForestWeighting:
-        return ForestWeighting.restore(sample, state)
+    def _restore(
+        self, moment: Moment, equations: Equations, sample: Sample, state: dict[str, Any]
+    ) -> ForestWeighting:
+        self._fitted = Fitted(ForestWeighting.restore(sample, state["weighting"]), equations)
+        self._fitted.restore(moment, state)
+        return self._fitted.forest
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | self._fitted.state()
+
+    def _solve(self, queries: Queries, errors: bool) -> Solution:
+        return self._fitted.solve(queries, errors, self._backend(), "Estimating")
+
+    def _why_no_errors(self) -> str | None:
+        refinement = self._fitted.refinement
+        return super()._why_no_errors() or (refinement.why_no_errors if refinement else None)
+
+    @property
+    def refinement_(self) -> dict[str, Any]:
+        """How the estimates depart from the paper's: a `method`, and what the data chose for it."""
+        if refinement := self._forest and self._fitted.refinement:
+            return {"method": refinement.name} | refinement.describe()
+        reason = why_not_adaptive(self._forest.settings, self.sample_)
+        return {"method": "none", "reason": reason or "the data give too little to choose by"}
+
+    @property
+    def refined(self) -> bool:
+        """Whether anything in the fit was chosen by looking at all the rows' outcomes."""
+        return bool(self._forest and (self._fitted.refinement or self._fitted.trials))
+
+    @property
+    def tuning_(self) -> pd.DataFrame:
+        """A row for each trial of `tune`."""
+        return pd.DataFrame(self._forest and self._fitted.trials)
+
+    def trend(self, X: Any) -> Floats:
+        """The smooth trend g(x) of an adaptive fit."""
+        queries = self.queries(X)
+        if not isinstance(self._fitted.refinement, Stack):
+            raise InputError("Only an adaptive fit has a trend.")
+        return self._fitted.refinement.trend(queries, self._backend())[:, -1]
+
+    def _in_sequence(self) -> tuple[Counts, Floats]:
+        """Each row's fold, and its estimate from the folds before."""
+
+        def refit() -> tuple[Counts, Floats]:
+            asked = {key: self._fitted_with[key] for key in field_names(ForestSettings)}
+            return predict_in_sequence(
+                self._forest,
+                self.moment_,
+                checked(ForestSettings, asked),
+                self._seed,
+                self._backend(),
+            )
+
+        return self._remember("in sequence", refit)
 
     @property
     def _forest(self) -> ForestWeighting:
@@ -89,7 +146,7 @@ class Forest(ForestSettings, Estimator):
 
     def apply(self, X: Any = None) -> Any:
         """Leaf indices, (queries, trees). −1 marks a tree that abstains or drew the row."""
-        return trees.leaf_indices(self._forest, self._queries(X))
+        return trees.leaf_indices(self._forest, self.queries(X))
 
     def tree_table(self, index: int) -> pd.DataFrame:
         """One tree, a row per node, with each leaf's count of honest rows."""

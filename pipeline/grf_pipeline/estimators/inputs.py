@@ -52,7 +52,7 @@ def _frames(X: Any, given: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
     return frames
 
 
-def build_sample(moment: Moment, X: Any, given: Mapping[str, Any]) -> Sample:
+def build_sample(moment: Moment, X: Any, given: Mapping[str, Any], threads: int = 1) -> Sample:
     """`given` maps roles, "cluster", "sample_weight" and "<role>_hat" to the caller's data."""
     _check_roles(moment, given)
     frames = _frames(X, given)
@@ -64,7 +64,7 @@ def build_sample(moment: Moment, X: Any, given: Mapping[str, Any]) -> Sample:
             )
     roles = {role: moment.encode(role, frames[role]) for role in ROLES if role in frames}
     sample = Sample(
-        Covariates.encode(frames["X"]),
+        Covariates.encode(frames["X"], threads),
         roles,
         to_codes(frames["cluster"], "cluster")[0] if "cluster" in frames else None,
         check_weights(frames["sample_weight"]) if "sample_weight" in frames else None,

@@ -73,6 +73,8 @@ class LocalGMM(LocalSettings, Estimator):
 
     def _check(self, moment: Moment, sample: Sample) -> LocalSettings:
         settings, names = self._settings(), sample.covariates.names
+        if moment.forest_only:
+            raise InputError(f'The {moment.name} moment needs weighting = "forest".')
         if sample.controls:
             raise InputError("Only forests centre on controls. Pass them as regressors instead.")
         if settings.weighting != "uniform" and not names:
@@ -104,9 +106,11 @@ class LocalGMM(LocalSettings, Estimator):
             weighting = cross_validate(weighting, equations, seed, self._backend())
         return weighting, equations
 
-    def _restore_weighting(self, sample: Sample, state: dict[str, Any]) -> Weighting:
+    def _restore(
+        self, moment: Moment, equations: Equations, sample: Sample, state: dict[str, Any]
+    ) -> Weighting:
         kind = UniformWeighting if self.weighting == "uniform" else DistanceWeighting
-        return kind(sample, small_sample=self.small_sample, **state)
+        return kind(sample, small_sample=self.small_sample, **state["weighting"])
 
     @property
     def bandwidth_(self) -> Floats | None:

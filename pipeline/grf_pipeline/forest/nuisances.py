@@ -1,6 +1,7 @@
 """E[column | covariates and controls] at each training row, from models blind to its unit."""
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,13 +11,15 @@ from sklearn.base import clone, is_classifier
 from sklearn.utils.validation import has_fit_parameter
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.errors import InputError
+from grf_pipeline.adaptive.fit import Fitted, fit_forest
+from grf_pipeline.checkpoints import checkpoints
+from grf_pipeline.errors import InputError, fields_of
 from grf_pipeline.execution import Backend, Shared
 from grf_pipeline.forest.growth import Grower
 from grf_pipeline.forest.settings import ForestSettings, default_mtry
-from grf_pipeline.forest.weighting import ForestWeighting
+from grf_pipeline.moments.mean import Mean
 from grf_pipeline.moments.probability import class_shares
-from grf_pipeline.solvers.base import Equations
+from grf_pipeline.solvers.linear import LinearEquations
 from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.sample import Sample
@@ -24,6 +27,19 @@ from grf_pipeline.user_code import pack
 from grf_pipeline.weightings.base import Queries
 
 FOLDS = 5
+TAIL_EVENTS = 10
+
+
+def _temper(chances: Floats, outcomes: Floats) -> Floats:
+    """A trend can overshoot towards 0 or 1, where a forest cannot.
+
+    So no chance is put below half the rate among the least likely rows, up to their tenth event.
+    """
+    order, ends = np.argsort(chances, kind="stable"), []
+    for events in (outcomes[order], 1 - outcomes[order[::-1]]):
+        rows = np.flatnonzero(events)[:TAIL_EVENTS]
+        ends.append(min(len(rows) / (rows[-1] + 1), events.mean()) / 2)
+    return np.clip(chances, ends[0], 1 - ends[1])
 
 
 @dataclass
@@ -44,23 +60,46 @@ class NuisanceForests:
 
     @cached_property
     def grower(self) -> Grower:
-        return Grower(self.sample, self.seed, self.backend, self.settings.mtry or 1)
+        return Grower(self.sample, self.seed, self.backend)
 
-    def solve(self, equations: Equations, stage: str) -> Floats:
-        blocks = self.grower.grow(equations.splitting(False), self.settings, stage)
-        forest, rows = (
-            ForestWeighting(self.sample, self.settings, blocks),
-            np.arange(len(self.sample)),
+    def key(self, *parts: Any) -> str:
+        """A checkpoint key for what these forests make of `parts`."""
+        sample, settings = self.sample, fields_of(self.settings, ForestSettings)
+        design = sample.cluster, sample.sample_weight, settings, self.seed
+        return checkpoints().key(sample.covariates, design, *parts)
+
+    def _remember(self, stage: str, data: Any, fit: Callable[[], Fitted]) -> Floats:
+        def make() -> dict[str, Floats]:
+            everyone = Queries(rows=np.arange(len(self.sample)))
+            return {
+                "fitted": fit()
+                .solve(everyone, False, self.backend, f"Centring the {stage}")
+                .estimate
+            }
+
+        return checkpoints().remember(self.key(stage, data), make)["fitted"]
+
+    def solve(self, equations: LinearEquations, stage: str) -> Floats:
+        def fit() -> Fitted:
+            return Fitted(self.grower.grow(equations, self.settings, stage), equations)
+
+        return self._remember(stage, equations.identity(), fit)
+
+    def _adapt(self, columns: Columns, stage: str) -> Floats:
+        grower = self.grower.on(replace(self.sample, roles={"outcome": columns}, nuisances={}))
+        fitted = self._remember(
+            stage, columns.values, lambda: fit_forest(grower, Mean(), self.settings, stage)
         )
-        return forest.solve(equations, Queries(rows=rows), False, self.backend, "").estimate
+        binary = stage != "outcome" and np.isin(columns.values, (0, 1)).all()
+        return _temper(fitted[:, 0], columns.values[:, 0])[:, None] if binary else fitted
 
     def regress(self, columns: Columns, stage: str) -> Floats:
-        means = (
-            class_shares(columns, self.sample)
-            if columns.labels
-            else MeanEquations(columns.values, self.sample.weights)
-        )
-        fitted = self.solve(means, stage)
+        if columns.labels:
+            fitted = self.solve(class_shares(columns, self.sample), stage)
+        elif self.settings.adaptive and len(columns.names) == 1:
+            fitted = self._adapt(columns, stage)
+        else:
+            fitted = self.solve(MeanEquations(columns.values, self.sample.weights), stage)
         if lacking := int(np.isnan(fitted).any(axis=1).sum()):
             raise InputError(
                 f"{lacking:,} row(s) have no out-of-bag fit of the {stage}, so it cannot be "
@@ -110,7 +149,7 @@ def cross_fit(model: Any, sample: Sample, role: str, seed: int, backend: Backend
     count, targets = int(sample.units.max()) + 1, sample.roles[role].values
     folds = (random.permutation(count) % FOLDS)[sample.units]
     weights = None if sample.sample_weight is None else sample.weights
-    job = _CrossFit(pack(model), sample.confounders.values(), targets, weights, folds)
+    job = _CrossFit(pack(model), sample.confounders.features(), targets, weights, folds)
     tasks = [
         (column, fold) for column in range(targets.shape[1]) for fold in range(min(FOLDS, count))
     ]

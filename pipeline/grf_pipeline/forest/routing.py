@@ -14,7 +14,8 @@ from grf_kernels import alpha, factored
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.route import route
 from grf_pipeline.execution import Shared
-from grf_pipeline.forest.growth import TreeBlock
+from grf_pipeline.forest.blocks import TreeBlock, find_levels, level_spans
+from grf_pipeline.spill import Bulky
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.neighbourhoods import (
@@ -27,15 +28,14 @@ from grf_pipeline.weightings.neighbourhoods import (
 
 @dataclass(frozen=True, eq=False)
 class ForestFrame(Shared):
-    """What routing needs besides the trees."""
+    """What routing needs besides the trees and the covariates."""
 
-    covariates: Covariates
     units: Indices
     bag_size: int
 
 
 @dataclass(frozen=True, eq=False)
-class Table(Shared):
+class Table(Bulky):
     """Statistics by training row or, as M·statistics, by the leaves of one block of trees."""
 
     values: Floats
@@ -44,7 +44,7 @@ class Table(Shared):
 def average_leaves(block: TreeBlock, statistics: Table) -> Table:
     out = np.zeros((len(block.shard.leaf_starts) - 1, statistics.values.shape[1]))
     factored.average_leaves(block.shard, statistics.values, out)
-    return Table(out)
+    return Table(out).spill(block.spilled)
 
 
 def find_leaves(queries: Queries, covariates: Covariates, blocks: list[TreeBlock]) -> list[Indices]:
@@ -55,12 +55,14 @@ def find_leaves(queries: Queries, covariates: Covariates, blocks: list[TreeBlock
         ranks = covariates.rank(queries.points)
     else:
         ranks = np.ascontiguousarray(covariates.ranks[:, rows], np.uint32)
-    counts = [len(block.shard.roots) for block in blocks]
+    counts = list(map(len, blocks))
     leaves = np.split(np.zeros((sum(counts), size), np.uint32), np.cumsum(counts[:-1], dtype=int))
     lists, stack = np.empty((2, size + 1), np.uint32), np.empty((size + 1, 3), np.int64)
     chosen = np.zeros(0, np.int64) if rows is None else rows
+    levels = find_levels(level_spans(covariates), ranks, blocks[0].places)
     for block, out in zip(blocks, leaves, strict=True):
-        route(block.shard, ranks, block.sampled, chosen, (lists, stack), out)
+        columns = ranks, levels._replace(places=block.places)
+        route(block.shard, columns, block.sampled, chosen, (lists, stack), out)
     return leaves
 
 
@@ -147,11 +149,15 @@ class FactoredNeighbourhoods(ForestNeighbourhoods):
 
 
 def find_neighbourhoods(
-    queries: Queries, frame: ForestFrame, blocks: list[TreeBlock], leaf_means: list[Table]
+    queries: Queries,
+    covariates: Covariates,
+    frame: ForestFrame,
+    blocks: list[TreeBlock],
+    leaf_means: list[Table],
 ) -> Iterator[Neighbourhoods]:
     """Route all the queries together, which is cheapest; then form α a few rows at a time."""
-    leaves = find_leaves(queries, frame.covariates, blocks)
-    points = frame.covariates.values(queries.rows) if queries.points is None else queries.points
+    leaves = find_leaves(queries, covariates, blocks)
+    points = np.empty((len(queries), 0)) if queries.points is None else queries.points
     whole = ForestNeighbourhoods(
         points, frame.units, blocks=blocks, leaves=leaves, bag_size=frame.bag_size
     )

@@ -1,8 +1,9 @@
 """The forest's parameters. Estimators, configs and saved models all use this one definition."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -11,7 +12,19 @@ from grf_pipeline.errors import InputError
 from grf_pipeline.tables.sample import Sample
 
 MOST_TREES = 1_000_000
+CELLS_PER_BLOCK = 26_000_000  # rows × covariates × trees: about a fifth of a second
+SMALL_BLOCK = 1_300_000  # cells; in a smaller block, setting up would be most of the work
+MOST_ROWS_PER_BLOCK = 64_000_000  # rows × trees: bounds a task's memory and its 32-bit offsets
 LARGEST_NUISANCE_FRACTION = 0.7  # leaves every row out of some of 50 trees, bar 2 in 10⁸
+Tunable = Literal[
+    "min_node_size",
+    "sample_fraction",
+    "mtry",
+    "min_child_fraction",
+    "honesty_fraction",
+    "prune_leaves",
+]
+TUNABLE = get_args(Tunable)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -32,6 +45,12 @@ class ForestSettings:
     equalize_cluster_weights: bool = False
     criterion: Literal["gradient", "exact"] = "gradient"
     sampling: Literal["subsample", "bootstrap"] = "subsample"
+    nuisance_trees: Annotated[int, Field(ge=1, le=MOST_TREES)] | None = None
+    adaptive: bool = False
+    linear_correction: bool | Sequence[str] = False
+    ridge: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    boost_steps: Annotated[int, Field(ge=0, le=100)] = 0
+    tune: bool | Sequence[Tunable] = False
 
 
 def default_mtry(columns: int) -> int:
@@ -93,12 +112,23 @@ def sampling_plan(settings: ForestSettings, sample: Sample) -> Plan:
     return Plan(bag_size, per_bag, per_tree, share, settings.honesty, bootstrap)
 
 
+def block_edges(settings: ForestSettings, sample: Sample) -> list[int]:
+    """Where blocks of bags start and end. More trees only add blocks at the end."""
+    bag_size, cells = settings.bag_size or 1, sample.covariates.ranks.size
+    most = min(max(CELLS_PER_BLOCK // cells, 8), 128, MOST_ROWS_PER_BLOCK // len(sample))
+    edges, bags = [0], settings.n_estimators // bag_size
+    while edges[-1] < bags:
+        trees = min(most, max(SMALL_BLOCK // cells, 16, edges[-1] * bag_size // 4))
+        edges.append(min(bags, edges[-1] + max(1, trees // bag_size)))
+    return edges
+
+
 def nuisance_settings(settings: ForestSettings, trees: int) -> ForestSettings:
     """The settings of the regression forests that centre a column."""
     fraction = settings.sample_fraction or 0.5
     return replace(
         settings,
-        n_estimators=max(50, trees),
+        n_estimators=settings.nuisance_trees or max(50, trees),
         sample_fraction=(
             fraction
             if settings.sampling == "bootstrap"
@@ -109,4 +139,8 @@ def nuisance_settings(settings: ForestSettings, trees: int) -> ForestSettings:
         honesty_fraction=0.5,
         bag_size=1,
         criterion="gradient",
+        linear_correction=False,
+        ridge=None,
+        boost_steps=0,
+        tune=False,
     )

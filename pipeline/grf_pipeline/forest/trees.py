@@ -1,6 +1,7 @@
 """Single trees for people to read: as a table, and as rules."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,14 @@ import pandas as pd
 
 from grf_kernels.records import EMPTY_LEAF, LEAF, Shard
 from grf_pipeline.errors import InputError
+from grf_pipeline.forest.blocks import TreeBlock, level_spans
 from grf_pipeline.forest.routing import find_leaves
 from grf_pipeline.forest.weighting import ForestWeighting
+from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
 
-COLUMNS = ["node", "depth", "covariate", "threshold", "missing", "left", "right", "leaf", "size"]
+COLUMNS = ["node", "depth", "covariate", "threshold", "levels", "missing"]
+COLUMNS += ["left", "right", "leaf", "size"]
 NO_LEAF = -1
 
 
@@ -40,18 +44,22 @@ def leaf_indices(forest: ForestWeighting, queries: Queries) -> Any:
     ).T
 
 
-def _locate(forest: ForestWeighting, index: int) -> tuple[Shard, int]:
+def _locate(forest: ForestWeighting, index: int) -> tuple[TreeBlock, int]:
     position = index
     for block in forest.blocks:
         if 0 <= position < len(block.shard.roots):
-            return block.shard, position
+            return block, position
         position -= len(block.shard.roots)
     raise InputError(f"There is no tree {index}; they run to {forest.settings.n_estimators - 1}.")
 
 
 def tree_table(forest: ForestWeighting, index: int) -> pd.DataFrame:
-    """One row per node, parents first. A value goes left if it is at most the threshold."""
-    (shard, position), covariates = _locate(forest, index), forest.sample.covariates
+    """One row per node, parents first. A value goes left if it is at most the threshold.
+
+    A category goes left if it is among the levels.
+    """
+    (block, position), covariates = _locate(forest, index), forest.sample.covariates
+    shard, spans = block.shard, level_spans(covariates)
     first, nodes = _first_leaves(shard)[position], list[dict[str, Any]]()
     pending: list[tuple[int, dict[str, Any], str]] = [
         (int(shard.roots[position]), {"depth": -1}, "")
@@ -68,19 +76,41 @@ def tree_table(forest: ForestWeighting, index: int) -> pd.DataFrame:
             continue
         packed, threshold, left, right = shard.splits[code].tolist()
         column, shift = divmod(packed, 2)
-        node["covariate"], node["missing"] = covariates.names[column], ("left", "right")[shift]
-        rank = threshold + shift
-        node["threshold"] = covariates.levels[column][rank - 1] if rank else np.nan
+        places = block.places[position, slice(*spans[column])]
+        node |= describe_split(covariates, column, threshold + shift, bool(shift), places)
         pending += [(right, node, "right"), (left, node, "left")]
     whole_numbers = dict.fromkeys(["left", "right", "leaf", "size"], "Int64")
     return pd.DataFrame(nodes, columns=COLUMNS).astype(whole_numbers)
 
 
-def conditions(name: str, threshold: float, missing: str | None) -> tuple[str, str]:
-    """The words for going left and right. A threshold of NaN parts missing from observed."""
-    if np.isnan(threshold):
+def describe_split(
+    covariates: Covariates, column: int, rank: int, missing_right: bool, places: Any
+) -> dict[str, Any]:
+    """A split in the user's terms. `places` orders a category's codes, and is otherwise empty."""
+    threshold, levels = np.nan, None
+    if len(places):
+        levels = tuple(itertools.compress(covariates.labels[column], places[1:] <= rank))
+        missing_right = places[0] > rank
+    elif rank:
+        threshold = covariates.show(column, covariates.levels[column][rank - 1])
+    side = "right" if missing_right else "left"
+    return {
+        "covariate": covariates.names[column],
+        "threshold": threshold,
+        "levels": levels,
+        "missing": side,
+    }
+
+
+def conditions(split: Mapping[str, Any]) -> tuple[str, str]:
+    """The words for going left and right."""
+    name, missing = split["covariate"], split["missing"]
+    if isinstance(split["levels"], tuple):
+        left, right = (f"{name} {sign} {sorted(split['levels'])}" for sign in ("in", "not in"))
+    elif pd.isna(split["threshold"]):
         return f"{name} is missing", f"{name} is not missing"
-    left, right = (f"{name} {sign} {float(threshold)!r}" for sign in ("<=", ">"))
+    else:
+        left, right = (f"{name} {sign} {split['threshold']}" for sign in ("<=", ">"))
     return left + " or missing" * (missing == "left"), right + " or missing" * (missing == "right")
 
 
@@ -90,9 +120,7 @@ def _lines(table: pd.DataFrame) -> Iterator[str]:
         if node.node in entry:
             yield "  " * (node.depth - 1) + f"if {entry[node.node]}:"
         if pd.isna(node.leaf):
-            entry[node.left], entry[node.right] = conditions(
-                node.covariate, node.threshold, node.missing
-            )
+            entry[node.left], entry[node.right] = conditions(node._asdict())
         else:
             yield "  " * node.depth + f"leaf {node.leaf} ({node.size} rows)"
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_kernels.records import LEAF, MISSING, Shard
+from grf_kernels.records import LEAF
 from grf_pipeline.errors import fields_of
 from grf_pipeline.execution import Backend
-from grf_pipeline.feedback import warn
-from grf_pipeline.forest.growth import TreeBlock
+from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.routing import ForestFrame, Table, average_leaves, find_neighbourhoods
-from grf_pipeline.forest.settings import ForestSettings
+from grf_pipeline.forest.settings import ForestSettings, block_edges
+from grf_pipeline.spill import LARGE
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Weighting
 from grf_pipeline.weightings.neighbourhoods import Products
@@ -21,16 +21,21 @@ LEAVES_PER_TASK = 40_000_000  # queries × trees
 MOST_FACTORED_STATISTICS = 64  # past this, M·statistics outweighs the forest many times
 
 
+def is_large(sample: Sample, settings: ForestSettings) -> bool:
+    return len(sample) * settings.n_estimators > LARGE
+
+
 @dataclass(eq=False)
 class ForestWeighting(Weighting):
     sample: Sample
     settings: ForestSettings
     blocks: list[TreeBlock]
+    key: str = ""  # of its checkpoints
     _averaged: tuple[Products, list[Table]] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         bag_size = self.settings.bag_size or 1
-        self._frame = ForestFrame(self.sample.covariates, self.sample.units, bag_size)
+        self._frame = ForestFrame(self.sample.units, bag_size)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_averaged": None}
@@ -40,11 +45,12 @@ class ForestWeighting(Weighting):
         if products is not None and len(products.pairs) <= MOST_FACTORED_STATISTICS:
             averaged = self._averaged
             if averaged is None or averaged[0] is not products:
+                averaged = self._averaged = None  # free the old means first
                 statistics = Table(products.table())
                 tables = backend.map("", average_leaves, self.blocks, statistics)
                 averaged = self._averaged = products, list(tables)
             means = averaged[1]
-        return find_neighbourhoods, self._frame, self.blocks, means
+        return find_neighbourhoods, self.sample.covariates, self._frame, self.blocks, means
 
     def entries_per_query(self) -> float:
         sizes = np.diff(self.blocks[0].shard.leaf_starts).astype(float)
@@ -52,7 +58,7 @@ class ForestWeighting(Weighting):
         return max(1.0, min(met * self.settings.n_estimators, len(self.sample)))
 
     def rows_per_task(self) -> int:
-        return min(LEAVES_PER_TASK // self.settings.n_estimators, 100_000)
+        return min(LEAVES_PER_TASK // sum(map(len, self.blocks)), 400_000)
 
     def why_no_errors(self) -> str | None:
         if self.settings.sampling == "bootstrap":
@@ -63,29 +69,36 @@ class ForestWeighting(Weighting):
             return "they compare trees within little bags, and bag_size is 1"
         return None
 
-    def check(self, points: Floats) -> None:
-        covariates, blanks = self.sample.covariates, np.isnan(points).sum(axis=0)
-        for column in np.flatnonzero(blanks):
-            if MISSING not in covariates.ranks[column]:
-                warn(
-                    f"{covariates.names[column]!r} is blank in {blanks[column]:,} query row(s) but "
-                    "never in training. Those rows are treated as having its lowest value."
-                )
+    def _cut(self, trees: float) -> int:
+        """The number of blocks up to the edge nearest this many trees."""
+        edges = np.array(block_edges(self.settings, self.sample)) * self._frame.bag_size
+        return int(
+            (np.cumsum(list(map(len, self.blocks))) <= edges[abs(edges - trees).argmin()]).sum()
+        )
 
-    def part(self, span: slice) -> "ForestWeighting":
-        """The forest of some of the blocks. It shares their leaf means, if they are known."""
+    def _part(self, span: slice) -> "ForestWeighting":
+        """It shares any leaf means that are known."""
         part = ForestWeighting(self.sample, self.settings, self.blocks[span])
         part._frame = self._frame
-        if self._averaged:
-            part._averaged = self._averaged[0], self._averaged[1][span]
+        part._averaged = self._averaged and (self._averaged[0], self._averaged[1][span])
         return part
+
+    def first(self, trees: int) -> "ForestWeighting":
+        """The forest of about this many of the trees."""
+        return self._part(slice(max(1, self._cut(trees))))
+
+    def halves(self) -> list["ForestWeighting"]:
+        """Two forests of about half the trees, or none if there is only one block."""
+        cut = self._cut(self.settings.n_estimators / 2)
+        return (
+            [self._part(slice(cut)), self._part(slice(cut, None))]
+            if 0 < cut < len(self.blocks)
+            else []
+        )
 
     @property
     def target_weights(self) -> Floats:
-        """How much each training row counts in an average."""
-        if self.settings.equalize_cluster_weights:
-            return 1 / np.bincount(self.sample.units)[self.sample.units]
-        return self.sample.weights
+        return self.sample.target_weights(self.settings.equalize_cluster_weights)
 
     def share_unsplit(self) -> float:
         return float(np.mean(np.concatenate([block.shard.roots for block in self.blocks]) >= LEAF))
@@ -94,10 +107,11 @@ class ForestWeighting(Weighting):
         return "forest", fields_of(self.settings, ForestSettings)
 
     def state(self) -> dict[str, Any]:
-        blocks = [[*block.shard, block.sampled] for block in self.blocks]
+        blocks = [block.state() for block in self.blocks]
         return {"settings": fields_of(self.settings, ForestSettings), "blocks": blocks}
 
     @classmethod
     def restore(cls, sample: Sample, state: dict[str, Any]) -> "ForestWeighting":
-        blocks = [TreeBlock(Shard(*arrays[:-1]), arrays[-1]) for arrays in state["blocks"]]
-        return cls(sample, ForestSettings(**state["settings"]), blocks)
+        settings = ForestSettings(**state["settings"])
+        large = is_large(sample, settings)
+        return cls(sample, settings, [TreeBlock.restore(own, large) for own in state["blocks"]])

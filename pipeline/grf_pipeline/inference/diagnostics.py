@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from grf_kernels.arrays import Flags, Floats
+from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.execution import Backend
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.inference.contrast import Arms
@@ -21,6 +21,7 @@ RARE = 0.1  # of an even chance: 0.05 with two arms
 IMBALANCE = 0.25
 NOISY = 0.5  # adds 12% to the total error
 PROBE_ROWS = 500
+LEVELS_IN_BALANCE = 10
 
 
 class Check(NamedTuple):
@@ -37,14 +38,12 @@ def clusters(count: int) -> Check:
     return Check("clusters", count, concern * (count < FEW_CLUSTERS))
 
 
-def outside_range(outside: Flags) -> Check:
+def outside_range(count: int, rows: int) -> Check:
     concern = (
-        f"{outside.sum():,} of {len(outside):,} query rows lie outside the training range of a "
-        "covariate. Their estimates are extrapolations."
+        f"{count:,} of {rows:,} query rows lie outside the training range of a covariate. Their "
+        "estimates are extrapolations."
     )
-    return Check(
-        "query rows outside the training range", outside.sum(), concern * bool(outside.any())
-    )
+    return Check("query rows outside the training range", count, concern * bool(count))
 
 
 def unsplit_trees(forest: ForestWeighting) -> Check:
@@ -59,22 +58,22 @@ def unsplit_trees(forest: ForestWeighting) -> Check:
 def monte_carlo_error(
     forest: ForestWeighting, equations: Equations, backend: Backend
 ) -> Iterator[Check]:
-    """Two halves of the forest differ by twice the whole one's Monte Carlo error."""
-    middle = len(forest.blocks) // 2
-    if not middle or forest.why_no_errors():
+    """The gap between two parts of the forest shows the whole one's Monte Carlo error."""
+    if forest.why_no_errors():
         return
     queries = Queries(
         rows=np.unique(np.linspace(0, len(forest.sample) - 1, PROBE_ROWS).astype(int))
     )
     error = forest.solve(equations, queries, True, backend, "").std_error
     assert error is not None
-    first, second = (
-        forest.part(span).solve(equations, queries, False, backend, "").estimate
-        for span in (slice(middle), slice(middle, None))
-    )
+    if not (halves := forest.halves()):
+        return
+    first, second = (half.solve(equations, queries, False, backend, "").estimate for half in halves)
+    share = sum(map(len, halves[0].blocks)) / forest.settings.n_estimators
     usable = np.isfinite(first + second) & (error > 0)
     if usable.any():
-        ratio = np.sqrt(np.mean(((first - second)[usable] / (2 * error[usable])) ** 2))
+        gaps = (first - second)[usable] / error[usable]
+        ratio = np.sqrt(np.mean(gaps**2) * share * (1 - share))
         concern = (
             f"Noise from the finite number of trees is {ratio:.0%} of the sampling error. Raise "
             "n_estimators."
@@ -93,18 +92,26 @@ def overlap(arms: Arms, population: Population, count: int) -> Iterator[Check]:
         yield Check(f"least chance of {name}", chance.min(), concern * bool(rare))
 
 
+def _numeric_columns(covariates: Covariates, rows: Counts) -> Iterator[tuple[str, Floats]]:
+    """A category gives the indicators of its commonest levels."""
+    for index, name in enumerate(covariates.names):
+        column = covariates.column(index, rows)
+        if covariates.kinds[index] != "category":
+            yield name, column
+            continue
+        for code in covariates.commonest(index)[:LEVELS_IN_BALANCE]:
+            yield f"{name} = {covariates.show(index, code)}", (column == code).astype(float)
+
+
 def balance(arms: Arms, population: Population, covariates: Covariates) -> pd.DataFrame:
     """The arms' differences in means, in standard deviations: plain, and weighted by 1/chance."""
     rows, records = population.rows, []
     weightings = [
         np.nan_to_num(w[:, rows]) * population.omega for w in (arms.member, arms.inverse_weights)
     ]
-    for name, ranks, levels in zip(
-        covariates.names, covariates.ranks, covariates.levels, strict=True
-    ):
-        column = np.append(np.nan, levels)[ranks[rows]]
+    for name, column in _numeric_columns(covariates, rows):
         seen = np.isfinite(column)
-        column = np.where(seen, column - levels[len(levels) // 2] if seen.any() else 0, 0)
+        column = np.where(seen, column - column[seen.argmax()], 0)
         with np.errstate(divide="ignore", invalid="ignore"):
             means = [(w * column).sum(axis=1) / (w * seen).sum(axis=1) for w in weightings]
             squares = (weightings[0] * column**2).sum(axis=1) / (weightings[0] * seen).sum(axis=1)

@@ -145,7 +145,7 @@ class Effects:
                 raise InputError("With an instrument, test heterogeneity by rank_average_effect().")
             outcome = c.outcome if c.alone else c.residual + c.effect * c.treatment
             population = self.population
-            if not np.isfinite(outcome + c.effect).all():
+            if not np.isfinite(outcome + c.effect)[population.rows].all():
                 population = averages.identified(c, population)
             rows += calibration(population, outcome, c.effect, c.treatment, self.prefix(c))
         return Estimates.of(rows)

@@ -1,15 +1,14 @@
 """A fitted causal or instrumental forest's contrasts, and the refits that they need."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.errors import InputError, blaming
+from grf_kernels.arrays import Floats
+from grf_pipeline.errors import InputError
 from grf_pipeline.execution import Backend
-from grf_pipeline.forest.growth import Grower
 from grf_pipeline.forest.nuisances import NuisanceForests
 from grf_pipeline.forest.settings import ForestSettings, resolve
 from grf_pipeline.forest.weighting import ForestWeighting
@@ -21,7 +20,6 @@ from grf_pipeline.solvers.linear import LinearEquations
 from grf_pipeline.solvers.local_fit import full_rank, or_identity
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.sample import Sample
-from grf_pipeline.weightings.base import Queries
 
 AUXILIARY_TREES = 500
 
@@ -157,25 +155,3 @@ class ForestScores:
                     (y, fitted), arms[:2], estimates[:, own], names, [lead + x for x in arms[2]]
                 )
         return found
-
-    def predict_in_sequence(self, folds: Counts) -> Floats:
-        """Each fold's estimates from a forest on the folds before it. The first fold has none."""
-        estimates = np.full((len(folds), len(self.parameters)), np.nan)
-        trees = max(100, self.forest.settings.n_estimators // 8)
-        settings = replace(self.forest.settings, n_estimators=trees, bag_size=1)
-        for fold in range(1, folds.max() + 1):
-            past, present = (
-                self.sample.take(np.flatnonzero((folds >= 0) & (folds < fold))),
-                folds == fold,
-            )
-            with blaming(f"Held-out fold {fold}"):
-                equations, own = self.moment.equations(past), resolve(settings, past, False)
-            grower = Grower(past, self.seed, self.backend, own.mtry or 1)
-            blocks = grower.grow(equations.splitting(own.criterion == "exact"), own, f"fold {fold}")
-            queries = Queries(points=self.sample.covariates.values(present))
-            estimates[present] = (
-                ForestWeighting(past, own, blocks)
-                .solve(equations, queries, False, self.backend, "")
-                .estimate
-            )
-        return estimates

@@ -42,19 +42,12 @@ class _Refit(Shared):
 
 
 def _refit_without(column: int | None, job: _Refit) -> Floats:
-    """A column that is blank throughout offers no split."""
-    covariates, backend = job.sample.covariates, Threads(1)
-    if column is not None:
-        ranks, levels = covariates.ranks.copy(), list(covariates.levels)
-        ranks[column], levels[column] = 0, np.zeros(0)
-        covariates = replace(covariates, ranks=ranks, levels=levels)
-    grower = Grower(
-        replace(job.sample, covariates=covariates), job.seed, backend, job.settings.mtry or 1
-    )
-    splitting = job.equations.splitting(job.settings.criterion == "exact")
-    forest = ForestWeighting(
-        job.sample, job.settings, grower.grow(splitting, job.settings, f"refit {column}")
-    )
+    others = [other for other in range(len(job.sample.covariates.names)) if other != column]
+    backend = Threads(1)
+    # With no column left, trees must not split.
+    settings = job.settings if others else replace(job.settings, min_node_size=len(job.sample))
+    grower = Grower(job.sample, job.seed, backend, others)
+    forest = grower.grow(job.equations, settings, f"refit {column}")
     return forest.solve(job.equations, job.queries, False, backend, "").estimate
 
 

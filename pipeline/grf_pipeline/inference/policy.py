@@ -11,10 +11,12 @@ from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.policy import raise_to_best_split
 from grf_kernels.records import MISSING, TOLERANCE
 from grf_pipeline.execution import Backend, Shared
-from grf_pipeline.forest.trees import conditions
+from grf_pipeline.forest.trees import conditions, describe_split
 from grf_pipeline.inference.population import Population
 from grf_pipeline.inference.results import Estimates, row
 from grf_pipeline.tables.covariates import Covariates
+
+PRIOR_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -94,24 +96,54 @@ def best_tree(ranks: Indices, rewards: Floats, depth: int, backend: Backend) -> 
     return _search(_pose(ranks, rewards), depth, backend)[1]
 
 
+@dataclass(frozen=True)
+class _Columns:
+    """The covariates, with each category's levels in order of their mean reward."""
+
+    covariates: Covariates
+    places: dict[int, Indices]
+
+    @classmethod
+    def of(cls, covariates: Covariates, rows: Counts, rewards: Floats) -> "_Columns":
+        """Means are shrunk by a few rows, so that rare levels do not claim the ends."""
+        places, centred = {}, rewards[1:] - rewards[1:].mean(axis=1, keepdims=True)
+        for column in covariates.categorical:
+            codes, size = covariates.ranks[column, rows], len(covariates.levels[column]) + 1
+            counts = np.bincount(codes, minlength=size) + PRIOR_ROWS
+            means = max((np.bincount(codes, own, size) / counts for own in centred), key=np.var)
+            places[column] = np.unique(means, return_inverse=True)[1].astype(np.uint32) + 1
+        return cls(covariates, places)
+
+    def ranks(self, X: Any = None) -> Indices:
+        own = self.covariates
+        ranks = own.ranks.astype(np.uint32) if X is None else own.rank(own.match(X))
+        for column, places in self.places.items():
+            ranks[column] = places[ranks[column]]
+        return ranks
+
+    def conditions(self, node: Split) -> tuple[str, str]:
+        places = self.places.get(node.column, ())
+        split = describe_split(self.covariates, node.column, node.rank, node.missing_right, places)
+        return conditions(
+            split | {"missing": None} if self.covariates.ranks[node.column].all() else split
+        )
+
+
 def leaves(
-    node: Split | int, ranks: Indices, covariates: Covariates
+    node: Split | int, ranks: Indices, columns: _Columns
 ) -> Iterator[tuple[list[str], Any, int]]:
     """Each leaf's conditions, the mask of its rows and its action."""
     if isinstance(node, int):
         yield [], np.ones(ranks.shape[1], bool), node
         return
-    threshold = covariates.levels[node.column][node.rank - 1] if node.rank else np.nan
-    blanks = MISSING in covariates.ranks[node.column]
-    side = ("right" if node.missing_right else "left") if blanks else None
-    words, left = conditions(covariates.names[node.column], threshold, side), node.goes_left(ranks)
+    words, left = columns.conditions(node), node.goes_left(ranks)
     for child, condition, mask in ((node.left, words[0], left), (node.right, words[1], ~left)):
-        for below, inside, action in leaves(child, ranks, covariates):
+        for below, inside, action in leaves(child, ranks, columns):
             yield [condition, *below], mask & inside, action
 
 
-def _actions(tree: Split | int, ranks: Indices, covariates: Covariates) -> Counts:
-    return sum(mask * action for _, mask, action in leaves(tree, ranks, covariates))  # type: ignore[return-value]
+def _actions(tree: Split | int, ranks: Indices, columns: _Columns) -> Any:
+    return sum(mask * action for _, mask, action in leaves(tree, ranks, columns))
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,18 +152,16 @@ class Policy(Estimates):
 
     tree: Split | int
     actions: list[str]
-    covariates: Covariates
+    columns: _Columns
 
     @property
     def rules(self) -> list[str]:
-        found = leaves(self.tree, self.covariates.ranks[:, :0], self.covariates)
+        found = leaves(self.tree, self.columns.ranks(), self.columns)
         return [f"{_joined(words)} → {self.actions[action]}" for words, _, action in found]
 
     def predict(self, X: Any = None) -> Any:
         """The chosen action for each row of X, or for each training row."""
-        own = self.covariates
-        ranks = own.ranks if X is None else own.rank(own.match(X))
-        return np.array(self.actions)[_actions(self.tree, ranks, own)]
+        return np.array(self.actions)[_actions(self.tree, self.columns.ranks(X), self.columns)]
 
     def __repr__(self) -> str:
         return "\n".join([*self.rules, "", super().__repr__()])
@@ -156,16 +186,17 @@ def learn_policy(
     covariates, actions = names
     learning = population.folds(2, np.random.default_rng([seed, depth])) == 0
     rows, held_out = population.rows[learning], population.take(np.flatnonzero(~learning))
-    ranks = covariates.ranks.astype(np.uint32)
-    tree = best_tree(ranks[:, rows], rewards[:, rows] * population.omega[learning], depth, backend)
-    earned = rewards[_actions(tree, ranks, covariates), np.arange(rewards.shape[1])]
+    weighted = rewards[:, rows] * population.omega[learning]
+    ranks = (columns := _Columns.of(covariates, rows, weighted)).ranks()
+    tree = best_tree(ranks[:, rows], weighted, depth, backend)
+    earned = rewards[_actions(tree, ranks, columns), np.arange(rewards.shape[1])]
     found = [
         row("policy_value", f"against {action} for all", *held_out.mean(earned - reward))
         for action, reward in zip(actions, rewards, strict=True)
     ]
-    for words, mask, action in leaves(tree, ranks, covariates):
+    for words, mask, action in leaves(tree, ranks, columns):
         if len(np.unique(held_out.units[mask[held_out.rows]])) > 1:
             for other in [action] if action else range(1, len(actions)):
                 term = f"{actions[other]} if {_joined(words)}"
                 found.append(row("policy_leaf", term, *held_out.tilt(mask).mean(rewards[other])))
-    return Policy.of(found, tree=tree, actions=actions, covariates=covariates)
+    return Policy.of(found, tree=tree, actions=actions, columns=columns)

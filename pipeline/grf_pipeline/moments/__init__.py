@@ -7,6 +7,7 @@ from grf_pipeline.errors import InputError, checked, fields_of, suggest
 from grf_pipeline.moments import regression
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.moments.causal import Causal
+from grf_pipeline.moments.causal_survival import CausalSurvival
 from grf_pipeline.moments.custom import CustomMoment
 from grf_pipeline.moments.instrumental import Instrumental
 from grf_pipeline.moments.linear import Linear
@@ -15,6 +16,7 @@ from grf_pipeline.moments.mean import Mean
 from grf_pipeline.moments.multi_arm import MultiArm
 from grf_pipeline.moments.probability import Probability
 from grf_pipeline.moments.quantile import Quantile
+from grf_pipeline.moments.survival import Survival
 
 __all__ = ["MOMENTS", "CustomMoment", "make_moment"]
 
@@ -25,6 +27,8 @@ _LISTED: list[type[Moment]] = [
     Causal,
     MultiArm,
     Instrumental,
+    Survival,
+    CausalSurvival,
     Linear,
     LocalLinear,
     regression.Logistic,

@@ -25,6 +25,8 @@ class Moment(ABC):
     optional: ClassVar[tuple[str, ...]] = ()
     single: ClassVar[tuple[str, ...]] = ()  # roles that take one column only
     stabilize: ClassVar[bool] = False  # the default of stabilize_splits
+    refinable: ClassVar[bool] = False  # whether the refinements of `adaptive` can apply
+    forest_only: ClassVar[bool] = False
     uses_points: ClassVar[bool] = False  # whether ψ involves the query itself
     regression: ClassVar[bool] = False  # whether, under uniform weights, X may be the regressors
 

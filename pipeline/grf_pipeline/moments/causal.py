@@ -1,6 +1,7 @@
 """Treatment effects: ψ = (1, W)(Y − θ₀ − τW), on centred Y and W."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from grf_pipeline.moments.base import Moment, by_outcome, require_independent, variables
 from grf_pipeline.solvers.linear import LinearEquations
@@ -12,8 +13,9 @@ class Causal(Moment):
     """Regressors, if any, are controls in the local regression."""
 
     name = "causal"
-    required = ("outcome", "treatment")
-    optional = ("regressors",)
+    refinable = True
+    required: ClassVar[tuple[str, ...]] = ("outcome", "treatment")
+    optional: ClassVar[tuple[str, ...]] = ("regressors",)
     stabilize = True
 
     @property

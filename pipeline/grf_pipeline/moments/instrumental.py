@@ -17,6 +17,7 @@ class InstrumentalOptions:
 @dataclass(kw_only=True, eq=False)
 class Instrumental(InstrumentalOptions, Moment):
     name = "instrumental"
+    refinable = True
     required = ("outcome", "treatment", "instrument")
     optional = ("regressors",)
     single = ("outcome",)

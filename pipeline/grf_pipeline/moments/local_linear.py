@@ -13,6 +13,8 @@ from grf_pipeline.weightings.neighbourhoods import Neighbourhoods
 
 
 class _AtQuery(LinearEquations):
+    uses_points = True
+
     def anchor(self, local: Neighbourhoods) -> Floats:
         return local.points
 

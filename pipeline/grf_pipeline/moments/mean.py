@@ -10,6 +10,7 @@ from grf_pipeline.tables.sample import Sample
 @dataclass(kw_only=True, eq=False)
 class Mean(Moment):
     name = "mean"
+    refinable = True
 
     def equations(self, sample: Sample) -> MeanEquations:
         outcomes = sample.roles["outcome"]

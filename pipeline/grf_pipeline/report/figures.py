@@ -52,6 +52,11 @@ def intervals(table: pd.DataFrame, *, ax: Any) -> None:
 @_figure
 def band(table: pd.DataFrame, axis: str, label: str, *, ax: Any) -> None:
     for term, rows in list(table.groupby("term", sort=False))[:MOST_LINES]:
+        if rows["value"].dtype.kind == "O":
+            margins = rows["estimate"] - rows["ci_low"], rows["ci_high"] - rows["estimate"]
+            ax.errorbar(list(rows["value"]), rows["estimate"], margins, fmt="o", label=f" {term}")
+            ax.tick_params("x", rotation=60)
+            continue
         (line,) = ax.plot(rows["value"], rows["estimate"], label=f" {term}")
         ax.fill_between(
             rows["value"], rows["ci_low"], rows["ci_high"], color=line.get_color(), alpha=0.15, lw=0

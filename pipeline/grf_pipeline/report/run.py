@@ -108,6 +108,12 @@ SECTIONS = {
         True,
         False,
     ),
+    "tuning": (
+        "Tuning trials",
+        "Loss is relative to a constant, and lower is better.",
+        False,
+        True,
+    ),
     "checks": ("Checks", "", False, True),
 }
 
@@ -124,7 +130,7 @@ def _spread(estimates: pd.DataFrame) -> Iterator[str]:
         low, middle, high = map(number, values.quantile([0.1, 0.5, 0.9]))
         yield (
             f"The estimate of {name} is {middle} at the median, and between {low} and {high} "
-            f"for 80% of the {values.count():,} rows."
+            "for 80% of the rows."
             if middle
             else f"No row has an estimate of {name}."
         )

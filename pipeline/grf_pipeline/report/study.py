@@ -73,7 +73,8 @@ class _Panels:
 
     def _log_axis(self, axes: Any) -> None:
         ticks = np.sort(self.done[self.axis].unique().astype(float))
-        axes.set(xscale="log", xlabel=self.axis, xticks=ticks, xticklabels=list(map(number, ticks)))
+        axes.set(xscale="log", xlim=(ticks[0] / 1.2, ticks[-1] * 1.2))
+        axes.set(xlabel=self.axis, xticks=ticks, xticklabels=list(map(number, ticks)))
         axes.set_xticks([], minor=True)
 
     def error(self, axes: Any, scenario: dict[str, Any]) -> None:

@@ -76,21 +76,28 @@ class Splitting(Shared):
     work: tuple[int, int] = (0, 0)  # scratch floats: a fixed number, and a number per growing row
     balanced: tuple[int, ...] = ()  # columns of `values` on which splits may be stabilised
     visit: Indices | None = None  # the order in which to see rows, if it matters
+    events: int = -1  # the column of `values` that marks events, if each child needs some
 
 
-class Equations(Shared, ABC):
+class Solvable(Shared, ABC):
     """Σᵢ αᵢ(x) sᵢ ψ_θ(Oᵢ) = 0 for one sample, ready to be solved under any weighting."""
 
-    parameters: list[str]
+    uses_points = False  # whether the solve needs the queries' covariates
     sufficient: Products | None = None  # if the solve needs α only for these statistics' means
-
-    @abstractmethod
-    def splitting(self, exact: bool) -> Splitting:
-        """The gradient rule, or with `exact` the rule that re-solves in both children."""
 
     @abstractmethod
     def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
         """Solve at each query. With `errors`, add standard errors and diagnostics."""
+
+
+class Equations(Solvable):
+    """Equations that can also fit a weighting: by guiding splits, or choosing a bandwidth."""
+
+    parameters: list[str]
+
+    @abstractmethod
+    def splitting(self, exact: bool) -> Splitting:
+        """The gradient rule, or with `exact` the rule that re-solves in both children."""
 
     def fingerprint(self) -> Floats:
         """Numbers, free of units, that show whether a loaded model got its own ψ back."""

@@ -115,6 +115,10 @@ class LinearEquations(Equations):
             balanced=tuple(range(first_z, first_z + excluded)),
         )
 
+    def identity(self) -> tuple[Floats, ...]:
+        """The data, for a checkpoint's key."""
+        return self.products.columns, self.shift, self.scale
+
     def pilot(self) -> tuple[Floats, Floats]:
         """The reduced form: unlike the structural residual, its error is a fair loss."""
         return self.products.columns[:, self.y], self.products.columns[:, self.z]

@@ -11,7 +11,6 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from grf_kernels.jit import source_hash
 from grf_pipeline.errors import InputError, blaming, checked, suggest
 from grf_pipeline.estimators.build import from_sections
 from grf_pipeline.feedback import collecting
@@ -20,6 +19,7 @@ from grf_pipeline.studies.designs.planted import read_covariates
 from grf_pipeline.studies.replication import Cell, Experiment, Method, Nuisances, digest, truths
 from grf_pipeline.tables.files import fingerprint
 from grf_pipeline.user_code import is_reference, load_reference, pack
+from grf_pipeline.version import code_version
 
 MOST_FITS = 5_000_000
 MOST_ROWS = 100_000_000
@@ -211,9 +211,8 @@ def make_plan(values: Mapping[str, Any], folder: Path, keep_points: bool) -> Pla
             for design in set(method.designs or ()) - set(names):
                 raise InputError(f"{design!r} is not one of the designs. {suggest(design, names)}")
         limits.append(method.designs or names)
-    code = source_hash() + source_hash(Path(__file__).parents[1])
     points = settings.test_points, settings.fresh_points, keep_points or not settings.fresh_points
-    experiment = Experiment(settings.seed, cells, methods, *points, code)
+    experiment = Experiment(settings.seed, cells, methods, *points, code_version())
     pairs = [
         (index, [number for number, limit in enumerate(limits) if cell.design in limit])
         for index, cell in enumerate(cells)

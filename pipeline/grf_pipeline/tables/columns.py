@@ -104,6 +104,8 @@ def to_numbers(column: pd.Series) -> Floats:
         raise InputError(f"Column {column.name!r} holds complex numbers. Pass real ones.")
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
+    if pd.api.types.is_timedelta64_dtype(column):
+        return (column / pd.Timedelta(days=1)).to_numpy(np.float64, na_value=np.nan)
     return _parse(column)
 
 

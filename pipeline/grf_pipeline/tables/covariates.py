@@ -1,44 +1,93 @@
 """Covariates as dense ranks. Forests use their order alone, so units cannot matter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from grf_kernels.arrays import Flags, Floats, Indices
+from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.records import MISSING
 from grf_pipeline.errors import InputError
+from grf_pipeline.execution import Threads
+from grf_pipeline.spill import LARGE, Bulky, to_disk
+from grf_pipeline.tables import kinds
 from grf_pipeline.tables.columns import as_frame, require_finite, select, to_numbers
 
+MOST_COVARIATES = 20_000
+FEWEST_CELLS_FOR_THREADS = 200_000
 
-@dataclass(frozen=True)
-class Covariates:
+
+@dataclass(frozen=True, eq=False)
+class Covariates(Bulky):
+    """A date's value is its day number, and a category's is its code."""
+
     names: list[str]
     named: bool  # whether the names came with the data
     ranks: NDArray[np.unsignedinteger[Any]]  # (p, n): 0 if missing, else 1 + position in levels
     levels: list[Floats]  # each column's distinct values, ascending
+    kinds: list[kinds.Kind]
+    labels: list[list[str]]  # of each category's codes 1, 2, …; empty for other kinds
 
     @classmethod
-    def encode(cls, frame: pd.DataFrame) -> "Covariates":
-        ranks = np.empty(frame.shape[::-1], np.min_scalar_type(len(frame)))
-        levels = []
-        for line, name in zip(ranks, frame.columns, strict=True):
-            distinct, positions = np.unique(to_numbers(frame[name]), return_inverse=True)
-            levels.append(distinct[~np.isnan(distinct)])
-            line[:] = np.where(positions < len(levels[-1]), positions + 1, MISSING)
-        narrowest = np.min_scalar_type(max(map(len, levels), default=0))
-        ranks = ranks.astype(narrowest, copy=False)
-        return cls(list(frame.columns), frame.attrs["named"], ranks, levels)
+    def encode(cls, frame: pd.DataFrame, threads: int = 1) -> "Covariates":
+        if frame.shape[1] > MOST_COVARIATES:
+            raise InputError(f"There are over {MOST_COVARIATES:,} covariates. Choose fewer.")
+        ranks, large = (
+            np.empty(frame.shape[::-1], np.min_scalar_type(len(frame))),
+            frame.size > LARGE,
+        )
+        columns = [column for _, column in frame.items()]
+
+        def encode_column(index: int) -> tuple[Any, ...]:
+            kind, values, labels = kinds.read_covariate(columns[index])
+            distinct, positions = np.unique(values, return_inverse=True)
+            levels = distinct[~np.isnan(distinct)]
+            ranks[index] = np.where(positions < len(levels), positions + 1, MISSING)
+            return to_disk(levels) if large else levels, kind, labels
+
+        if frame.size < FEWEST_CELLS_FOR_THREADS:
+            found = list(map(encode_column, range(len(columns))))
+        else:
+            found = list(Threads(threads).map("", encode_column, range(len(columns))))
+        levels, own_kinds, labels = ([part[field] for part in found] for field in range(3))
+        ranks = ranks.astype(np.min_scalar_type(max(map(len, levels), default=0)), copy=False)
+        made = cls(list(frame.columns), frame.attrs["named"], ranks, levels, own_kinds, labels)
+        return made.spill(large)
+
+    @property
+    def categorical(self) -> list[int]:
+        return [column for column, kind in enumerate(self.kinds) if kind == "category"]
+
+    def take(self, rows: Counts) -> "Covariates":
+        return replace(self, ranks=np.ascontiguousarray(self.ranks[:, rows]))
+
+    def beside(self, other: "Covariates") -> "Covariates":
+        lists = ("names", "levels", "kinds", "labels")
+        joined = {key: getattr(self, key) + getattr(other, key) for key in lists}
+        return replace(self, ranks=np.vstack([self.ranks, other.ranks]), **joined)
+
+    def column(self, column: int, rows: Any = slice(None)) -> Floats:
+        """One covariate's values in the training rows."""
+        ranks, levels = self.ranks[column, rows].astype(np.int64), self.levels[column]
+        return np.where(ranks == MISSING, np.nan, levels[ranks - 1] if len(levels) else np.nan)
 
     def values(self, rows: Any = slice(None)) -> Floats:
         """The training rows' own values, (rows, p)."""
-        ranks = self.ranks[:, rows]
-        values = np.empty(ranks.shape[::-1])
-        for column, levels in enumerate(self.levels):
-            values[:, column] = np.append(np.nan, levels)[ranks[column]]
+        values = np.empty((len(np.arange(self.ranks.shape[1])[rows]), len(self.names)))
+        for column in range(len(self.names)):
+            values[:, column] = self.column(column, rows)
         return values
+
+    def features(self) -> Floats:
+        """`values` for other libraries' models, with an indicator for each level of a category."""
+        return np.column_stack(
+            [
+                self.ranks[column, :, None] == levels if kind == "category" else self.column(column)
+                for column, (kind, levels) in enumerate(zip(self.kinds, self.levels, strict=True))
+            ]
+        ).astype(float)
 
     def match(self, data: Any) -> Floats:
         """New rows' values, (rows, p): by name if both tables have names, else by position."""
@@ -47,13 +96,29 @@ class Covariates:
             frame = select(frame, self.names)
         elif self.names and frame.shape[1] != len(self.names):
             raise InputError(
-                f"X has {frame.shape[1]} features, but the model was fitted on {len(self.names)}. "
-                "Pass a table with one row per query and the same columns."
+                f"X has {frame.shape[1]} features, but the model is expecting {len(self.names)} "
+                "features as input. Pass a table with one row per query and the same columns."
             )
-        values = np.empty((len(frame), len(self.names)))
+        values = np.empty((len(frame), len(self.names)), order="F")
         for column in range(len(self.names)):
-            values[:, column] = to_numbers(frame.iloc[:, column])
+            values[:, column] = self.read(column, frame.iloc[:, column])
         return values
+
+    def read(self, column: int, cells: pd.Series) -> Floats:
+        """New values of one covariate."""
+        if self.kinds[column] == "category":
+            return kinds.to_level_codes(cells, self.labels[column])
+        return kinds.to_days(cells) if self.kinds[column] == "date" else to_numbers(cells)
+
+    def show(self, column: int, value: float) -> Any:
+        """A value as the user knows it."""
+        if self.kinds[column] == "category":
+            return self.labels[column][int(value) - 1] if value >= 1 else "blank"
+        return (
+            kinds.show_date(value)
+            if self.kinds[column] == "date" and np.isfinite(value)
+            else float(value)
+        )
 
     def position(self, name: str) -> int:
         names = pd.DataFrame([range(len(self.names))], columns=self.names)
@@ -65,21 +130,46 @@ class Covariates:
         ranks = np.searchsorted(counts, np.multiply(levels, counts[-1]))
         return np.append(self.levels[column], np.nan)[ranks]
 
+    def commonest(self, column: int) -> Floats:
+        """A category's codes, by falling frequency."""
+        counts = np.bincount(self.ranks[column], minlength=2)[1:]
+        return np.argsort(-counts, kind="stable").astype(float) + 1
+
+    def typical(self) -> Floats:
+        """Each column's median, or commonest level."""
+        return np.array(
+            [
+                self.commonest(column)[0] if kind == "category" else self.quantiles(column, 0.5)
+                for column, kind in enumerate(self.kinds)
+            ]
+        )
+
     def outside(self, values: Floats) -> Flags:
-        ends = np.array(
-            [own[[0, -1]] if len(own) else [np.nan] * 2 for own in self.levels]
-        ).reshape(-1, 2)
+        ends = np.full((len(self.names), 2), np.nan)
+        for column, levels in enumerate(self.levels):
+            if len(levels) and self.kinds[column] != "category":
+                ends[column] = levels[[0, -1]]
         return np.any((values < ends[:, 0]) | (values > ends[:, 1]), axis=1)
 
     def require_complete(self, values: Floats) -> None:
         """For methods that compute with the covariates' values, not just their order."""
-        for name, column in zip(self.names, values.T, strict=True):
+        for name, kind, column in zip(self.names, self.kinds, values.T, strict=True):
+            if kind == "category":
+                raise InputError(
+                    f"The covariate {name!r} is categorical, and this method needs numbers. "
+                    "Use a forest, or leave the column out."
+                )
             require_finite(column, name, "covariate")
 
     def rank(self, values: Floats) -> Indices:
         """Ranks (p, rows) such that value ≤ levels[t − 1] exactly when rank ≤ t."""
         ranks = np.empty(values.shape[::-1], np.uint32)
         for column, levels in enumerate(self.levels):
-            found = np.searchsorted(levels, values[:, column]) + 1
-            ranks[column] = np.where(np.isnan(values[:, column]), MISSING, found)
+            own = values[:, column]
+            if self.kinds[column] == "category":
+                ranks[column] = np.nan_to_num(own)
+                continue
+            order = np.argsort(own)  # a search in order stays in cache
+            ranks[column, order] = np.searchsorted(levels, own[order]) + 1
+            ranks[column, np.isnan(own)] = MISSING
         return ranks

@@ -4,8 +4,8 @@ import csv
 import functools
 import io
 import itertools
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import IO, Any
 
 import charset_normalizer
 import pyarrow as pa
@@ -18,9 +18,23 @@ from grf_pipeline.tables.columns import spelling
 ENCODINGS = ["utf_8", "utf_16", "cp932", "cp1252"]
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 100
+CHUNK = 1 << 25
 
 
-def _find_header(text: io.StringIO, names: Collection[str]) -> tuple[list[str], str]:
+def _decode(stream: IO[bytes]) -> IO[str]:
+    head = stream.read(CHUNK)
+    stream.seek(0)
+    if len(head) == CHUNK and b"\0" not in head:  # whole characters only; UTF-16's are even
+        head = head.rpartition(b"\n")[0]
+    decoded = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1.0).best()
+    if decoded is None or "\0" in str(decoded)[:4096]:
+        raise InputError("The file is not text. Save it as CSV in UTF-8, or as Parquet.")
+    return io.TextIOWrapper(
+        stream, "utf_8_sig" if decoded.encoding == "utf_8" else decoded.encoding
+    )
+
+
+def _find_header(text: IO[str], names: Collection[str]) -> tuple[list[str], str]:
     """The header is the line that holds the most wanted names. Leaves `text` just after it."""
     wanted, best = set(map(spelling, names)), None
     for line in itertools.islice(iter(text.readline, ""), MOST_TITLE_LINES):
@@ -38,7 +52,7 @@ def _find_header(text: io.StringIO, names: Collection[str]) -> tuple[list[str], 
     return best[1], best[2]
 
 
-def _parse(body: bytes, width: int, delimiter: str) -> pa.Table:
+def _parse(body: bytes, width: int, delimiter: str, rows_before: int) -> pa.Table:
     ragged: list[Any] = []
 
     def on_ragged(row: Any) -> str:
@@ -62,8 +76,8 @@ def _parse(body: bytes, width: int, delimiter: str) -> pa.Table:
             raise
         row = ragged[0]
         raise InputError(
-            f"Data row {row.number} has {row.actual_columns} cell(s), but the header has {width}: "
-            f"{row.text[:60]!r}. Mend or remove that row."
+            f"Data row {rows_before + row.number} has {row.actual_columns} cell(s), but the header "
+            f"has {width}: {row.text[:60]!r}. Mend or remove that row."
         ) from error
 
 
@@ -72,9 +86,11 @@ def _number_pattern(decimal: str) -> str:
     return rf"^[+-]?(\d*|[1-9]\d{{0,2}}([{grouping}]\d{{3}})+)([{decimal}]\d+)?([eE][+-]?\d+)?$"
 
 
-def _decimal_mark(columns: dict[str, Any], delimiter: str) -> str:
-    """The mark that the numbers themselves prove: 1,5 and 0.125 can be read one way only."""
-    proof: dict[str, str] = {}
+def _decimal_mark(columns: dict[str, Any], delimiter: str, proof: dict[str, str]) -> str:
+    """The mark that the numbers themselves prove: 1,5 and 0.125 can be read one way only.
+
+    `proof` gathers such numbers from chunk to chunk.
+    """
     doubt = None
     for name, column in columns.items():
         column = column.filter(pc.match_substring_regex(column, "[.,]"))
@@ -100,27 +116,36 @@ def _with_decimal_point(column: Any, decimal: str) -> Any:
     return pc.if_else(numeric, pc.replace_substring(plain, decimal, "."), column)
 
 
+def _chunks(text: IO[str]) -> Iterator[bytes]:
+    """Whole lines, which end outside quotes."""
+    chunk = ""
+    while more := text.read(CHUNK) + text.readline():
+        chunk += more
+        if chunk.count('"') % 2 == 0:
+            yield chunk.encode()
+            chunk = ""
+    if chunk:
+        yield chunk.encode()
+
+
 def read_delimited(
-    raw: bytes, names: Collection[str], labels: Collection[str], decimal: str | None
-) -> pa.Table:
+    stream: IO[bytes], names: Collection[str], labels: Collection[str], decimal: str | None
+) -> Iterator[pa.Table]:
     """`names` locate the header. Columns named in `labels` are never read as numbers."""
-    decoded = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=1.0).best()
-    if decoded is None or "\0" in str(decoded)[:4096]:
-        raise InputError("The file is not text. Save it as CSV in UTF-8, or as Parquet.")
-    text = io.StringIO(str(decoded), newline=None)
+    text, exempt, rows, proof = _decode(stream), set(map(spelling, labels)), 0, dict[str, str]()
     header, delimiter = _find_header(text, names)
-    body = text.read().encode()
-    cells = [pc.utf8_trim_whitespace(column) for column in _parse(body, len(header), delimiter)]
-    filled = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in cells))
-    columns: dict[str, Any] = {}
-    for name, column in zip(header, cells, strict=True):
-        if name in columns:
-            raise InputError(f"Column {name!r} appears more than once. Rename or drop one.")
-        if name and name != "Unnamed: 0":  # row numbers, as R and pandas write them
-            columns[name] = column.filter(filled)
-    if decimal or delimiter != "," or b'"' in body:
-        exempt = set(map(spelling, labels))
-        numeric = {name: column for name, column in columns.items() if spelling(name) not in exempt}
-        mark = decimal or _decimal_mark(numeric, delimiter)
-        columns |= {name: _with_decimal_point(column, mark) for name, column in numeric.items()}
-    return pa.table(columns)
+    for body in _chunks(text):
+        parsed = _parse(body, len(header), delimiter, rows)
+        cells, rows = [pc.utf8_trim_whitespace(column) for column in parsed], rows + len(parsed)
+        filled = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in cells))
+        columns: dict[str, Any] = {}
+        for name, column in zip(header, cells, strict=True):
+            if name in columns:
+                raise InputError(f"Column {name!r} appears more than once. Rename or drop one.")
+            if name and name != "Unnamed: 0":  # row numbers, as R and pandas write them
+                columns[name] = column.filter(filled)
+        if decimal or delimiter != "," or b'"' in body:
+            numeric = {name: own for name, own in columns.items() if spelling(name) not in exempt}
+            mark = decimal or _decimal_mark(numeric, delimiter, proof)
+            columns |= {name: _with_decimal_point(own, mark) for name, own in numeric.items()}
+        yield pa.table(columns, metadata={"text": ""})

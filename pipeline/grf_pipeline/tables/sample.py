@@ -1,16 +1,17 @@
 """The training sample: covariates, and every other column by its role."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from grf_kernels.arrays import Counts, Floats, Indices
-from grf_pipeline.errors import InputError
+from grf_pipeline.errors import InputError, fields_of
 from grf_pipeline.tables.columns import Columns, as_frame, finite_columns
 from grf_pipeline.tables.covariates import Covariates
 
-ROLES = ("outcome", "treatment", "instrument", "regressors")
+ROLES = ("outcome", "treatment", "instrument", "regressors", "event")
 _TABLES = ("covariates", "controls")
 
 
@@ -39,34 +40,32 @@ class Sample:
         relative = self.sample_weight / self.sample_weight.max()
         return relative / relative.mean()
 
-    @property
+    def target_weights(self, equalize: bool) -> Floats:
+        """How much each row counts in an average. Equalised clusters count once each."""
+        return 1 / np.bincount(self.units)[self.units] if equalize else self.weights
+
+    @cached_property
     def confounders(self) -> Covariates:
         """The covariates, then the controls."""
-        first, second = self.covariates, self.controls
-        if second is None:
-            return first
-        ranks = np.vstack([first.ranks, second.ranks])
-        return Covariates(
-            first.names + second.names, first.named, ranks, first.levels + second.levels
-        )
+        return self.covariates.beside(self.controls) if self.controls else self.covariates
 
     def take(self, rows: Counts) -> "Sample":
         """Some of the rows, without the controls."""
-        frame = as_frame(self.covariates.values(rows), "x")
+        cluster = None
+        if self.cluster is not None:
+            cluster = np.unique(self.cluster[rows], return_inverse=True)[1].astype(np.uint32)
         return Sample(
-            Covariates.encode(frame),
+            self.covariates.take(rows),
             {role: replace(own, values=own.values[rows]) for role, own in self.roles.items()},
-            None
-            if self.cluster is None
-            else np.unique(self.cluster[rows], return_inverse=True)[1].astype(np.uint32),
+            cluster,
             None if self.sample_weight is None else self.sample_weight[rows],
             {role: fitted[rows] for role, fitted in self.nuisances.items()},
         )
 
     def state(self) -> dict[str, Any]:
         roles = {role: vars(columns) for role, columns in self.roles.items()}
-        tables = {key: vars(own) for key in _TABLES if (own := getattr(self, key))}
-        return vars(self) | tables | {"roles": roles}
+        tables = {key: fields_of(own, Covariates) for key in _TABLES if (own := getattr(self, key))}
+        return fields_of(self, Sample) | tables | {"roles": roles}
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Sample":

@@ -11,7 +11,7 @@ import scipy.sparse
 
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.execution import Backend
-from grf_pipeline.solvers.base import Equations, Solution
+from grf_pipeline.solvers.base import Solution, Solvable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products
 
@@ -21,7 +21,7 @@ FEWEST_ROWS_PER_TASK = 64
 
 @dataclass(frozen=True)
 class Queries:
-    """New points, or training rows whose own unit must be left out."""
+    """New points, or training rows whose own unit must be left out. Rows may bring their points."""
 
     points: Floats | None = None
     rows: Counts | None = None
@@ -29,10 +29,11 @@ class Queries:
     def __len__(self) -> int:
         return len(self.rows if self.points is None else self.points)  # type: ignore[arg-type]
 
-    def __getitem__(self, span: slice) -> "Queries":
-        if self.rows is None:
-            return Queries(points=self.points[span])  # type: ignore[index]
-        return Queries(rows=self.rows[span])
+    def __getitem__(self, span: Any) -> "Queries":
+        points, rows = self.points, self.rows
+        return Queries(
+            None if points is None else points[span], None if rows is None else rows[span]
+        )
 
 
 Finder = Callable[..., Iterator[Neighbourhoods]]  # (queries, *shared) to consecutive blocks
@@ -68,7 +69,7 @@ class Weighting(ABC):
         return None
 
     def check(self, points: Floats) -> None:  # noqa: B027
-        """Refuse, or warn of, new points that this weighting handles badly."""
+        """Refuse new points that this weighting cannot handle."""
 
     def _blocks(self, queries: Queries, limit: int, backend: Backend) -> list[Queries]:
         """Equal blocks, a whole number per worker. No row's result depends on its block."""
@@ -78,11 +79,13 @@ class Weighting(ABC):
         return [queries[start:stop] for start, stop in itertools.pairwise(edges)]
 
     def solve(
-        self, equations: Equations, queries: Queries, errors: bool, backend: Backend, label: str
+        self, equations: Solvable, queries: Queries, errors: bool, backend: Backend, label: str
     ) -> Solution:
         errors = errors and self.why_no_errors() is None
         finder = self.finder(equations.sufficient, backend)
         distinct = queries[:1] if self.constant else queries
+        if equations.uses_points and distinct.points is None:
+            distinct = Queries(self.sample.covariates.values(distinct.rows), distinct.rows)
         blocks = self._blocks(distinct, self.rows_per_task(), backend)
         parts = backend.map(label, _solve_block, blocks, equations, errors, *finder)
         solution = Solution.concatenate(list(parts))
@@ -97,7 +100,7 @@ class Weighting(ABC):
 
 
 def _solve_block(
-    queries: Queries, equations: Equations, errors: bool, find: Finder, *shared: Any
+    queries: Queries, equations: Solvable, errors: bool, find: Finder, *shared: Any
 ) -> Solution:
     # Rows that cannot be solved pass through as NaN and leave with a status.
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):

@@ -29,6 +29,8 @@ _FUNCTIONS: list[Callable[..., dict[str, Any]]] = [
     families.slopes,
     families.binary,
     families.counts,
+    families.lifetimes,
+    families.treated_lifetimes,
     planted,
 ]
 DESIGNS = {function.__name__: function for function in _FUNCTIONS} | {

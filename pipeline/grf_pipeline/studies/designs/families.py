@@ -1,5 +1,7 @@
 """Designs for the moments that the paper does not try. `strength` 0 makes parameters constant."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
@@ -54,6 +56,45 @@ def arms(n: int, random: Generator, p: int = 4, strength: float = 1.0) -> Draw:
     y = second + (arm == "b") * (1 + first) + (arm == "c") * second + random.normal(size=n)
     truth = {"b": 1 + first, "c": second}
     return {"X": X, "y": y, "treatment": arm, "truth": truth, "treatment_hat": np.full(3, 1 / 3)}
+
+
+def _follow(rate: Floats, X: Floats, censoring: float, random: Generator) -> Draw:
+    """Exponential times. Censoring is exponential too, and heavier where x₂ is high."""
+    time, lost = random.exponential(size=(2, len(X))) / [rate, censoring * (0.5 + X[:, 1])]
+    return {"X": X, "y": np.minimum(time, lost), "event": time <= lost}
+
+
+def _exponential(rate: Floats, parameter: str) -> Floats:
+    """S(t) or rmst(t), by its name."""
+    kind, _, time = parameter.removesuffix(")").partition("(")
+    alive = np.exp(-rate * float(time))
+    return alive if kind == "S" else (1 - alive) / rate
+
+
+def lifetimes(
+    n: int, random: Generator, p: int = 4, strength: float = 1.0, censoring: float = 0.4
+) -> Draw:
+    """The log hazard is the sum of the two waves, halved."""
+    X, first, second = _waves(n, p, strength, random)
+    rate = np.exp((first + second) / 2)
+    return _follow(rate, X, censoring, random) | {"truth": functools.partial(_exponential, rate)}
+
+
+def treated_lifetimes(
+    n: int,
+    random: Generator,
+    p: int = 4,
+    strength: float = 1.0,
+    censoring: float = 0.4,
+    target: str = "rmst(1)",
+) -> Draw:
+    """Treatment, likelier where x₂ is high, lowers the hazard. It acts on `target`."""
+    X, first, second = _waves(n, p, strength, random)
+    chance, rates = 0.3 + 0.4 * X[:, 1], np.exp([second / 2, second / 2 - 0.5 - first])
+    treated = random.random(n) < chance
+    effect = _exponential(rates[1], target) - _exponential(rates[0], target)
+    draw = _follow(np.where(treated, rates[1], rates[0]), X, censoring, random)
+    return draw | {"treatment": treated, "treatment_hat": chance, "truth": effect}
 
 
 def two_instruments(n: int, random: Generator, p: int = 4, strength: float = 1.0) -> Draw:

@@ -9,23 +9,30 @@ from scipy.special import expit
 
 from grf_pipeline.errors import blaming, suggest
 from grf_pipeline.studies.designs.paper import Draw
-from grf_pipeline.tables.columns import as_numbers, select
-from grf_pipeline.tables.files import read_table
+from grf_pipeline.tables.columns import select
+from grf_pipeline.tables.files import Source
+from grf_pipeline.tables.kinds import read_covariate
 
 
 def read_covariates(path: Path, names: list[str] | None) -> pd.DataFrame:
-    table = read_table(path, names or [])
+    table = Source(path, names or []).read()
     with blaming(path):
-        return as_numbers(
-            select(table, names) if names else table.drop(columns=table.attrs["index"])
-        )
+        table = select(table, names) if names else table.drop(columns=table.attrs["index"])
+        read = {name: read_covariate(table[name]) for name in table}
+    return pd.DataFrame(
+        {
+            name: pd.Categorical(table[name]) if kind == "category" else values
+            for name, (kind, values, _) in read.items()
+        }
+    )
 
 
 def _position(table: pd.DataFrame, name: str) -> Any:
     """Each row's rank in a column, from −1 to 1. Blanks sit in the middle."""
     if name not in table:
         raise ValueError(f"{name!r} is not among the covariates. {suggest(name, table.columns)}")
-    return ((2 * table[name].rank() - 1) / table[name].count() - 1).fillna(0).to_numpy()
+    column = table[name].cat.codes if table[name].dtype == "category" else table[name]
+    return ((2 * column.rank() - 1) / column.count() - 1).fillna(0).to_numpy()
 
 
 def planted(

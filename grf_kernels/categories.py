@@ -1,0 +1,125 @@
+"""Give a categorical column an order for one tree, from that tree's growing rows alone.
+
+Levels are ranked by their mean pseudo-outcome at the root, shrunk towards the overall mean, and
+are then split like numbers. Blank is a level of its own. Such an order makes any column of many
+levels look predictive, so one that shows no evidence of a signal gets no splits in that tree.
+"""
+
+import numpy as np
+
+from grf_kernels.arrays import Floats, Indices
+from grf_kernels.jit import step
+from grf_kernels.presort import take
+from grf_kernels.records import TOLERANCE, Labels, Levels, Search, Sorted, Training
+
+FEW_LEVELS = 8  # ordering these few overfits no more than searching a numeric column does
+TOTAL, WEIGHT, SQUARES, FOURTHS, SCORE = range(5)  # the lines of Search.level_sums
+
+
+@step
+def place_rows(levels: Levels, tree: int, ranks: Indices) -> None:
+    """Write each row's place in this tree's order to the categorical lines of `ranks`."""
+    for index in range(len(levels.columns)):
+        places = levels.places[tree, levels.spans[index, 0] :]
+        take(places, levels.codes[index], ranks[levels.columns[index]])
+
+
+@step
+def _evidence(pseudo: Floats, weights: Floats, codes: Indices, sums: Floats) -> tuple[float, bool]:
+    """Σ over levels of the products of distinct rows' pseudo-outcomes, and whether to trust it.
+
+    Without a signal that sum has mean 0. It must exceed log₁₀(levels) standard errors.
+    """
+    sums[:SCORE].fill(0.0)
+    for row in range(len(codes)):
+        code, square = codes[row], pseudo[row] * pseudo[row]
+        sums[TOTAL, code] += pseudo[row]
+        sums[WEIGHT, code] += weights[row]
+        sums[SQUARES, code] += square
+        sums[FOURTHS, code] += square * square
+    excess = variance = present = 0.0
+    for code in range(sums.shape[1]):
+        if sums[WEIGHT, code] > 0:
+            excess += (sums[TOTAL, code] ** 2 - sums[SQUARES, code]) / sums[WEIGHT, code]
+            variance += (
+                2 * (sums[SQUARES, code] ** 2 - sums[FOURTHS, code]) / sums[WEIGHT, code] ** 2
+            )
+            present += 1
+    clear = variance > 0 and excess > np.log10(present) * np.sqrt(variance)
+    return excess, present <= FEW_LEVELS or clear
+
+
+@step
+def _score_levels(labels: Labels, codes: Indices, energy: float, sums: Floats) -> None:
+    """Fill SCORE from the pseudo-outcome that differs most between the levels."""
+    sums[SCORE].fill(0.0)
+    best, noise = -np.inf, energy / len(labels.pseudo)
+    for output in range(len(labels.pseudo) if energy > 0 else 0):
+        excess, trusted = _evidence(labels.pseudo[output], labels.weights, codes, sums)
+        if trusted and excess > best + TOLERANCE * energy:
+            best, prior, unit = excess, noise / max(excess, noise / 50), np.sqrt(len(codes) / noise)
+            for code in range(sums.shape[1]):
+                sums[SCORE, code] = unit * sums[TOTAL, code] / (sums[WEIGHT, code] + prior)
+
+
+@step
+def _rank(scores: Floats, order: Indices, places: Indices) -> None:
+    """Dense ranks from 1, by Shell's sort. Tied levels share one, so their codes cannot matter."""
+    for code in range(len(scores)):
+        order[code] = code
+    gap = len(scores)
+    while gap > 1:
+        gap = max(1, gap * 5 // 11)
+        for start in range(gap, len(scores)):
+            code, position = order[start], start
+            while position >= gap and scores[order[position - gap]] > scores[code]:
+                order[position] = order[position - gap]
+                position -= gap
+            order[position] = code
+    place, last = 0, -np.inf
+    for code in order[: len(scores)]:
+        place += scores[code] > last + TOLERANCE
+        places[code], last = place, scores[code]
+
+
+@step
+def _sort_line(
+    codes: Indices, places: Indices, starts: Indices, rows: Indices, keys: Indices
+) -> None:
+    starts.fill(0)
+    for code in codes:
+        starts[places[code] + 1] += 1
+    for place in range(1, len(starts)):
+        starts[place] += starts[place - 1]
+    for row in range(len(codes)):
+        place = places[codes[row]]
+        rows[starts[place]], keys[starts[place]] = row, place
+        starts[place] += 1
+
+
+@step
+def order_levels(
+    training: Training, number: int, tree: Sorted, root: tuple[Labels, int, float], search: Search
+) -> int:
+    """Order each categorical column for tree `number`. `root` is its labels, rows and energy.
+
+    Return how many columns may be candidates. They lead `search.columns`: a node that drew only
+    columns without an order would become a leaf too soon.
+    """
+    (labels, size, energy), levels, sums = root, training.levels, search.level_sums
+    codes, usable = tree.looked_up[0, :size], len(search.columns)
+    for index in range(len(levels.columns) - 1, -1, -1):
+        column, start, end = levels.columns[index], levels.spans[index, 0], levels.spans[index, 1]
+        places, scratch = levels.places[number, start:end], sums[TOTAL].view(np.uint32)
+        take(levels.codes[index], tree.training_row[:size], codes)
+        _score_levels(labels, codes, energy, sums[:, : len(places)])
+        _rank(sums[SCORE, : len(places)], scratch, places)
+        lines = tree.order[1, column], tree.keys[1, column]
+        _sort_line(codes, places, scratch[: len(places) + 2], lines[0], lines[1])
+        if lines[1][0] == lines[1][size - 1] and usable > 1:
+            usable -= 1
+            search.columns[column], search.columns[usable] = search.columns[usable], column
+    place_rows(levels, number, training.ranks)
+    if len(training.by_row):
+        place_rows(levels, number, training.by_row.T)
+    return usable

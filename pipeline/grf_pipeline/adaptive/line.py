@@ -1,0 +1,119 @@
+"""The moment s·d(y − θw) = 0 of one mean or one effect, and the loss that goes with it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from grf_kernels.arrays import Counts, Floats, Indices
+from grf_pipeline.forest.settings import ForestSettings
+from grf_pipeline.tables.columns import Columns
+from grf_pipeline.tables.sample import Sample
+
+
+def is_single(sample: Sample) -> bool:
+    """Whether there is just one outcome and at most one treatment and instrument."""
+    single = all(len(own.names) == 1 and not own.labels for own in sample.roles.values())
+    return single and "regressors" not in sample.roles
+
+
+def total(*factors: Floats) -> float:
+    """Σ of a product, in an order that no thread count changes."""
+    return float(np.einsum(",".join("i" * len(factors)) + "->", *factors))
+
+
+@dataclass(frozen=True)
+class Line:
+    """The lever d is 1 for a mean, the centred treatment for an effect, or its first stage.
+
+    The loss Σ s·d·θ(θw − 2y) is then, up to a constant, an estimate of the squared error of θ(x).
+    """
+
+    y: Floats
+    w: Floats
+    lever: Floats
+    weights: Floats
+    cluster: Indices | None
+
+    @classmethod
+    def of(cls, sample: Sample, settings: ForestSettings) -> "Line":
+        y = sample.residuals("outcome")[:, 0]
+        weights = sample.target_weights(settings.equalize_cluster_weights)
+        if "treatment" not in sample.roles:
+            return cls(y, np.ones(len(y)), np.ones(len(y)), weights, sample.cluster)
+        roles = (
+            "outcome",
+            "treatment",
+            "instrument" if "instrument" in sample.roles else "treatment",
+        )
+        y, w, z = (
+            own[:, 0] - np.average(own[:, 0], weights=weights)
+            for own in map(sample.residuals, roles)
+        )
+        return cls(y, w, z * total(weights, z, w) / total(weights, z, z), weights, sample.cluster)
+
+    def take(self, rows: Counts) -> "Line":
+        cluster = None if self.cluster is None else self.cluster[rows]
+        return Line(self.y[rows], self.w[rows], self.lever[rows], self.weights[rows], cluster)
+
+    @property
+    def informative(self) -> bool:
+        """Whether the outcome varies, and the lever moves the treatment at all."""
+        counted = self.weights > 0
+        return bool(
+            np.ptp(self.y[counted]) > 0
+            and self.curvature.sum() > 1e-12 * total(self.weights, self.w, self.w)
+        )
+
+    @property
+    def slopes(self) -> Floats:
+        return self.weights * self.lever * self.w
+
+    @property
+    def curvature(self) -> Floats:
+        """What `slopes` average to, but never negative."""
+        return self.weights * self.lever**2
+
+    def scores(self, theta: Floats | float) -> Floats:
+        return self.weights * self.lever * (self.y - theta * self.w)
+
+    def level(self, theta: Floats | float = 0.0) -> float:
+        """The constant that, added to θ, solves the moment."""
+        return float(self.scores(theta).sum() / self.slopes.sum())
+
+    def _by_cluster(self, values: Floats) -> Floats:
+        return values if self.cluster is None else np.bincount(self.cluster, values).astype(float)
+
+    def level_variance(self, theta: Floats) -> float:
+        sums = self._by_cluster(self.scores(theta))
+        return total(sums, sums) / float(self.slopes.sum()) ** 2
+
+    def loss(self, first: Floats, second: Floats) -> float:
+        """The loss of θ from two independent forests, free of their Monte Carlo noise.
+
+        It is per unit of curvature, and relative to a constant. A row without θ gets the constant.
+        """
+        level = self.level()
+        first, second = (np.nan_to_num(theta - level) for theta in (first, second))
+        change = total(self.slopes, first, second) - total(self.scores(level), first + second)
+        return change / float(self.curvature.sum())
+
+    def noise(self, scores: Floats, directions: Floats) -> Floats:
+        """The variance of Σ score × direction per unit of curvature, for each of (k, n) directions.
+
+        It is never below the average over rows; clusters and uneven noise can raise it.
+        """
+        curvature = self.curvature
+        found = np.full(len(directions), total(scores, scores) / curvature.sum())
+        for index, direction in enumerate(directions):
+            direction = direction - total(curvature, direction) / curvature.sum()
+            sums = self._by_cluster(scores * direction)
+            if (size := total(curvature, direction, direction)) > 0:
+                found[index] = max(found[index], total(sums, sums) / size)
+        return found
+
+
+def with_outcomes(sample: Sample, outcomes: Floats) -> Sample:
+    """The sample with these columns, already centred, as its outcomes."""
+    columns = Columns([f"y{index}" for index in range(outcomes.shape[1])], outcomes)
+    nuisances = {role: own for role, own in sample.nuisances.items() if role != "outcome"}
+    return replace(sample, roles=sample.roles | {"outcome": columns}, nuisances=nuisances)

@@ -1,0 +1,135 @@
+"""A sparse, smooth trend g(x): curves in the covariates that earn one, and one of their sum."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from grf_kernels.arrays import Bytes, Counts, Floats
+from grf_kernels.backfit import Basis
+from grf_pipeline.adaptive.backfitting import (
+    KNOTS,
+    Group,
+    backfit_groups,
+    choose_knots,
+    evaluate,
+    make_basis,
+)
+from grf_pipeline.adaptive.line import Line
+from grf_pipeline.execution import Backend, Shared
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Queries
+
+FOLDS = 5
+MOST_ROWS = 100_000  # past these, the trend's sampling error is far below the forest's
+MOST_CELLS = 10_000_000
+CELLS_PER_TASK = 2_000_000
+EXPECTED_TERMS = 1.5
+
+
+@dataclass(frozen=True)
+class Trend:
+    """Terms are (2, terms, coefficients): posterior means, then variances."""
+
+    terms: Floats
+    presence: Floats  # each term's posterior probability
+    index: Floats  # the terms whose sum is the input of the link
+    link_knots: Floats  # (1, knots), or empty without a link
+    link: Floats
+
+    def at(self, basis: Basis, part: int = 0) -> Floats:
+        """g; or for `part` 1, its variance."""
+        found = evaluate(basis, self.terms[part])
+        if len(self.link_knots):
+            found += evaluate(
+                make_basis(evaluate(basis, self.index)[None], self.link_knots), self.link[part]
+            )
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class _Data(Shared):
+    basis: Basis
+    knots: Floats
+    line: Line
+    folds: Bytes
+
+
+def _fit_without(fold: int, data: _Data) -> Trend:
+    rows = np.flatnonzero(data.folds != fold)
+    basis, line = (
+        Basis(data.basis.cells.take(rows, 1), data.basis.shares.take(rows, 1)),
+        data.line.take(rows),
+    )
+    scores = line.scores(line.level())
+    group = Group.of(basis, data.knots, line, scores, EXPECTED_TERMS)
+    backfit_groups([group], line, scores)
+    if group.sizes.sum() > 0.2 * len(rows):  # much of what looked like noise was signal
+        values, group = group.fit.values, Group.of(basis, data.knots, line, scores, EXPECTED_TERMS)
+        group.fit.values[:] = values
+        backfit_groups([group], line, scores)
+    index, knots, link = group.fit.values.copy(), data.knots[:0], group.posterior()[:, :0]
+    if (group.presence > 0.5).sum() > 1:
+        inputs = evaluate(basis, index)
+        knots = choose_knots(inputs)[None]
+        outer = Group.of(make_basis(inputs[None], knots), knots, line, scores, 0.5, curved=True)
+        backfit_groups([outer, group], line, scores)
+        link = outer.posterior()
+    return Trend(group.posterior(), group.presence, index, knots, link)
+
+
+def _evaluate_block(
+    queries: Queries, trends: "Trends", covariates: Covariates, variance: bool
+) -> Floats:
+    if queries.points is None:
+        inputs = np.array([covariates.column(column, queries.rows) for column in trends.columns])
+    else:
+        inputs = queries.points.T[trends.columns]
+    basis = make_basis(inputs.reshape(len(trends.columns), len(queries)), trends.knots)
+    parts = [(fit, 0) for fit in trends.fits] + [(trends.fits[FOLDS], 1)] * variance
+    return np.column_stack([fit.at(basis, part) for fit, part in parts])
+
+
+@dataclass(frozen=True, eq=False)
+class Trends(Shared):
+    """The trend without each fold of the clusters, and then with them all."""
+
+    columns: Counts  # the covariates that have terms: all but the categorical
+    knots: Floats
+    fits: list[Trend]
+    folds: Any  # (n): a fit that has not seen the row
+
+    @classmethod
+    def of(cls, sample: Sample, line: Line, seed: int, backend: Backend) -> "Trends":
+        covariates, units = sample.covariates, sample.units
+        columns = np.delete(np.arange(len(covariates.names)), covariates.categorical)
+        turn = np.random.default_rng([seed, FOLDS, 1]).permutation(int(units.max()) + 1)[units]
+        most = min(MOST_ROWS, MOST_CELLS // max(len(columns), 1))
+        last = np.partition(turn, most)[most] if most < len(turn) else len(turn)
+        folds = np.where(turn <= max(last, 10 * FOLDS), turn % FOLDS, FOLDS).astype(np.uint8)
+        rows = np.flatnonzero(folds < FOLDS)
+        inputs = np.array([covariates.column(column, rows) for column in columns.tolist()]).reshape(
+            -1, len(rows)
+        )
+        knots = np.array([choose_knots(own) for own in inputs]).reshape(len(columns), KNOTS)
+        data = _Data(make_basis(inputs, knots), knots, line.take(rows), folds[rows])
+        return cls(
+            columns, knots, list(backend.map("", _fit_without, range(FOLDS + 1), data)), folds
+        )
+
+    def at(
+        self, queries: Queries, covariates: Covariates, variance: bool, backend: Backend
+    ) -> Floats:
+        """A column for each fit, and if wanted one for the last one's variance."""
+        step = max(1, CELLS_PER_TASK // max(len(self.columns), 10))
+        blocks = [queries[start : start + step] for start in range(0, max(len(queries), 1), step)]
+        return np.vstack(list(backend.map("", _evaluate_block, blocks, self, covariates, variance)))
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {"fits": list(map(vars, self.fits))}
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Trends":
+        fields: dict[str, Any] = state | {"fits": [Trend(**fit) for fit in state["fits"]]}
+        return cls(**fields)

@@ -1,0 +1,145 @@
+"""The Dask back end."""
+
+import contextvars
+import functools
+import time
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from grf_pipeline.errors import ClusterError
+from grf_pipeline.execution import Backend, Shared, Submit, Threads, count_threads
+from grf_pipeline.version import code_version
+
+PATIENCE = 600.0  # seconds without any worker; a job queue can be slow to start them
+patience = contextvars.ContextVar("patience", default=PATIENCE)
+
+
+def mismatch(name: object, theirs: object, ours: str) -> ClusterError:
+    return ClusterError(f"{name} has {theirs}, but this client has {ours}. Install the same there.")
+
+
+def _guarded(version: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Every task checks its worker, since workers may join at any time."""
+    if version != code_version():
+        from distributed import get_worker
+
+        raise mismatch(f"Worker {get_worker().name}", code_version(), version)
+    return contextvars.Context().run(function, *arguments)
+
+
+def _hold(value: Shared) -> Shared:
+    return value
+
+
+# The cluster's copy of each shared object. It is released when the object is.
+_copies: weakref.WeakKeyDictionary[Shared, Any] = weakref.WeakKeyDictionary()
+
+
+class Cluster(Backend):
+    def __init__(self, client: Any) -> None:
+        self.client, self._staffed = client, time.monotonic()
+        self._count_workers()
+
+    def _count_workers(self) -> None:
+        threads, self._counted = sum(self.client.nthreads().values()), time.monotonic()
+        self.workers = max(1, threads)
+        if threads:
+            self._staffed = self._counted
+        elif self._counted - self._staffed > patience.get():
+            raise ClusterError(
+                f"The cluster at {self.client.scheduler.address} has had no workers for "
+                f"{patience.get():g} s. Start some and run again, or raise dask.timeout."
+            )
+
+    def _remote(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._remote(element) for element in value]
+        if not isinstance(value, Shared):
+            return value
+        copy = _copies.get(value)
+        if copy is None or copy.client is not self.client or copy.cancelled():
+            # Unlike scattered data, a task's result is rebuilt when its workers are lost.
+            copy = _copies[value] = self._submit(_hold, value)
+        return copy
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        key = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self.client.submit(_guarded, code_version(), function, *arguments, key=key)
+
+    @contextmanager
+    def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
+        remote, self._staffed = self._remote(list(common)), time.monotonic()
+        yield lambda item: self._submit(function, self._remote(item), *remote)
+
+    def _cancel(self, futures: Iterable[Any]) -> None:
+        if futures and self.client.status == "running":
+            self.client.cancel(list(futures))
+
+    def _wait(self, future: Any) -> Any:
+        from distributed import KilledWorker
+        from distributed.client import FutureCancelledError
+
+        try:
+            while not future.done():
+                with suppress(TimeoutError):
+                    future.exception(timeout=0.5)
+                if time.monotonic() - self._counted >= 0.5:
+                    self._count_workers()
+            return future.result()
+        except KilledWorker as error:
+            raise ClusterError(
+                f"Several workers died during one task, the last at {error.last_worker.address}. "
+                "They may lack memory: give each more, or fewer threads, and run again."
+            ) from error
+        except FutureCancelledError as error:
+            raise ClusterError(f"The scheduler was lost ({error.reason}). Run again.") from error
+
+    def _collect(self, future: Any) -> Any:
+        result = self._wait(future)
+        if isinstance(result, Shared):
+            _copies[result] = future
+        return result
+
+
+_calls: dict[str, Any] = {}  # by task key: a call, and then its result
+
+
+def _call(key: str) -> None:
+    if call := _calls.get(key):
+        call.result = contextvars.Context().run(call)
+
+
+class InProcessCluster(Cluster):
+    """Its workers are threads of this process, so tasks carry only keys and nothing is copied."""
+
+    @contextmanager
+    def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
+        keys = []
+
+        def submit(item: Any) -> Any:
+            keys.append(key := f"{function.__name__.strip('_')}-{uuid.uuid4().hex}")
+            _calls[key] = functools.partial(function, item, *common)
+            return self.client.submit(functools.partial(_call, key), key=key)
+
+        try:
+            yield submit
+        finally:
+            for key in keys:
+                _calls.pop(key, None)
+
+    def _collect(self, future: Any) -> Any:
+        self._wait(future)
+        return _calls.pop(future.key).result
+
+
+def choose_backend(n_jobs: int | None, client: Any) -> Backend:
+    if client is None:
+        return Threads(count_threads(n_jobs))
+    local = getattr(client.cluster, "processes", True) is False
+    return InProcessCluster(client) if local else Cluster(client)

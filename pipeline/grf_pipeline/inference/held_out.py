@@ -1,0 +1,59 @@
+"""Estimates for tests: each fold's come from a fit to the folds before it, choices included."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from grf_kernels.arrays import Counts, Floats
+from grf_pipeline.adaptive.fit import fit_forest
+from grf_pipeline.errors import blaming
+from grf_pipeline.execution import Backend
+from grf_pipeline.forest.growth import Grower
+from grf_pipeline.forest.settings import ForestSettings, resolve
+from grf_pipeline.forest.weighting import ForestWeighting
+from grf_pipeline.inference.population import Population
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.weightings.base import Queries
+
+FOLDS = 5
+
+
+def predict_in_sequence(
+    forest: ForestWeighting, moment: Moment, asked: ForestSettings, seed: int, backend: Backend
+) -> tuple[Counts, Floats]:
+    """Each row's fold (−1 without weight) and estimates. Those of fold 0 are NaN."""
+    sample, folds = forest.sample, np.full(len(forest.sample), -1)
+    everyone = Population.of(forest.target_weights, sample.cluster)
+    folds[everyone.rows] = everyone.folds(FOLDS, np.random.default_rng([seed, 0, FOLDS]))
+    settings = replace(
+        asked, n_estimators=max(100, asked.n_estimators // 8), bag_size=1, tune=False
+    )
+    found = []
+    for fold in range(1, folds.max() + 1):
+        past = sample.take(np.flatnonzero((folds >= 0) & (folds < fold)))
+        with blaming(f"Held-out fold {fold}"):
+            fitted = fit_forest(
+                Grower(past, seed, backend),
+                moment,
+                resolve(settings, past, moment.stabilize),
+                f"fold {fold}",
+            )
+        queries = Queries(points=sample.covariates.values(folds == fold))
+        found.append(fitted.solve(queries, False, backend, "").estimate)
+    estimates = np.full((len(folds), found[0].shape[1]), np.nan)
+    estimates[np.argsort(folds, kind="stable")[(folds < 1).sum() :]] = np.vstack(found)
+    return folds, estimates
+
+
+def level_folds(values: Floats, folds: Counts) -> Floats:
+    """Give every fold the same mean, as a fold's own mean follows the outcomes of earlier ones."""
+    return (
+        values - pd.Series(values).groupby(folds).transform("mean").to_numpy() + np.nanmean(values)
+    )
+
+
+def percentiles(values: Floats, folds: Counts) -> Floats:
+    """Within folds, in (0, 1). Tied values share one."""
+    grouped = pd.Series(values).groupby(folds)
+    return ((grouped.rank() - 0.5) / grouped.transform("count")).to_numpy()

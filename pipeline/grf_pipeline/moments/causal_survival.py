@@ -1,0 +1,35 @@
+"""Effects on a censored time: the causal moment, on an outcome with the censoring taken out.
+
+The target is g(T) = min(T, horizon) or 1{T > horizon}. See forest/censoring.py.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from grf_pipeline.errors import InputError
+from grf_pipeline.moments.causal import Causal
+from grf_pipeline.moments.survival import Horizon, check_follow_up, times_and_events
+from grf_pipeline.tables.sample import Sample
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class CausalSurvivalOptions:
+    horizon: Horizon | None = None  # required
+    target: Literal["rmst", "survival_probability"] = "rmst"
+
+
+@dataclass(kw_only=True, eq=False)
+class CausalSurvival(CausalSurvivalOptions, Causal):
+    name = "causal_survival"
+    required = single = ("outcome", "treatment", "event")
+    optional = ()
+    forest_only = True
+
+    def check(self, sample: Sample) -> None:
+        if self.horizon is None:
+            raise InputError("horizon is required: the time up to which survival is compared.")
+        check_follow_up(sample, {"horizon": self.horizon})
+        times, events = times_and_events(sample)
+        if not (events * sample.weights)[times <= self.horizon].any():
+            raise InputError(f"There are no events by horizon = {self.horizon:g}. Raise it.")
+        super().check(sample)

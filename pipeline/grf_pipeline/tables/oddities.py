@@ -1,0 +1,45 @@
+"""What new rows hold that the training data did not. Counts add up over batches."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from grf_kernels.arrays import Floats
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.kinds import UNSEEN
+
+
+class Oddities:
+    def __init__(self, covariates: Covariates) -> None:
+        self._covariates = covariates
+        self._blank, self._unseen = np.zeros((2, len(covariates.names)), np.int64)
+
+    def add(self, points: Floats) -> "Oddities":
+        categorical = self._covariates.categorical
+        self._blank += np.isnan(points).sum(axis=0)
+        self._unseen[categorical] += (points[:, categorical] == UNSEEN).sum(axis=0)
+        return self
+
+    @property
+    def unseen_levels(self) -> dict[str, int]:
+        """Rows with a new level, by column."""
+        return {
+            self._covariates.names[j]: int(self._unseen[j]) for j in np.flatnonzero(self._unseen)
+        }
+
+    def warnings(self) -> Iterator[str]:
+        own = self._covariates
+        for name, count in self.unseen_levels.items():
+            yield (
+                f"{name!r} has a level unseen in training in {count:,} query row(s). "
+                "It counts as blank."
+            )
+        for column in np.flatnonzero(self._blank):
+            if own.ranks[column].all():
+                stand_in = (
+                    "an average level" if own.kinds[column] == "category" else "its lowest value"
+                )
+                yield (
+                    f"{own.names[column]!r} is blank in {self._blank[column]:,} query row(s) but "
+                    f"never in training. Those rows are treated as having {stand_in}."
+                )

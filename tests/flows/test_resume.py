@@ -1,0 +1,137 @@
+"""Runs that are killed, starved of disk or started twice end as an undisturbed one does."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+
+from grf_flows.run import Run
+from grf_pipeline.publish import publishing
+from outputs import same_output, snapshot
+
+CONFIG, OUT = "conf/quickstart.toml", Path("runs/quickstart")
+SETTINGS = {"forest__n_estimators": 200, "analysis": "{}", "forest__nuisance_trees": 60}
+# Runs the command, and signals itself at the given call of the given function.
+SABOTEUR = """
+import itertools, os, pkgutil, resource, sys
+from grf_flows.cli import main
+(owner, name, call, fault), calls = sys.argv[1:5], itertools.count(1)
+original = getattr(pkgutil.resolve_name(owner), name)
+def sabotaged(*arguments):
+    if next(calls) == int(call):
+        if fault == "disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        else:
+            os.kill(os.getpid(), int(fault))
+    return original(*arguments)
+sabotaged.__name__ = name
+setattr(pkgutil.resolve_name(owner), name, sabotaged)
+sys.exit(main(sys.argv[5:]))
+"""
+PUT = "grf_pipeline.checkpoints:Checkpoints", "put"
+
+
+def reuse():
+    return json.loads((OUT / "manifest.json").read_text())["checkpoints"]
+
+
+def sabotage(*fault):
+    settings = [f"--set={key.replace('__', '.')}={value}" for key, value in SETTINGS.items()]
+    command = [sys.executable, "-c", SABOTEUR, *map(str, fault), "run", CONFIG, "--direct"]
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command + settings, start_new_session=True, **pipes) as process:
+        printed = process.stderr.read()
+    return process, printed
+
+
+def is_in_group(process, group):
+    try:
+        return os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False
+
+
+@pytest.mark.parametrize(
+    ("fault", "resumes"),
+    [
+        (("grf_flows.run:Run", "read", 1, signal.SIGKILL.value), False),
+        ((*PUT, 4, signal.SIGKILL.value), True),
+        (("grf_pipeline.exports:RowFiles", "append", 1, signal.SIGKILL.value), True),
+        (("grf_flows.run:Run", "write_report", 1, signal.SIGKILL.value), True),
+        (("grf_pipeline.publish", "_move_in", 1, signal.SIGKILL.value), True),
+        ((*PUT, 4, signal.SIGINT.value), True),
+        ((*PUT, 4, "disk"), True),
+    ],
+    ids=["read", "fit", "estimate", "summarise", "publish", "ctrl-c", "full disk"],
+)
+def test_a_rerun_after_a_fault_gives_the_undisturbed_output(grf, fault, resumes):
+    grf("run", CONFIG, output__path="../calm", **SETTINGS)
+    grf("run", CONFIG, seed=1, **SETTINGS)
+    before = snapshot(OUT)
+    process, printed = sabotage(*fault)
+    assert process.returncode == (-9 if fault[-1] == 9 else 1), printed
+    assert "Traceback" not in printed
+    assert not [each for each in psutil.process_iter() if is_in_group(each, process.pid)]
+    assert snapshot(OUT) == before
+    assert grf("run", CONFIG, **SETTINGS)[0] == 0
+    assert (reuse()["reused"] > 0) == resumes
+    same_output(OUT, "calm")
+    assert [path.name for path in OUT.parent.iterdir()] == ["quickstart"]
+
+
+@pytest.mark.parametrize("change", ["data", "config", "code"])
+def test_nothing_is_reused_after_a_change(grf, monkeypatch, change):
+    grf("run", CONFIG, **SETTINGS)
+    if change == "data":
+        data = pd.read_csv("data/tutoring.csv")
+        data.assign(score=data.score + (data.index == 7)).to_csv("data/tutoring.csv", index=False)
+    if change == "code":
+        monkeypatch.setattr("grf_pipeline.checkpoints.code_version", lambda: "edited")
+    grf("run", CONFIG, **SETTINGS, **{"forest__mtry": 2} if change == "config" else {})
+    assert reuse()["reused"] == 0
+
+
+def test_more_trees_grow_only_the_new_ones(grf, monkeypatch):
+    from grf_pipeline.forest import growth
+
+    settings = SETTINGS | {"forest__adaptive": "false"}
+    more, grown, grow = settings | {"forest__n_estimators": 330}, [], growth.grow_block
+    grf("run", CONFIG, output__path="../afresh", **more)
+    grf("run", CONFIG, **settings)
+    monkeypatch.setattr(growth, "grow_block", lambda *a: grown.append(grow(*a)) or grown[-1])
+    grf("run", CONFIG, **more)
+    assert sum(map(len, grown)) == 130
+    same_output(OUT, "afresh", model=False)
+
+
+def test_a_second_run_at_one_output_is_refused(grf):
+    with publishing(OUT.resolve(), "run") as (staging, _):
+        status, printed = grf("run", CONFIG, **SETTINGS)
+        assert (status, "Another run is writing" in printed, staging.exists()) == (2, True, True)
+
+
+def test_spilling_to_disk_changes_no_bit(grf, client, monkeypatch):
+    grf("run", CONFIG, output__path="../calm", **SETTINGS)
+    for module in ("forest.weighting", "tables.covariates"):
+        monkeypatch.setattr(f"grf_pipeline.{module}.LARGE", 0)
+    grf("run", CONFIG, dask__address=client.scheduler.address, **SETTINGS)
+    same_output(OUT, "calm")
+
+
+@pytest.mark.parametrize("lacking", ["memory", "disk"])
+def test_what_cannot_fit_is_refused_at_once(grf, monkeypatch, lacking):
+    if lacking == "memory":
+        monkeypatch.setattr("grf_pipeline.needs.memory_limit", lambda: 3e8)
+    else:
+        monkeypatch.setattr(
+            "shutil.disk_usage", lambda path: psutil.disk_usage(path)._replace(free=1e6)
+        )
+    monkeypatch.setattr(Run, "connect", lambda *_: pytest.fail("work began"))
+    status, printed = grf("run", CONFIG)
+    assert (status, f"of {lacking}" in printed) == (2, True)

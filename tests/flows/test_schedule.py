@@ -1,0 +1,57 @@
+"""`grf serve` against a real Prefect server."""
+
+import httpx
+import pandas as pd
+import pytest
+
+from grf_pipeline.tables.files import Source
+from processes import BIN, LOOPBACK, Processes, eventually, free_ports
+
+CONFIG = "conf/quickstart.toml"
+QUICK = ["--set=forest.n_estimators=60", "--set=analysis={}"]
+SCHEDULE = '--set=schedule={cron = "0 6 * * *", timezone = "Asia/Tokyo"}'
+
+
+def test_a_served_config_publishes_dated_partitions(grf, project):
+    (port,) = free_ports(1)
+    url = f"http://{LOOPBACK}:{port}/api"
+    variables = {"PREFECT_API_URL": url, "PREFECT_HOME": str(project / "prefect")}
+    variables |= {"PREFECT_RUNNER_POLL_FREQUENCY": "1", "PREFECT_SERVER_UI_ENABLED": "false"}
+
+    def ask(path, **body):
+        return httpx.post(f"{url}/{path}", json=body, trust_env=False).raise_for_status().json()
+
+    with Processes(project, variables) as processes:
+        processes.start(BIN / "prefect", "server", "start", "--host", LOOPBACK, "--port", port)
+        assert grf("run", CONFIG, *QUICK, output__dated="true")[0] == 0
+        eventually(lambda: ask("deployments/count") == 0)
+        processes.start(BIN / "grf", "serve", project / CONFIG, *QUICK, SCHEDULE)
+        (deployment,) = eventually(lambda: ask("deployments/filter"))
+        schedule = deployment["schedules"][0]["schedule"]
+        assert (schedule["cron"], schedule["timezone"]) == ("0 6 * * *", "Asia/Tokyo")
+        assert deployment["global_concurrency_limit"]["limit"] == 1
+        now = {"state": {"type": "SCHEDULED"}, "idempotency_key": "now"}
+        eventually(lambda: ask(f"deployments/{deployment['id']}/create_flow_run", **now))
+        (artifact,) = eventually(lambda: ask("artifacts/filter"))
+        assert "The average effect of tutored on score" in artifact["data"]
+        stages = {"read", "fit", "estimate", "summarise"}
+        eventually(lambda: {run["name"].split("-")[0] for run in ask("task_runs/filter")} == stages)
+
+    table = Source(project / "runs/quickstart/*/estimates.parquet", []).read()
+    assert table.groupby("run").size().tolist() == [3000, 3000]
+    assert not pd.to_datetime(table.run, format="%Y-%m-%dT%H-%M-%S.%fZ").isna().any()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ('{cron = "daily"}', "schedule.cron"),
+        ('{cron = "0 6 * * *", timezone = "Mars/Olympus"}', "schedule.timezone"),
+        ('{cron = "0 6 * * *"}', "set PREFECT_API_URL"),
+    ],
+)
+def test_a_bad_schedule_is_refused(project, capsys, schedule, message):
+    from grf_flows.cli import main
+
+    assert main(["serve", CONFIG, f"--set=schedule={schedule}"]) == 2
+    assert message in capsys.readouterr().err
