@@ -48,6 +48,10 @@ def simulate(job, rows, columns, seed, heterogeneous=True, confounded=True):
     elif job == "linear":
         more["r1"], more["r2"] = first, second = random.normal(size=(2, rows)) + base
         outcome, truth = base + first * effect + second * X[:, 3] + noise, [effect, X[:, 3]]
+    elif "survival" in job:
+        life = random.exponential(np.exp(base / 2 + treated * effect / 4 * ("causal" in job)))
+        lost = random.exponential(2 + X[:, 3])
+        outcome, more["d"] = np.minimum(life, lost), (life <= lost).astype(int)
     table = pd.DataFrame(X).add_prefix("x").assign(y=outcome, w=treated.astype(int), **more)
     return table, np.column_stack(list(truth))
 
@@ -73,13 +77,20 @@ def fit(job, table, trees, **options):
         "instrumental": lambda: grf.InstrumentalForest(**options).fit(
             X, y, treatment=w, instrument=table.z
         ),
+        "predict": lambda: grf.CausalForest(**options).fit(X, y, treatment=w),
+        "survival": lambda: grf.SurvivalForest(times=[0.25, 0.5, 1], **options).fit(
+            X, y, event=table.d
+        ),
+        "causal_survival": lambda: grf.CausalSurvivalForest(horizon=1, **options).fit(
+            X, y, treatment=w, event=table.d
+        ),
         "quantile": lambda: grf.QuantileForest(**options).fit(X, y),
         "probability": lambda: grf.ProbabilityForest(**options).fit(X, table.label),
         "multi_arm": lambda: grf.MultiArmCausalForest(**options).fit(X, y, treatment=table.arm),
         "linear": lambda: grf.LinearModelForest(**options).fit(
             X, y, regressors=table[["r1", "r2"]]
         ),
-    }[job]()
+    }[job.removesuffix("_fast")]()
 
 
 def parser(description):

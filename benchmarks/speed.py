@@ -50,24 +50,39 @@ CASES = [
     Case("causal", 5000, 200, trees=200, peer="econml"),
     *(Case(job) for job in ("outcomes", "probability", "quantile", "multi_arm", "linear")),
     Case("weights"),
+    Case("predict", trees=500),
+    *(
+        Case(kind + rule, trees=200)
+        for kind in ("survival", "causal_survival")
+        for rule in ("", "_fast")
+    ),
     Case("quantile", trees=500, peer="quantile-forest"),
     Case("regression", peer="ydf"),
     Case("custom", trees=2000, peer="CausalForest"),
+    Case("causal", trees=2000, peer="CausalForest", variant="adaptive"),
+    Case("causal", 200_000, trees=500, peer="CausalForest", variant="adaptive"),
 ]
 
 
 def ours(case, table):
     if case.job == "weights":
         return timed(fit(case.job, table, case.trees).weights)
-    errors = case.job not in ("outcomes", "quantile") and case.peer != "ydf"
-    return timed(lambda: fit(case.job, table, case.trees).solution(errors=errors))
+    if case.job == "predict":
+        return timed(fit(case.job, table[~table.test], case.trees).solution, table[table.test])
+    errors = (
+        case.job not in ("outcomes", "quantile", "survival", "survival_fast") and case.peer != "ydf"
+    )
+    adaptive = case.variant == "adaptive"
+    return timed(
+        lambda: fit(case.job, table, case.trees, adaptive=adaptive).solution(errors=errors)
+    )
 
 
 def theirs(case, table, path, arguments):
     if case.peer == "grf":
         return run_grf(arguments.rscript, case.job, case.trees, [path])[0]
     if case.peer == "CausalForest":
-        return ours(case._replace(job="causal"), table)
+        return ours(case._replace(job="causal", variant=""), table)
     return seconds_of(arguments.python, HERE / "peers/others.py", case.peer, case.trees, path)
 
 
@@ -91,8 +106,11 @@ def measure(case, folder, arguments):
     if case.variant == "ties and blanks":
         X = table.filter(regex="^x")
         table[X.columns] = X.round(2).mask(np.random.default_rng(2).random(X.shape) < 0.05)
+    if case.job == "predict":  # five times as many new rows follow the training rows
+        table = simulate(case.job, 6 * case.rows, case.columns, seed=1)[0]
+        table["test"] = table.index >= case.rows
     table.to_csv(path := folder / "data.csv", index=False)
-    ours(case._replace(trees=50), table[:500])
+    ours(case._replace(trees=50), table[:: len(table) // 1000])
     own, started = [ours(case, table)], time.perf_counter()
     peer, whole = theirs(case, table, path, arguments), time.perf_counter() - started
     own += [ours(case, table), ours(case, table)]

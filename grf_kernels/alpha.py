@@ -83,7 +83,8 @@ def drain(tally: Tally, indices: NDArray[np.int32], sums: Floats) -> int:
     count = 0
     for position in range(len(tally.seen)):
         word = tally.seen[position]
-        tally.seen[position] = 0
+        if word:
+            tally.seen[position] = 0
         while word:
             index = np.uint32(64 * position + np.int64(trailing_zeros(word)))
             indices[count], sums[count] = index, tally.sums[index]

@@ -4,23 +4,48 @@
 sums do not depend on how trees or queries are blocked.
 """
 
+from typing import NamedTuple
+
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.jit import kernel
+from grf_kernels.jit import kernel, step
 from grf_kernels.records import EMPTY_LEAF, Shard
 
 BETWEEN, WITHIN, BAGS = range(3)
 
 
-@kernel
-def average_leaves(shard: Shard, statistics: Floats, out: Floats) -> None:
-    """M·statistics: add each leaf's plain mean of `statistics` (n, s) to `out` (leaves, s)."""
-    for leaf in range(1, len(out)):
-        members = shard.members[shard.leaf_starts[leaf] : shard.leaf_starts[leaf + 1]]
+class Statistics(NamedTuple):
+    """Row i's statistic t is weights[i] × columns[i, a] × columns[i, b], for (a, b) = pairs[t]."""
+
+    columns: Floats
+    weights: Floats
+    pairs: Indices
+
+
+@step
+def _average(shard: Shard, leaf: int, statistics: Statistics, out: Floats) -> None:
+    members = shard.members[shard.leaf_starts[leaf] : shard.leaf_starts[leaf + 1]]
+    columns, weights, pairs = statistics
+    for pair in range(len(out)):
+        first, second, total = pairs[pair, 0], pairs[pair, 1], 0.0
         for row in members:
-            for column in range(out.shape[1]):
-                out[leaf, column] += statistics[row, column]
-        for column in range(out.shape[1]):
-            out[leaf, column] /= len(members)
+            total += weights[row] * columns[row, first] * columns[row, second]
+        out[pair] = total / len(members)
+
+
+@kernel
+def average_leaves(shard: Shard, statistics: Statistics, out: Floats) -> None:
+    """M·statistics: each leaf's plain means, into `out` (leaves, s)."""
+    for leaf in range(1, len(out)):
+        _average(shard, leaf, statistics, out[leaf])
+
+
+@kernel
+def average_found(shard: Shard, leaves: Indices, statistics: Statistics, out: Floats) -> None:
+    """The same for only the `leaves` that some queries found, which then number lines of `out`."""
+    for position in range(len(leaves)):
+        if leaves[position] != EMPTY_LEAF:
+            _average(shard, leaves[position], statistics, out[position + 1])
+            leaves[position] = position + 1
 
 
 @kernel

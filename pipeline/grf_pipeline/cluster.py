@@ -6,6 +6,7 @@ import time
 import uuid
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -42,12 +43,13 @@ _copies: weakref.WeakKeyDictionary[Shared, Any] = weakref.WeakKeyDictionary()
 class Cluster(Backend):
     def __init__(self, client: Any) -> None:
         self.client, self._staffed = client, time.monotonic()
+        self._assigned: dict[Any, str | None] = {}
         self._count_workers()
 
     def _count_workers(self) -> None:
-        threads, self._counted = sum(self.client.nthreads().values()), time.monotonic()
-        self.workers = max(1, threads)
-        if threads:
+        self._threads, self._counted = self.client.nthreads(), time.monotonic()
+        self.workers = max(1, sum(self._threads.values()))
+        if self._threads:
             self._staffed = self._counted
         elif self._counted - self._staffed > patience.get():
             raise ClusterError(
@@ -66,16 +68,39 @@ class Cluster(Backend):
             copy = _copies[value] = self._submit(_hold, value)
         return copy
 
-    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _idlest(self) -> str | None:
+        """Dask would queue every task where the data are, and idle workers steal only slowly."""
+        self._assigned = {future: at for future, at in self._assigned.items() if not future.done()}
+        load = Counter(self._assigned.values())
+        return min(self._threads, key=lambda at: load[at] / self._threads[at], default=None)
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         key = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            return self.client.submit(_guarded, code_version(), function, *arguments, key=key)
+            return self.client.submit(
+                _guarded, code_version(), function, *arguments, key=key, **options
+            )
 
     @contextmanager
     def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
         remote, self._staffed = self._remote(list(common)), time.monotonic()
-        yield lambda item: self._submit(function, self._remote(item), *remote)
+
+        def submit(item: Any) -> Any:
+            worker = self._idlest()
+            options = {"workers": [worker], "allow_other_workers": True} if worker else {}
+            future = self._submit(function, self._remote(item), *remote, **options)
+            self._assigned[future] = worker
+            return future
+
+        try:
+            yield submit
+        finally:
+            self._assigned = {}
+
+    def keep(self, function: Callable[..., Any], items: Sequence[Any], *common: Any) -> list[Any]:
+        remote = self._remote(list(common))
+        return [self._submit(function, self._remote(item), *remote) for item in items]
 
     def _cancel(self, futures: Iterable[Any]) -> None:
         if futures and self.client.status == "running":
@@ -117,6 +142,8 @@ def _call(key: str) -> None:
 
 class InProcessCluster(Cluster):
     """Its workers are threads of this process, so tasks carry only keys and nothing is copied."""
+
+    keep = Backend.keep
 
     @contextmanager
     def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:

@@ -40,6 +40,10 @@ class Backend(ABC):
         for future in futures:
             future.cancel()
 
+    def keep(self, function: Callable[..., Any], items: Sequence[Any], *common: Any) -> list[Any]:
+        """Like `map`, for results that only later tasks read. A cluster does not send them back."""
+        return list(self.map("", function, items, *common))
+
     def map(
         self, label: str, function: Callable[..., Result], items: Sequence[Any], *common: Any
     ) -> Iterator[Result]:

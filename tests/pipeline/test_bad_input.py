@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from grf_pipeline import CausalForest, InputError, LocalGMM, MomentForest, RegressionForest, load
+from grf_pipeline import CausalForest, InputError, LocalGMM, MomentForest, RegressionForest
 from grf_pipeline.moments import make_moment
 
 random = np.random.default_rng(0)
@@ -88,19 +88,6 @@ def test_queries_need_every_covariate():
     with pytest.raises(InputError, match="X has 3 features"):
         forest.predict(np.zeros((1, 3)))
     assert forest.estimate(X[:0]).shape == (0, 7)
-
-
-def test_a_damaged_or_newer_model_is_refused(tmp_path):
-    RegressionForest(n_estimators=4).fit(X, Y).save(tmp_path / "model")
-    arrays, description = tmp_path / "model/arrays.bin", tmp_path / "model/model.json"
-    arrays.write_bytes(arrays.read_bytes()[:-1])
-    with pytest.raises(InputError, match="damaged"):
-        load(tmp_path / "model")
-    description.write_text('{"format_version": 99}')
-    with pytest.raises(InputError, match="newer"):
-        load(tmp_path / "model")
-    with pytest.raises(InputError, match="not a saved model"):
-        load(tmp_path / "elsewhere")
 
 
 def test_a_saved_causal_model_is_small(tmp_path):

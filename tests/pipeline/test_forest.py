@@ -2,12 +2,15 @@
 
 import numpy as np
 import pandas as pd
+import polars
+import pyarrow as pa
 import pytest
 from scipy.stats import norm
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
+from sklearn.utils.estimator_checks import check_estimator
 
 from grf_kernels.sampling import FILLS, GROWS, SAMPLED
 from grf_pipeline import (
@@ -346,3 +349,32 @@ def test_works_in_a_scikit_learn_search():
     pipeline = make_pipeline(StandardScaler(), RegressionForest(n_estimators=20))
     search = GridSearchCV(pipeline, {"regressionforest__min_node_size": np.array([5, 400])}, cv=2)
     assert search.fit(X, y).best_params_ == {"regressionforest__min_node_size": 5}
+
+
+NOT_APPLICABLE = {
+    "check_sample_weight_equivalence_on_dense_data": "a weight does not change who is sampled",
+    "check_supervised_y_2d": "several outcomes are welcome",
+    "check_fit1d": "a lone column is one covariate",
+    "check_fit2d_predict1d": "a lone column is one covariate",
+    "check_dtype_object": "it wants NumPy's own error for a stray object; ours names the row",
+    "check_estimators_empty_data_messages": "it wants scikit-learn's wording",
+    "check_n_features_in_after_fitting": "it wants scikit-learn's wording",
+}
+
+
+@pytest.mark.parametrize("kind", [RegressionForest, QuantileForest, ProbabilityForest])
+def test_the_scikit_learn_checks_that_apply(kind):
+    found = check_estimator(
+        kind(n_estimators=20), expected_failed_checks=NOT_APPLICABLE, on_skip=None
+    )
+    assert sum(check["status"] == "passed" for check in found) > 30
+
+
+def test_arrow_and_polars_tables_are_read_like_pandas():
+    X, y, w = trial()
+    table = pd.DataFrame(X).add_prefix("x").assign(kind=np.where(X[:, 0] > 0, "a", "b"), y=y, w=w)
+    forest, columns = CausalForest(n_estimators=20), list(table)[:-2]
+    expected = forest.fit(table[columns], table.y, treatment=table.w).predict()
+    for other in (pa.table(table), polars.from_pandas(table)):
+        forest.fit(other.select(columns), other["y"], treatment=other["w"])
+        np.testing.assert_array_equal(forest.predict(), expected)

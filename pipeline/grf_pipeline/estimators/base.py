@@ -116,6 +116,8 @@ class Estimator(RunSettings, BaseEstimator, ABC):
     def arrange(self, X: Any, arguments: dict[str, Any]) -> Sample:
         """The first half of `fit`: check and encode. A caller can then free its large tables."""
         self._run_settings()
+        if arguments["outcome"] is None:
+            raise InputError("fit requires y to be passed, but the target y is None.")
         given = {key: value for key, value in arguments.items() if value is not None}
         sample = self._arrange(moment := self.make_moment(), X, given)
         self._check(moment, sample)

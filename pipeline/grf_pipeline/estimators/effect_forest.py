@@ -203,14 +203,13 @@ class EffectForest(Forest):
 
     def balance(self) -> Table:
         """Standardised differences between arms, before and after inverse-propensity weighting."""
-        effects = self.effects()
-        tables = [
-            diagnostics.balance(
-                averages.require_arms(c, "Balance"), effects.population, self.sample_.confounders
-            ).assign(term=c.name)
-            for c in effects.contrasts
-        ]
-        return Table(pd.concat(tables, ignore_index=True))
+
+        def compare() -> Iterator[pd.DataFrame]:
+            for c in (effects := self.effects()).contrasts:
+                arms, covariates = averages.require_arms(c, "Balance"), self.sample_.confounders
+                yield diagnostics.balance(arms, effects.population, covariates).assign(term=c.name)
+
+        return self._remember("balance", lambda: Table(pd.concat(compare(), ignore_index=True)))
 
     def _checks(self) -> Iterator[diagnostics.Check]:
         yield from super()._checks()

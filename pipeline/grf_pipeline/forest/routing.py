@@ -36,15 +36,21 @@ class ForestFrame(Shared):
 
 @dataclass(frozen=True, eq=False)
 class Table(Bulky):
-    """Statistics by training row or, as M·statistics, by the leaves of one block of trees."""
+    """M·statistics, by the leaves of one block of trees."""
 
     values: Floats
 
 
-def average_leaves(block: TreeBlock, statistics: Table) -> Table:
-    out = np.zeros((len(block.shard.leaf_starts) - 1, statistics.values.shape[1]))
-    factored.average_leaves(block.shard, statistics.values, out)
+def average_leaves(block: TreeBlock, products: Products) -> Table:
+    out = np.zeros((len(block.shard.leaf_starts) - 1, len(products.pairs)))
+    factored.average_leaves(block.shard, products.statistics, out)
     return Table(out).spill(block.spilled)
+
+
+def _average_found(block: TreeBlock, leaves: Indices, products: Products) -> Table:
+    out = np.zeros((leaves.size + 1, len(products.pairs)))
+    factored.average_found(block.shard, leaves.reshape(-1), products.statistics, out)
+    return Table(out)
 
 
 def find_leaves(queries: Queries, covariates: Covariates, blocks: list[TreeBlock]) -> list[Indices]:
@@ -153,14 +159,20 @@ def find_neighbourhoods(
     covariates: Covariates,
     frame: ForestFrame,
     blocks: list[TreeBlock],
-    leaf_means: list[Table],
+    leaf_means: list[Table] | Products,
 ) -> Iterator[Neighbourhoods]:
-    """Route all the queries together, which is cheapest; then form α a few rows at a time."""
+    """Route all the queries together, which is cheapest; then form α a few rows at a time.
+
+    With `leaf_means`, or the products from which to make those that are needed, α is not formed.
+    """
     leaves = find_leaves(queries, covariates, blocks)
     points = np.empty((len(queries), 0)) if queries.points is None else queries.points
     whole = ForestNeighbourhoods(
         points, frame.units, blocks=blocks, leaves=leaves, bag_size=frame.bag_size
     )
+    if isinstance(leaf_means, Products):
+        pairs = zip(blocks, leaves, strict=True)
+        leaf_means = [_average_found(block, found, leaf_means) for block, found in pairs]
     if leaf_means:
         yield FactoredNeighbourhoods(**vars(whole), leaf_means=leaf_means)
         return

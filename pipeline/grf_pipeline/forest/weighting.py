@@ -10,7 +10,7 @@ from grf_kernels.records import LEAF
 from grf_pipeline.errors import fields_of
 from grf_pipeline.execution import Backend
 from grf_pipeline.forest.blocks import TreeBlock
-from grf_pipeline.forest.routing import ForestFrame, Table, average_leaves, find_neighbourhoods
+from grf_pipeline.forest.routing import ForestFrame, average_leaves, find_neighbourhoods
 from grf_pipeline.forest.settings import ForestSettings, block_edges
 from grf_pipeline.spill import LARGE
 from grf_pipeline.tables.sample import Sample
@@ -18,6 +18,7 @@ from grf_pipeline.weightings.base import Weighting
 from grf_pipeline.weightings.neighbourhoods import Products
 
 LEAVES_PER_TASK = 40_000_000  # queries × trees
+MOST_MEANS_ON_DEMAND = 20_000_000
 MOST_FACTORED_STATISTICS = 64  # past this, M·statistics outweighs the forest many times
 
 
@@ -31,7 +32,7 @@ class ForestWeighting(Weighting):
     settings: ForestSettings
     blocks: list[TreeBlock]
     key: str = ""  # of its checkpoints
-    _averaged: tuple[Products, list[Table]] | None = field(default=None, init=False)
+    _averaged: tuple[Products, Any, list[Any]] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         bag_size = self.settings.bag_size or 1
@@ -40,16 +41,24 @@ class ForestWeighting(Weighting):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_averaged": None}
 
-    def finder(self, products: Products | None, backend: Backend) -> tuple[Any, ...]:
-        means: list[Table] = []
+    def _leaf_means(self, products: Products, queries: int, backend: Backend) -> Any:
+        """For all leaves, kept where the tasks run. A few queries average their own leaves."""
+        place, averaged = getattr(backend, "client", None), self._averaged
+        if averaged and averaged[0] is products and averaged[1] is place:
+            return averaged[2]
+        leaves_per_tree = len(self.blocks[0].shard.leaf_starts) / len(self.blocks[0])
+        cells = queries * sum(map(len, self.blocks)) * len(products.pairs)
+        if queries < leaves_per_tree and cells <= MOST_MEANS_ON_DEMAND:
+            return products
+        averaged = self._averaged = None  # free the old means first
+        means = backend.keep(average_leaves, self.blocks, products)
+        self._averaged = products, place, means
+        return means
+
+    def finder(self, products: Products | None, queries: int, backend: Backend) -> tuple[Any, ...]:
+        means = []
         if products is not None and len(products.pairs) <= MOST_FACTORED_STATISTICS:
-            averaged = self._averaged
-            if averaged is None or averaged[0] is not products:
-                averaged = self._averaged = None  # free the old means first
-                statistics = Table(products.table())
-                tables = backend.map("", average_leaves, self.blocks, statistics)
-                averaged = self._averaged = products, list(tables)
-            means = averaged[1]
+            means = self._leaf_means(products, queries, backend)
         return find_neighbourhoods, self.sample.covariates, self._frame, self.blocks, means
 
     def entries_per_query(self) -> float:
@@ -80,7 +89,7 @@ class ForestWeighting(Weighting):
         """It shares any leaf means that are known."""
         part = ForestWeighting(self.sample, self.settings, self.blocks[span])
         part._frame = self._frame
-        part._averaged = self._averaged and (self._averaged[0], self._averaged[1][span])
+        part._averaged = self._averaged and (*self._averaged[:2], self._averaged[2][span])
         return part
 
     def first(self, trees: int) -> "ForestWeighting":

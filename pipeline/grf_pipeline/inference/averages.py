@@ -44,7 +44,7 @@ def identified(contrast: Contrast, population: Population) -> Population:
 def _on_arm(contrast: Contrast, population: Population, target: int) -> tuple[float, float, float]:
     """The mean τ̂ in the target arm, plus residuals weighted to resemble that arm."""
     arms, rows, omega = require_arms(contrast, "This target"), population.rows, population.omega
-    member, chance = arms.member[:, rows], arms.chance[:, rows]
+    member, chance = arms.member.take(rows, axis=1), arms.chance.take(rows, axis=1)
     if not member.any(axis=1).all():
         raise InputError(f"These rows lack one of the arms {arms.names}. Choose a larger group.")
     inside, effect = omega * member[target] / (omega @ member[target]), contrast.effect[rows]

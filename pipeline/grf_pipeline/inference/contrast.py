@@ -65,7 +65,7 @@ def arm_contrasts(
     def against_first(arm: int) -> Contrast:
         effect, pair = effects[:, arm - 1], [0, arm]
         levels = np.array([baseline, baseline + effect])
-        both = Arms((labels[0], labels[arm]), member[:, pair].T, chance[:, pair].T, levels)
+        both = Arms((labels[0], labels[arm]), member.T[pair], chance.T[pair], levels)
         return Contrast(
             names[arm - 1],
             effect,

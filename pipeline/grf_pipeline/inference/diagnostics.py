@@ -106,17 +106,18 @@ def _numeric_columns(covariates: Covariates, rows: Counts) -> Iterator[tuple[str
 def balance(arms: Arms, population: Population, covariates: Covariates) -> pd.DataFrame:
     """The arms' differences in means, in standard deviations: plain, and weighted by 1/chance."""
     rows, records = population.rows, []
-    weightings = [
-        np.nan_to_num(w[:, rows]) * population.omega for w in (arms.member, arms.inverse_weights)
-    ]
+    weights = np.nan_to_num(np.vstack([arms.member, arms.inverse_weights]).take(rows, axis=1))
+    weights *= population.omega
+    totals = weights.sum(axis=1)
     for name, column in _numeric_columns(covariates, rows):
         seen = np.isfinite(column)
         column = np.where(seen, column - column[seen.argmax()], 0)
+        mass = totals if seen.all() else np.einsum("ki,i->k", weights, seen)
         with np.errstate(divide="ignore", invalid="ignore"):
-            means = [(w * column).sum(axis=1) / (w * seen).sum(axis=1) for w in weightings]
-            squares = (weightings[0] * column**2).sum(axis=1) / (weightings[0] * seen).sum(axis=1)
-            spread = np.sqrt(np.mean(squares - means[0] ** 2))
-            records.append([name, *((mean[1] - mean[0]) / spread for mean in means)])
+            means = np.einsum("ki,i->k", weights, column) / mass
+            squares = np.einsum("ki,i->k", weights[:2], column**2) / mass[:2]
+            spread = np.sqrt(np.mean(squares - means[:2] ** 2))
+            records.append([name, *((means[1::2] - means[::2]) / spread)])
     return pd.DataFrame(records, columns=["covariate", "unadjusted", "weighted"])
 
 

@@ -59,8 +59,9 @@ class Estimates(Table):
 
     @classmethod
     def of(cls, rows: Iterable[Row], **more: Any) -> Any:
-        kinds = dict.fromkeys(COLUMNS[:2], "str") | dict.fromkeys(COLUMNS[2:], "float64")
-        return cls(pd.DataFrame(list(rows), columns=COLUMNS).astype(kinds), **more)
+        columns = list(zip(*rows, strict=True)) or [()] * len(COLUMNS)
+        typed = [pd.array(own, "str") for own in columns[:2]] + list(np.array(columns[2:], float))
+        return cls(pd.DataFrame(dict(zip(COLUMNS, typed, strict=True))), **more)
 
     def _column(self, name: str) -> Any:
         if len(self.table) == 1:

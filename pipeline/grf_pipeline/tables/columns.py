@@ -101,7 +101,7 @@ def _parse(column: pd.Series) -> Floats:
 def to_numbers(column: pd.Series) -> Floats:
     """A float64 column in which NaN means missing. TRUE/FALSE and yes/no are 1 and 0."""
     if pd.api.types.is_complex_dtype(column):
-        raise InputError(f"Column {column.name!r} holds complex numbers. Pass real ones.")
+        raise InputError(f"Complex data not supported: make column {column.name!r} real.")
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
     if pd.api.types.is_timedelta64_dtype(column):

@@ -70,8 +70,10 @@ class Covariates(Bulky):
 
     def column(self, column: int, rows: Any = slice(None)) -> Floats:
         """One covariate's values in the training rows."""
-        ranks, levels = self.ranks[column, rows].astype(np.int64), self.levels[column]
-        return np.where(ranks == MISSING, np.nan, levels[ranks - 1] if len(levels) else np.nan)
+        ranks, levels = self.ranks[column][rows].astype(np.int64), self.levels[column]
+        values = levels.take(ranks - 1) if len(levels) else np.empty(len(ranks))
+        values[ranks == MISSING] = np.nan
+        return values
 
     def values(self, rows: Any = slice(None)) -> Floats:
         """The training rows' own values, (rows, p)."""

@@ -93,13 +93,12 @@ def read_covariate(column: pd.Series) -> tuple[Kind, Floats, list[str]]:
         try:
             return "number", to_numbers(column), []
         except InputError as error:
+            if pd.api.types.is_complex_dtype(column):
+                raise
             text = to_text(column).dropna().str.lower()
             if text.str.match(_DATE).mean() >= 0.5:
                 return "date", to_days(column), []
-            if (
-                pd.api.types.is_numeric_dtype(column)
-                or text.str.fullmatch(_NUMBER_LIKE).mean() >= 0.5
-            ):
+            if text.str.fullmatch(_NUMBER_LIKE).mean() >= 0.5:
                 raise InputError(
                     f"{error} If it holds categories, list it in data.categorical, or in Python "
                     'give it the dtype "category".'

@@ -46,7 +46,7 @@ class Weighting(ABC):
     sample: Sample
 
     @abstractmethod
-    def finder(self, products: Products | None, backend: Backend) -> tuple[Any, ...]:
+    def finder(self, products: Products | None, queries: int, backend: Backend) -> tuple[Any, ...]:
         """A `Finder`, then its shared arguments. Tasks will average any `products`."""
 
     @abstractmethod
@@ -82,7 +82,7 @@ class Weighting(ABC):
         self, equations: Solvable, queries: Queries, errors: bool, backend: Backend, label: str
     ) -> Solution:
         errors = errors and self.why_no_errors() is None
-        finder = self.finder(equations.sufficient, backend)
+        finder = self.finder(equations.sufficient, len(queries), backend)
         distinct = queries[:1] if self.constant else queries
         if equations.uses_points and distinct.points is None:
             distinct = Queries(self.sample.covariates.values(distinct.rows), distinct.rows)
@@ -95,7 +95,9 @@ class Weighting(ABC):
         """α for consecutive blocks of queries."""
         limit = min(self.rows_per_task(), int(WEIGHTS_PER_TASK / self.entries_per_query()))
         blocks = self._blocks(queries, max(1, limit), backend)
-        for parts in backend.map("Weights", _weigh_block, blocks, *self.finder(None, backend)):
+        for parts in backend.map(
+            "Weights", _weigh_block, blocks, *self.finder(None, len(queries), backend)
+        ):
             yield from parts
 
 

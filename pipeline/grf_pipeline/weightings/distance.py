@@ -117,7 +117,7 @@ class DistanceWeighting(Weighting):
         options = self.scale, self.kernel, self.neighbors, self.small_sample
         return _Space(points, counted, self.sample.units, *options)
 
-    def finder(self, products: Products | None, backend: Backend) -> tuple[Any, ...]:
+    def finder(self, products: Products | None, queries: int, backend: Backend) -> tuple[Any, ...]:
         return _find, self._space
 
     def entries_per_query(self) -> float:

@@ -11,6 +11,7 @@ from grf_kernels import entries
 from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_kernels.entries import Form
+from grf_kernels.factored import Statistics
 from grf_pipeline.execution import Shared
 
 ENTRIES_PER_BLOCK = 2_000_000  # of α, held at once by one task
@@ -36,9 +37,9 @@ class Products(Shared):
         position[first, second] = position[second, first] = np.arange(len(self.pairs))
         return position
 
-    def table(self) -> Floats:
-        first, second = (self.columns.take(side, axis=1) for side in self.pairs.T)
-        return np.ascontiguousarray(self.weights[:, None] * first * second)
+    @property
+    def statistics(self) -> Statistics:
+        return Statistics(self.columns, self.weights, self.pairs)
 
 
 @dataclass

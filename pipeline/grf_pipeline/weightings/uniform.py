@@ -37,7 +37,7 @@ class UniformWeighting(Weighting):
     sample: Sample
     small_sample: bool
 
-    def finder(self, products: Products | None, backend: Backend) -> tuple[Any, ...]:
+    def finder(self, products: Products | None, queries: int, backend: Backend) -> tuple[Any, ...]:
         rows = np.flatnonzero(self.sample.weights).astype(np.uint32)
         return _find, _Everyone(rows, self.sample.units, self.small_sample)
 

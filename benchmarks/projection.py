@@ -1,0 +1,90 @@
+"""python projection.py ARGUMENTS: run `grf`, and project the run to more cores from its tasks.
+
+Each batch of tasks is replayed, in order, on that many idle cores. The client's own time between
+batches is serial, and a batch cannot end before the client has stored its results. Each machine of
+64 cores must also fetch the whole forest and its leaf means. Start-up is left out.
+"""
+
+import heapq
+import sys
+import time
+
+from grf_flows.cli import main
+from grf_flows.job import Job
+from grf_pipeline.cluster import InProcessCluster
+from grf_pipeline.spill import Bulky
+
+BYTES_PER_SECOND = 25e9 / 8
+batches, whole = [], []
+
+
+def weight(value):
+    if isinstance(value, tuple | list):
+        return sum(map(weight, value))
+    return (
+        weight(list(vars(value).values()))
+        if isinstance(value, Bulky)
+        else getattr(value, "nbytes", 0)
+    )
+
+
+def watched_map(self, label, function, items, *common):
+    batches.append(
+        batch := {"name": function.__name__, "tasks": [], "bytes": 0, "client": 0.0, "wall": 0.0}
+    )
+
+    def timed(*arguments):
+        started = time.perf_counter()
+        result = function(*arguments)
+        batch["tasks"].append(time.perf_counter() - started)
+        batch["bytes"] += weight(result) * isinstance(result, Bulky)
+        return result
+
+    started, busy = time.perf_counter(), time.thread_time()
+    for result in plain_map(self, label, timed, items, *common):
+        batch["wall"], batch["client"] = time.perf_counter() - started, time.thread_time() - busy
+        yield result
+
+
+def timed_execute(self):
+    started = time.perf_counter()
+    plain_execute(self)
+    whole.append(time.perf_counter() - started)
+
+
+def seconds_on(cores, batch):
+    """Blocks of rows are cut to the number of workers; other tasks keep their size."""
+    if batch["name"] == "_solve_block":
+        return sum(batch["tasks"]) / cores
+    free = [0.0] * cores
+    for task in batch["tasks"]:
+        heapq.heapreplace(free, free[0] + task)
+    return max(*free, batch["client"], batch["bytes"] / BYTES_PER_SECOND * (cores > 1))
+
+
+if __name__ == "__main__":
+    plain_map, InProcessCluster.map = InProcessCluster.map, watched_map
+    plain_execute, Job.execute = Job.execute, timed_execute
+    status = main(sys.argv[1:])
+    serial = whole[0] - sum(batch["wall"] for batch in batches)
+    times = {
+        cores: serial + sum(seconds_on(cores, own) for own in batches) for cores in (1, 64, 512)
+    }
+    moved = sum(batch["bytes"] for batch in batches) / 1e9
+    print(
+        f"Serial: {serial:.1f} s of {times[1]:.0f}. Trees and leaf means: {moved:.1f} GB.",
+        file=sys.stderr,
+    )
+    for cores in (64, 512):
+        print(
+            f"{cores} cores: {times[cores]:.0f} s, {times[1] / times[cores]:.0f} times faster",
+            file=sys.stderr,
+        )
+    for own in batches:
+        if (seconds := seconds_on(64, own)) > 0.2:
+            print(
+                f"  {own['name']} × {len(own['tasks'])}: {sum(own['tasks']):.0f} s; "
+                f"on 64 cores {seconds:.1f} s",
+                file=sys.stderr,
+            )
+    sys.exit(status)

@@ -1,0 +1,46 @@
+"""Stored models: those of every format version open, and damaged ones are refused."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from grf_pipeline import InputError, load
+
+STORED = sorted(Path(__file__).parents[1].glob("stored/format_*"))
+
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
+def test_a_stored_model_gives_the_estimates_that_it_gave_when_saved(folder):
+    expected, model = pd.read_csv(folder / "expected.csv"), load(folder / "model")
+    for kind, found in (
+        ("new", model.estimate(expected)),
+        ("oob", model.estimate()[: len(expected)]),
+    ):
+        for column in ("estimate", "std_error"):
+            np.testing.assert_allclose(found[column], expected[f"{kind}_{column}"], rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("arrays.bin", lambda data: data[:-1], "damaged .arrays.bin has"),
+        ("arrays.bin", lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:], "checksum"),
+        ("model.json", lambda data: data[:500], "damaged"),
+        ("model.json", lambda data: data.replace(b'"bag_size": 2', b'"bag_size": 1'), "checksum"),
+        ("model.json", lambda data: data.replace(b'version": 1', b'version": 99'), "newer"),
+    ],
+    ids=["truncated", "flipped bit", "cut description", "edited", "newer"],
+)
+def test_a_damaged_or_newer_model_is_refused(tmp_path, name, change, message):
+    model = shutil.copytree(STORED[0] / "model", tmp_path / "model")
+    (model / name).write_bytes(change((model / name).read_bytes()))
+    with pytest.raises(InputError, match=message):
+        load(model)
+
+
+def test_a_folder_without_a_model_is_named(tmp_path):
+    with pytest.raises(InputError, match="not a saved model"):
+        load(tmp_path)
