@@ -24,7 +24,7 @@ from grf_pipeline.exports import Identities, are_integers, check_id_name
 from grf_pipeline.feedback import announce, warn
 from grf_pipeline.locations import is_url
 from grf_pipeline.needs import Needs, require_memory
-from grf_pipeline.tables.columns import select, spelling
+from grf_pipeline.tables.columns import find_column, select, spelling
 from grf_pipeline.tables.files import Source, fingerprint, stored_bytes
 from grf_pipeline.tables.kinds import to_text
 from grf_pipeline.tables.sample import ROLES, Sample
@@ -51,10 +51,9 @@ def _covariates(data: DataSection, table: pd.DataFrame) -> list[str]:
     """By default, the columns without a role."""
     if data.covariates is not None:
         return _columns(data.covariates)
-    roles = {spelling(name) for key in (*FIT_KEYS, "id") for name in _columns(getattr(data, key))}
-    return [
-        name for name in table if spelling(name) not in roles and name not in table.attrs["index"]
-    ]
+    named = (name for key in (*FIT_KEYS, "id") for name in _columns(getattr(data, key)))
+    used = {*(find_column(table, name) for name in named), *table.attrs["index"]}
+    return [name for name in table if name not in used]
 
 
 def _check_overlap(data: DataSection) -> None:
@@ -67,7 +66,10 @@ def _check_overlap(data: DataSection) -> None:
 
 
 def _blank_rows(table: pd.DataFrame, names: list[str]) -> list[int]:
-    blank = [to_text(column).isna() for _, column in select(table, names).items()]
+    blank = [
+        column.isna() if column.dtype.kind in "biuf" else to_text(column).isna()
+        for _, column in select(table, names).items()
+    ]
     return np.flatnonzero(np.any(blank, axis=0)).tolist()
 
 

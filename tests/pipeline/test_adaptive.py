@@ -8,6 +8,7 @@ from sklearn.base import clone
 
 from grf_pipeline import (
     CausalForest,
+    EstimationWarning,
     InputError,
     InstrumentalForest,
     QuantileForest,
@@ -142,6 +143,37 @@ def test_held_out_estimates_ignore_their_own_and_later_folds():
     after = forest.fit(X, np.where(folds >= 3, -5 * y, y), **roles, **known)._in_sequence()[1]
     np.testing.assert_array_equal(after[folds <= 3], before[folds <= 3])
     assert (after[folds == 4] != before[folds == 4]).all()
+
+
+@pytest.mark.parametrize(
+    "first_stage", [lambda X: np.sign(X.e + 0.3), lambda X: 2.0 * (X.e > 1)], ids=["sign", "rare"]
+)
+def test_a_varying_first_stage_does_no_harm(first_stage):
+    X, _, roles, theta = problem(InstrumentalForest)
+    hidden = roles["treatment"] - roles["instrument"]
+    roles["treatment"] = first_stage(X) * roles["instrument"] + hidden
+    y = theta * roles["treatment"] + 2 * hidden
+    adaptive, plain = (
+        InstrumentalForest(n_estimators=200, adaptive=on).fit(X, y, **roles) for on in (True, False)
+    )
+    assert adaptive.refinement_["method"] == "adaptive"
+    assert np.mean((adaptive.predict() - theta) ** 2) < np.mean((plain.predict() - theta) ** 2) / 2
+
+
+def test_a_useless_instrument_is_left_to_the_plain_forest():
+    X, y, roles, _ = problem(InstrumentalForest, 600)
+    forest = InstrumentalForest(n_estimators=60).fit(
+        X, y, **roles | {"instrument": roles["instrument"][::-1]}
+    )
+    assert forest.refinement_["method"] == "none"
+
+
+def test_an_arm_that_never_occurs_keeps_a_chance_near_zero():
+    X, y, roles, _ = problem(CausalForest)
+    forest = CausalForest(n_estimators=200).fit(X, y, treatment=roles["treatment"] & (X.e > 0))
+    assert np.median(forest.treatment_hat_[X.e < -0.2]) < 0.01
+    with pytest.warns(EstimationWarning, match="Poor overlap"):
+        forest.average_effect()
 
 
 def test_the_blend_finds_planted_weights():

@@ -127,6 +127,11 @@ def test_a_doubtful_column_never_turns_categorical(cells, message):
         fit(pd.DataFrame({"x": cells}), [1, 2, 3, 4])
 
 
+def test_unicode_twins_are_one_level():
+    forest = fit(pd.DataFrame({"city": ["São Paulo", "Oslo"] * 50}), [1, 0] * 50)
+    assert forest.predict(pd.DataFrame({"city": ["Sa\u0303o\u00a0Paulo "]})) == pytest.approx(1)
+
+
 def test_distances_refuse_categories():
     with pytest.raises(InputError, match="'shop' is categorical"):
         LocalGMM("mean", weighting="knn").fit(*shops()[:2])

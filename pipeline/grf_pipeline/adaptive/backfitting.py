@@ -18,6 +18,10 @@ PRIOR_TERMS = 3.0  # how many terms' worth of weight the first guess at the prio
 SWEEPS = 8
 
 
+class Diverged(ArithmeticError):
+    """The trend cannot be fitted."""
+
+
 def choose_knots(inputs: Floats) -> Floats:
     seen = np.sort(inputs[np.isfinite(inputs)])
     if not len(seen):
@@ -43,7 +47,8 @@ def evaluate(basis: Basis, values: Floats) -> Floats:
 def _standardised(knots: Floats, mass: Floats) -> Floats:
     """The knots in standard deviations of the input, with 0 for the blank."""
     seen = mass[:, :-1] / np.maximum(mass[:, :-1].sum(axis=1, keepdims=True), 1e-300)
-    centred = knots - knots[:, :1]
+    span = np.ptp(knots, axis=1, keepdims=True)
+    centred = (knots - knots[:, :1]) / np.where(span > 0, span, 1)
     centred = centred - (seen * centred).sum(axis=1, keepdims=True)
     spread = np.sqrt((seen * centred**2).sum(axis=1, keepdims=True))
     return np.pad(centred / np.where(spread > 0, spread, 1), ((0, 0), (0, 1)))
@@ -107,9 +112,7 @@ class Group:
             project = project - x[:, :, None] * (pull / length[:, None])[:, None, :]
         shapes = project[:, None] @ _shapes(x, mass) @ project[:, None].mT
         sizes = np.einsum("tab,tsab->ts", gram, shapes)
-        shapes *= np.where(sizes > 1e-9 * whole, noise[:, None] / np.maximum(sizes, 1e-300), 0)[
-            :, :, None, None
-        ]
+        shapes *= (noise[:, None] / np.where(sizes > 1e-9 * whole, sizes, np.inf))[:, :, None, None]
         # One eigendecomposition for each shape serves all its strengths.
         spectrum, axes = np.linalg.eigh(shapes)
         root = axes * np.sqrt(spectrum.clip(0))[:, :, None, :]
@@ -161,9 +164,14 @@ class Group:
 
 
 def backfit_groups(groups: list[Group], line: Line, scores: Floats) -> None:
-    """Sweep, keeping `scores` current."""
-    slopes = line.slopes
+    """Sweep, keeping `scores` current.
+
+    A lever far from the true first stage makes the sweeps overshoot.
+    """
+    slopes, start = line.slopes, total(scores, scores)
     for _ in range(SWEEPS):
         for group in groups:
             group.sweep(scores, slopes)
         scores -= slopes * (scores.sum() / slopes.sum())
+        if not total(scores, scores) <= 4 * start:
+            raise Diverged

@@ -49,7 +49,8 @@ class Line:
             own[:, 0] - np.average(own[:, 0], weights=weights)
             for own in map(sample.residuals, roles)
         )
-        return cls(y, w, z * total(weights, z, w) / total(weights, z, z), weights, sample.cluster)
+        first_stage = total(weights, z, w) / (total(weights, z, z) or 1.0)
+        return cls(y, w, first_stage * z, weights, sample.cluster)
 
     def take(self, rows: Counts) -> "Line":
         cluster = None if self.cluster is None else self.cluster[rows]
@@ -67,6 +68,14 @@ class Line:
     @property
     def slopes(self) -> Floats:
         return self.weights * self.lever * self.w
+
+    @property
+    def strength(self) -> float:
+        """The lever's robust first-stage F."""
+        sums = self._by_cluster(self.slopes - self.curvature)
+        return max(float(self.slopes.sum()), 0.0) ** 2 / max(
+            total(sums, sums), 1e-12 * total(self.slopes, self.slopes)
+        )
 
     @property
     def curvature(self) -> Floats:

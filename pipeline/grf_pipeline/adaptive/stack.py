@@ -6,6 +6,7 @@ is level + trend·g(x) + F[forest·y − offset·gw]: one α, and one local mome
 """
 
 import itertools
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import scipy.special
 
 from grf_kernels.arrays import Floats
+from grf_pipeline.adaptive.backfitting import Diverged
 from grf_pipeline.adaptive.base import Refinement
 from grf_pipeline.adaptive.line import Line, total, with_outcomes
 from grf_pipeline.adaptive.trend import FOLDS, Trends
@@ -20,6 +22,8 @@ from grf_pipeline.execution import Backend
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.solvers.base import Equations, Solution
+from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE
+from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 
 MOST_JUDGING_ROWS = 50_000
@@ -78,6 +82,16 @@ def _held_out(
     return held_out[:, usable], line.take(rows[usable])
 
 
+def _follow_first_stage(line: Line, sample: Sample, seed: int, backend: Backend) -> Line:
+    """The loss is fair only if the lever has the first stage's sign, which may vary with x."""
+    first = replace(line, y=line.w, w=line.lever)
+    trends, rows = Trends.of(sample, first, seed, backend), np.arange(len(sample))
+    if not (trends.fits[FOLDS].presence > 0.5).any():
+        return line
+    curve = trends.at(Queries(rows=rows), sample.covariates, False, backend)[rows, trends.folds]
+    return replace(line, lever=line.lever * (first.level(curve) + curve))
+
+
 class Stack(Refinement):
     name = "adaptive"
 
@@ -85,9 +99,16 @@ class Stack(Refinement):
     def learn(
         cls, forest: ForestWeighting, moment: Moment, seed: int, backend: Backend
     ) -> dict[str, Any]:
-        """Nothing, if too few rows have an out-of-bag estimate to judge by."""
+        """Nothing, if the instrument is weak or too few rows have an out-of-bag estimate."""
         line = Line.of(forest.sample, forest.settings)
-        trends = Trends.of(forest.sample, line, seed, backend)
+        try:
+            if "instrument" in forest.sample.roles:
+                line = _follow_first_stage(line, forest.sample, seed, backend)
+                if not line.strength >= WEAK_FIRST_STAGE:
+                    return {}
+            trends = Trends.of(forest.sample, line, seed, backend)
+        except Diverged:
+            return {}
         held_out, judged = _held_out(forest, moment, line, trends, backend)
         if (
             2 * len(judged.y) < min(len(line.y), MOST_JUDGING_ROWS // 2)

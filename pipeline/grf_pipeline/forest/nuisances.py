@@ -1,7 +1,6 @@
 """E[column | covariates and controls] at each training row, from models blind to its unit."""
 
 import pickle
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -27,19 +26,16 @@ from grf_pipeline.user_code import pack
 from grf_pipeline.weightings.base import Queries
 
 FOLDS = 5
-TAIL_EVENTS = 10
+LEEWAY = 4.0
 
 
-def _temper(chances: Floats, outcomes: Floats) -> Floats:
-    """A trend can overshoot towards 0 or 1, where a forest cannot.
+def _temper(chances: Floats, plain: Floats) -> Floats:
+    """Keep the chance of either arm within a factor of the paper's forest's.
 
-    So no chance is put below half the rate among the least likely rows, up to their tenth event.
+    A trend can overshoot to 0 where both arms occur, and blur the region where one never does.
     """
-    order, ends = np.argsort(chances, kind="stable"), []
-    for events in (outcomes[order], 1 - outcomes[order[::-1]]):
-        rows = np.flatnonzero(events)[:TAIL_EVENTS]
-        ends.append(min(len(rows) / (rows[-1] + 1), events.mean()) / 2)
-    return np.clip(chances, ends[0], 1 - ends[1])
+    lowest = np.maximum(plain / LEEWAY, 1 - LEEWAY * (1 - plain))
+    return np.clip(chances, lowest, np.minimum(LEEWAY * plain, 1 - (1 - plain) / LEEWAY))
 
 
 @dataclass
@@ -68,30 +64,27 @@ class NuisanceForests:
         design = sample.cluster, sample.sample_weight, settings, self.seed
         return checkpoints().key(sample.covariates, design, *parts)
 
-    def _remember(self, stage: str, data: Any, fit: Callable[[], Fitted]) -> Floats:
-        def make() -> dict[str, Floats]:
-            everyone = Queries(rows=np.arange(len(self.sample)))
-            return {
-                "fitted": fit()
-                .solve(everyone, False, self.backend, f"Centring the {stage}")
-                .estimate
-            }
-
-        return checkpoints().remember(self.key(stage, data), make)["fitted"]
+    def _out_of_bag(self, fitted: Fitted, stage: str) -> Floats:
+        everyone = Queries(rows=np.arange(len(self.sample)))
+        return fitted.solve(everyone, False, self.backend, f"Centring the {stage}").estimate
 
     def solve(self, equations: LinearEquations, stage: str) -> Floats:
-        def fit() -> Fitted:
-            return Fitted(self.grower.grow(equations, self.settings, stage), equations)
+        def fit() -> dict[str, Floats]:
+            forest = self.grower.grow(equations, self.settings, stage)
+            return {"fitted": self._out_of_bag(Fitted(forest, equations), stage)}
 
-        return self._remember(stage, equations.identity(), fit)
+        return checkpoints().remember(self.key(stage, equations.identity()), fit)["fitted"]
 
     def _adapt(self, columns: Columns, stage: str) -> Floats:
-        grower = self.grower.on(replace(self.sample, roles={"outcome": columns}, nuisances={}))
-        fitted = self._remember(
-            stage, columns.values, lambda: fit_forest(grower, Mean(), self.settings, stage)
-        )
-        binary = stage != "outcome" and np.isin(columns.values, (0, 1)).all()
-        return _temper(fitted[:, 0], columns.values[:, 0])[:, None] if binary else fitted
+        def fit() -> dict[str, Floats]:
+            grower = self.grower.on(replace(self.sample, roles={"outcome": columns}, nuisances={}))
+            fitted = fit_forest(grower, Mean(), self.settings, stage)
+            found = self._out_of_bag(fitted, stage)
+            if fitted.refinement and stage != "outcome" and np.isin(columns.values, (0, 1)).all():
+                found = _temper(found, self._out_of_bag(replace(fitted, refinement=None), stage))
+            return {"fitted": found}
+
+        return checkpoints().remember(self.key(stage, columns.values), fit)["fitted"]
 
     def regress(self, columns: Columns, stage: str) -> Floats:
         if columns.labels:

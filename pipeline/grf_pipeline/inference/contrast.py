@@ -8,6 +8,8 @@ import numpy as np
 
 from grf_kernels.arrays import Flags, Floats
 
+ROUNDING = 1e-14  # what a forest makes of a chance of 0
+
 
 @dataclass(frozen=True)
 class Arms:
@@ -21,7 +23,7 @@ class Arms:
     @cached_property
     def inverse_weights(self) -> Floats:
         """1{in the arm}/chance. Never clipped: NaN where the chance is not positive."""
-        return self.member / np.where(self.chance > 0, self.chance, np.nan)
+        return self.member / np.where(self.chance > ROUNDING, self.chance, np.nan)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def monte_carlo_error(
 
 def overlap(arms: Arms, population: Population, count: int) -> Iterator[Check]:
     """A chance that is the same for everyone is the design's, and no concern however small."""
-    for name, chance in zip(arms.names, arms.chance[:, population.rows], strict=True):
+    for name, chance in zip(arms.names, arms.chance.take(population.rows, axis=1), strict=True):
         rare = int((chance < RARE / count).sum()) if np.ptp(chance) else 0
         concern = (
             f"Poor overlap: {rare:,} row(s) have a chance below {RARE / count:.2g} of {name}. The "

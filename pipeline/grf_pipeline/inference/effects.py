@@ -11,7 +11,7 @@ import pandas as pd
 from grf_kernels.arrays import Flags, Floats
 from grf_pipeline.errors import InputError, suggest
 from grf_pipeline.feedback import warn
-from grf_pipeline.inference import averages
+from grf_pipeline.inference import averages, diagnostics
 from grf_pipeline.inference.contrast import Contrast, arm_contrasts
 from grf_pipeline.inference.population import Population
 from grf_pipeline.inference.projection import calibration, projection
@@ -106,6 +106,15 @@ class Effects:
             )
             yield ", ".join(map("{} = {}".format, frame, shown)), part.index.to_numpy()
 
+    def _warn_of_overlap(self, population: Population, target: str) -> None:
+        """A target leans on the arms that stand in for its rows."""
+        needed = {"all": (0, 1), "treated": (0,), "control": (1,), "overlap": ()}[target]
+        count = 1 + len({c.arms.names[1].rpartition(":")[2] for c in self.contrasts if c.arms})
+        for arms in (c.arms for c in self.contrasts if c.arms):
+            for arm, check in enumerate(diagnostics.overlap(arms, population, count)):
+                if arm in needed and check.concern:
+                    warn(check.concern)
+
     def average_effect(self, target: str = "all", subset: Any = None, by: Any = None) -> Estimates:
         """The average effect over all, treated or control rows, or weighted by overlap.
 
@@ -114,6 +123,7 @@ class Effects:
         if target not in averages.TARGETS:
             raise InputError(f"target = {target!r}. {suggest(str(target), averages.TARGETS)}")
         population = self.within(subset)
+        self._warn_of_overlap(population, target)
         if by is None:
             return Estimates.of(
                 averages.average(c, population, target, c.name) for c in self.contrasts

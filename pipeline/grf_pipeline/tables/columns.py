@@ -1,5 +1,6 @@
 """Turn the tables and columns that users pass into numbers or labels, or say what is wrong."""
 
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,22 +57,25 @@ def as_frame(data: Any, stem: str) -> pd.DataFrame:
 
 
 def spelling(name: str) -> str:
-    """Names that differ only in letter case or outer spaces are the same name."""
-    return name.strip().casefold()
+    """Names that differ only in letter case, spaces or underscores are the same name."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def find_column(frame: pd.DataFrame, name: str) -> str:
+    """The frame's own spelling of a name."""
+    if name in frame.columns:
+        return name
+    matches = [own for own in frame.columns if spelling(own) == spelling(name)]
+    if len(matches) > 1:
+        raise InputError(f"Column {name!r} could be any of {matches}. Spell it exactly.")
+    if not matches:
+        raise InputError(f"There is no column {name!r}. {suggest(name, frame.columns)}")
+    return matches[0]
 
 
 def select(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     """The named columns, in that order and under those names."""
-    found = []
-    for name in names:
-        matches = [name] if name in frame.columns else None
-        matches = matches or [own for own in frame.columns if spelling(own) == spelling(name)]
-        if len(matches) > 1:
-            raise InputError(f"Column {name!r} could be any of {matches}. Spell it exactly.")
-        if not matches:
-            raise InputError(f"There is no column {name!r}. {suggest(name, frame.columns)}")
-        found.append(matches[0])
-    return frame[found].set_axis(names, axis="columns")
+    return frame[[find_column(frame, name) for name in names]].set_axis(names, axis="columns")
 
 
 def _first(bad: Any) -> str:
@@ -79,6 +83,19 @@ def _first(bad: Any) -> str:
     count = int(np.sum(bad))
     where = f"data row {int(np.argmax(bad)) + 1}"
     return where if count == 1 else f"{count:,} rows (the first is {where})"
+
+
+def _plain_digits(words: pd.Series) -> pd.Series:
+    """Rewrite full-width digits, and thousands parted by spaces. Without any, return `words`."""
+    plain = pc.utf8_normalize(pa.array(words), "NFKC")
+    grouped = pc.match_substring_regex(plain, r"^[+-]?\d{1,3}( \d{3})+(\.\d+)?$")
+    plain = pc.if_else(grouped, pc.replace_substring(plain, " ", ""), plain)
+    changed = pc.and_(pc.match_substring_regex(plain, NUMBER), pc.not_equal(plain, pa.array(words)))
+    return (
+        pc.if_else(changed, plain, pa.array(words)).to_pandas()
+        if pc.any(changed).as_py()
+        else words
+    )
 
 
 def _parse(column: pd.Series) -> Floats:
@@ -89,6 +106,8 @@ def _parse(column: pd.Series) -> Floats:
         return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         words = text.to_pandas()
+    if (plain := _plain_digits(words)) is not words:
+        return _parse(plain.set_axis(column.index).rename(column.name))
     if words.dropna().isin(list(TRUTH_WORDS)).all():
         return words.map(TRUTH_WORDS).astype("float64").to_numpy()
     bad = (words.notna() & ~words.str.match(NUMBER)).to_numpy()

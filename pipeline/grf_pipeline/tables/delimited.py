@@ -17,6 +17,7 @@ from grf_pipeline.tables.columns import spelling
 
 ENCODINGS = ["utf_8", "utf_16", "cp932", "cp1252"]
 DELIMITERS = ",;\t|"
+SPACES = " \u00a0\u202f"  # as thousands separators
 MOST_TITLE_LINES = 100
 CHUNK = 1 << 25
 
@@ -82,7 +83,7 @@ def _parse(body: bytes, width: int, delimiter: str, rows_before: int) -> pa.Tabl
 
 
 def _number_pattern(decimal: str) -> str:
-    grouping = "," if decimal == "." else "."
+    grouping = ("," if decimal == "." else ".") + SPACES
     return rf"^[+-]?(\d*|[1-9]\d{{0,2}}([{grouping}]\d{{3}})+)([{decimal}]\d+)?([eE][+-]?\d+)?$"
 
 
@@ -111,7 +112,7 @@ def _decimal_mark(columns: dict[str, Any], delimiter: str, proof: dict[str, str]
 
 
 def _with_decimal_point(column: Any, decimal: str) -> Any:
-    plain = pc.replace_substring(column, "," if decimal == "." else ".", "")
+    plain = pc.replace_substring_regex(column, f"[{',' if decimal == '.' else '.'}{SPACES}]", "")
     numeric = pc.match_substring_regex(column, _number_pattern(decimal))
     return pc.if_else(numeric, pc.replace_substring(plain, decimal, "."), column)
 

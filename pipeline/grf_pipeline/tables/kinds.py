@@ -23,8 +23,13 @@ _NUMBER_LIKE = r"\W*\d[\d.,' \x{a0}\x{202f}]*(e[+-]?\d+)?\W*"  # also 12% and $1
 
 
 def to_text(column: pd.Series) -> pd.Series:
-    """Blanks are missing, and 5, 5.0 and "5" are one level."""
-    text = column.astype("str").str.strip().str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+    """Blanks are missing, and 5, 5.0 and "5" are one level, as are Unicode's twin spellings."""
+    text = (
+        column.astype("str")
+        .str.normalize("NFKC")
+        .str.strip()
+        .str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+    )
     return text.mask(text.str.lower().isin(MISSING_WORDS))
 
 
