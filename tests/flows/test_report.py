@@ -1,5 +1,6 @@
 """What a run says: its summary, its tables and its page."""
 
+import json
 import re
 from pathlib import Path
 
@@ -41,3 +42,14 @@ def test_the_summary_and_the_page_give_the_answer(grf):
     for axes in (*(result.plot() for result in results), figures.overlap(forest)):
         assert isinstance(axes, Axes)
         assert axes.has_data()
+
+
+def test_the_output_says_what_the_data_chose(grf):
+    settings = {"forest__n_estimators": 60, "forest__tune": '["min_node_size"]', "analysis": "{}"}
+    assert grf("run", "conf/quickstart.toml", **settings)[0] == 0
+    manifest = json.loads((OUT / "manifest.json").read_text())
+    (chosen,) = pd.read_parquet(OUT / "tables/tuning.parquet").query("chosen").min_node_size
+    assert manifest["config"]["forest"]["min_node_size"] == chosen
+    assert manifest["refinement"] == load(OUT).refinement_
+    assert "prior_score" in manifest["refinement"]["trend_covariates"]
+    assert "refinement: trend_covariates" in (OUT / "report.html").read_text()

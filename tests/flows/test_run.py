@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +14,6 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from cases import make_case, make_estimator
-from grf_flows.cluster import dask_client
-from grf_flows.config import DaskSection
 from grf_pipeline import CausalForest, load
 from grf_pipeline.moments import MOMENTS, make_moment
 from outputs import snapshot
@@ -207,7 +207,25 @@ def test_a_noise_free_line_is_recovered_from_csv(grf, shift, tolerance):
     assert slope == pytest.approx(0.5, abs=max(1e-12, tolerance / 1e6))
 
 
-def test_the_local_cluster_listens_on_loopback_only():
-    with dask_client(DaskSection()):
-        sockets = psutil.Process().net_connections()
-    assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
+def test_a_default_run_listens_on_loopback_only_and_leaves_no_process(project):
+    command = [sys.executable, "-m", "grf_flows", "run", CONFIG, "--set=forest.n_estimators=200"]
+    listening, family = set(), set()
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family |= set(members := [process, *process.children(recursive=True)])
+                sockets = (socket for member in members for socket in member.net_connections())
+                listening |= {socket.laddr for socket in sockets if socket.status == "LISTEN"}
+            time.sleep(0.1)
+    assert process.returncode == 0
+    assert len(listening) >= 3  # Prefect's server, the scheduler and the worker
+    assert {address.ip for address in listening} == {"127.0.0.1"}
+    assert not psutil.wait_procs(family - {process}, timeout=10)[1]
+
+
+def test_telemetry_is_off():
+    program = "import grf_flows.flows, prefect.settings as s\n"
+    program += "print(s.get_current_settings().model_dump_json())"
+    settings = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    assert settings["server"]["analytics_enabled"] is False
+    assert settings["cloud"]["enable_orchestration_telemetry"] is False

@@ -24,7 +24,7 @@ from grf_pipeline.forest.settings import ForestSettings
 from grf_pipeline.moments.causal_survival import CausalSurvival
 from grf_pipeline.moments.survival import times_and_events
 from grf_pipeline.solvers.survival import SurvivalEquations
-from grf_pipeline.tables.columns import as_frame
+from grf_pipeline.tables.columns import Columns, as_frame
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
@@ -117,5 +117,7 @@ def uncensor(
             f"{rare:,} row(s) had a chance below {RARELY_OBSERVED} of staying uncensored, so they "
             "weigh heavily. A shorter horizon gives steadier estimates."
         )
-    outcome = replace(sample.roles["outcome"], values=found["outcome"][:, None])
+    form = "min({}, {:g})" if moment.target == "rmst" else "P({} > {:g})"
+    name = form.format(sample.names("outcome")[0], moment.horizon)
+    outcome = Columns([name], found["outcome"][:, None])
     return replace(sample, roles=sample.roles | {"outcome": outcome})

@@ -101,7 +101,7 @@ class _Panels:
         low, high = axes.get_ylim()
         plain = FuncFormatter(lambda value, _: f"{value:.2g}")
         axes.yaxis.set(
-            major_formatter=plain, minor_formatter=plain if high < 10 * low else NullFormatter()
+            major_formatter=plain, minor_formatter=plain if high < 30 * low else NullFormatter()
         )
         axes.set_ylabel("mean squared error")
 
