@@ -52,7 +52,7 @@ CASES = [
     Case("weights"),
     Case("predict", trees=500),
     *(
-        Case(kind + rule, trees=200)
+        Case(kind + rule, trees=100)
         for kind in ("survival", "causal_survival")
         for rule in ("", "_fast")
     ),
