@@ -18,6 +18,8 @@ for (index in seq_len(length(arguments) - 3)) {
     forest(X, ..., num.trees = trees, num.threads = 2, seed = 100000 * index,
            compute.oob.predictions = FALSE)
   }
+  # With every distinct time, grf's causal survival forest needs over 24 GB at 20,000 rows.
+  grid <- if (nrow(X) > 10000) seq(0, 1, length.out = 100)
   score <- function(forest, ...) predict(forest, queries, num.threads = 2, ...)
   started <- proc.time()[["elapsed"]]
   if (job %in% c("weights", "predict")) {
@@ -33,8 +35,8 @@ for (index in seq_len(length(arguments) - 3)) {
     causal_uncentred = score(fit(causal_forest, train$y, train$w, Y.hat = 0, W.hat = 0)),
     survival = score(fit(survival_forest, train$y, train$d), failure.times = c(0.25, 0.5, 1)),
     survival_fast = score(fit(survival_forest, train$y, train$d, fast.logrank = TRUE), failure.times = c(0.25, 0.5, 1)),
-    causal_survival = score(fit(causal_survival_forest, train$y, train$w, train$d, horizon = 1), estimate.variance = TRUE),
-    causal_survival_fast = score(fit(causal_survival_forest, train$y, train$w, train$d, horizon = 1, fast.logrank = TRUE), estimate.variance = TRUE),
+    causal_survival = score(fit(causal_survival_forest, train$y, train$w, train$d, horizon = 1, failure.times = grid), estimate.variance = TRUE),
+    causal_survival_fast = score(fit(causal_survival_forest, train$y, train$w, train$d, horizon = 1, failure.times = grid, fast.logrank = TRUE), estimate.variance = TRUE),
     predict = score(forest, estimate.variance = TRUE),
     regression = score(fit(regression_forest, train$y), estimate.variance = TRUE),
     instrumental = score(fit(instrumental_forest, train$y, train$w, train$z), estimate.variance = TRUE),
