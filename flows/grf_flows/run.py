@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,7 +23,7 @@ from grf_pipeline.exports import Identities, are_integers, check_id_name
 from grf_pipeline.feedback import announce, warn
 from grf_pipeline.locations import is_url
 from grf_pipeline.needs import Needs, require_memory
-from grf_pipeline.tables.columns import find_column, select, spelling
+from grf_pipeline.tables.columns import column_names, find_column, select, spelling
 from grf_pipeline.tables.files import Source, fingerprint, stored_bytes
 from grf_pipeline.tables.kinds import to_text
 from grf_pipeline.tables.sample import ROLES, Sample
@@ -40,18 +39,11 @@ FIT_KEYS = (
 )
 
 
-def _columns(value: Any) -> list[str]:
-    """The column names in a config value, which may also be absent or a number."""
-    return [
-        name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)
-    ]
-
-
 def _covariates(data: DataSection, table: pd.DataFrame) -> list[str]:
     """By default, the columns without a role."""
     if data.covariates is not None:
-        return _columns(data.covariates)
-    named = (name for key in (*FIT_KEYS, "id") for name in _columns(getattr(data, key)))
+        return column_names(data.covariates)
+    named = (name for key in (*FIT_KEYS, "id") for name in column_names(getattr(data, key)))
     used = {*(find_column(table, name) for name in named), *table.attrs["index"]}
     return [name for name in table if name not in used]
 
@@ -59,9 +51,9 @@ def _covariates(data: DataSection, table: pd.DataFrame) -> list[str]:
 def _check_overlap(data: DataSection) -> None:
     """An outcome or treatment that explains itself would ruin the fit unnoticed."""
     for role in ("outcome", "treatment", "instrument"):
-        own = set(map(spelling, _columns(getattr(data, role))))
+        own = set(map(spelling, column_names(getattr(data, role))))
         for key in ("covariates", "controls", *(ROLES[1:] if role == "outcome" else ())):
-            if shared := own & set(map(spelling, _columns(getattr(data, key)))):
+            if shared := own & set(map(spelling, column_names(getattr(data, key)))):
                 raise InputError(f"{shared.pop()!r} is both data.{role} and data.{key}.")
 
 
@@ -112,7 +104,7 @@ class Run(ScoringJob):
     def read(self) -> None:
         data = self.config.data
         keys = (*FIT_KEYS, "id", "covariates", "categorical")
-        named = {key: _columns(getattr(data, key)) for key in keys}
+        named = {key: column_names(getattr(data, key)) for key in keys}
         table = self._read_table(named)
         with blaming(data.path):
             self.arguments = {

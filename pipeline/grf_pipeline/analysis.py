@@ -18,7 +18,7 @@ from grf_pipeline.estimators.forests import RegressionForest
 from grf_pipeline.exports import Identities, Overview, RowFiles
 from grf_pipeline.feedback import warn
 from grf_pipeline.inference.results import COLUMNS, Estimates, Table, row
-from grf_pipeline.tables.columns import as_numbers, finite_columns, select
+from grf_pipeline.tables.columns import as_numbers, column_names, finite_columns, select
 
 COLUMN_KEYS = ("by", "projection", "priority", "cost")
 
@@ -39,8 +39,7 @@ class AnalysisSettings:
     refit_importance: bool = False
 
     def names(self, key: str) -> list[str]:
-        value = getattr(self, key)
-        return [value] if isinstance(value, str) else value if isinstance(value, list) else []
+        return column_names(getattr(self, key))
 
     def check(self, estimator: Estimator) -> None:
         for key in field_names(AnalysisSettings):

@@ -32,6 +32,11 @@ def _guarded(version: str, function: Callable[..., Any], *arguments: Any) -> Any
     return contextvars.Context().run(function, *arguments)
 
 
+def _task_key(function: Callable[..., Any]) -> str:
+    """Dask groups tasks by the part before the hyphen."""
+    return f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+
+
 def _hold(value: Shared) -> Shared:
     return value
 
@@ -75,7 +80,7 @@ class Cluster(Backend):
         return min(self._threads, key=lambda at: load[at] / self._threads[at], default=None)
 
     def _submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        key = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+        key = _task_key(function)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             return self.client.submit(
@@ -150,7 +155,7 @@ class InProcessCluster(Cluster):
         keys = []
 
         def submit(item: Any) -> Any:
-            keys.append(key := f"{function.__name__.strip('_')}-{uuid.uuid4().hex}")
+            keys.append(key := _task_key(function))
             _calls[key] = functools.partial(function, item, *common)
             return self.client.submit(functools.partial(_call, key), key=key)
 

@@ -73,7 +73,6 @@ class Group:
     """Terms that share a prior, which is learnt from them all."""
 
     basis: Basis
-    knots: Floats
     terms: Terms
     fit: Fit
     occam: Floats
@@ -132,7 +131,7 @@ class Group:
         guess = np.append(1 - present, present * strength / strength.sum())
         terms = Terms(gram, mass, covariance, np.log(guess) - occam, noise)
         fit = Fit(np.zeros((count, SIZE)), np.zeros((count, SIZE)), np.zeros(occam.shape))
-        return cls(basis, knots, terms, fit, occam, guess)
+        return cls(basis, terms, fit, occam, guess)
 
     def sweep(self, scores: Floats, slopes: Floats) -> None:
         scratch = np.empty((len(self.guess) + 1, SIZE))

@@ -4,7 +4,6 @@ For a mean, regress y on (1, X âˆ’ x). For an effect, regress y on (1, w, w(X âˆ
 lever in place of w among the instruments. The estimate is the coefficient of 1 or of w.
 """
 
-import itertools
 from functools import cached_property
 from typing import Any
 
@@ -75,12 +74,8 @@ class CorrectedEquations(Solvable):
             np.r_[first : first + width, 2 + 2 * width : values.shape[1]]
             for first in (2, 2 + width)
         )
-        wanted = itertools.chain(
-            itertools.product([0], range(values.shape[1])), itertools.product(self.z, [1, *self.w])
-        )
-        pairs = np.array(sorted({tuple(sorted(pair)) for pair in wanted}), np.uint32)
-        self.sufficient = self.products = Products(
-            np.ascontiguousarray(values), sample.weights, pairs
+        self.sufficient = self.products = Products.of(
+            values, sample.weights, (self.z, [1, *self.w])
         )
 
     def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
@@ -130,7 +125,7 @@ class LinearCorrection(Refinement):
             ]
         if settings.ridge is not None:
             return {"columns": columns, "ridge": settings.ridge}
-        rows = np.arange(len(sample))[:: -(-len(sample) // MOST_JUDGING_ROWS)]
+        rows = sample.spaced_rows(MOST_JUDGING_ROWS)
         found = forest.solve(
             CorrectedEquations(forest, columns, RIDGES),
             Queries(rows=rows),

@@ -66,7 +66,7 @@ def _held_out(
     """The candidates at rows that no part of them has seen, and those rows."""
     sample, everyone = forest.sample, np.arange(len(forest.sample))
     curves = trends.at(Queries(rows=everyone), sample.covariates, False, backend)
-    rows = everyone[:: -(-len(sample) // MOST_JUDGING_ROWS)]
+    rows = sample.spaced_rows(MOST_JUDGING_ROWS)
     fits, columns = np.unique(trends.folds[rows], return_inverse=True)
     outcomes = np.column_stack([line.y, curves[:, fits] * line.w[:, None]])
     equations = moment.equations(with_outcomes(sample, outcomes))

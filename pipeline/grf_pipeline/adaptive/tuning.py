@@ -48,7 +48,7 @@ def _try(task: tuple[dict[str, Any], int], contest: _Contest) -> dict[str, Any]:
         small = resolve(replace(settings, n_estimators=trees, bag_size=1), sample, False)
     except InputError as error:
         return values | {"trees": 2 * trees, "loss": np.nan, "skipped": str(error)}
-    rows = np.arange(len(sample))[:: -(-len(sample) // MOST_JUDGING_ROWS)]
+    rows = sample.spaced_rows(MOST_JUDGING_ROWS)
     grower = Grower(sample, contest.seed, backend)
     forests = (grower.grow(contest.equations, small, f"trial {trees} {half}") for half in "ab")
     halves = (

@@ -79,16 +79,16 @@ class EffectForest(Forest):
         return self.effects().best_linear_projection(A, target, subset)
 
     def _unadjusted(self) -> Solution:
-        sample = replace(self.sample_, nuisances={}, sample_weight=self._forest.target_weights)
-        plain = {"weight_matrix": "2sls"} if "instrument" in sample.roles else {}
-        moment = make_moment(self.moment_, plain)
-        everyone = UniformWeighting(sample, small_sample=True)
-        return self._remember(
-            "unadjusted",
-            lambda: everyone.solve(
-                moment.equations(sample), Queries(rows=np.zeros(1, int)), True, self._backend(), ""
-            ),
-        )
+        def solve() -> Solution:
+            sample = replace(self.sample_, nuisances={}, sample_weight=self._forest.target_weights)
+            plain = {"weight_matrix": "2sls"} if "instrument" in sample.roles else {}
+            equations = make_moment(self.moment_, plain).equations(sample)
+            everyone = UniformWeighting(sample, small_sample=True)
+            return everyone.solve(
+                equations, Queries(rows=np.zeros(1, int)), True, self._backend(), ""
+            )
+
+        return self._remember("unadjusted", solve)
 
     def unadjusted_effect(self) -> Estimates:
         """What ignoring the covariates gives: the difference in means, least squares or 2SLS."""

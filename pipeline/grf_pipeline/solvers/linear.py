@@ -1,7 +1,6 @@
 """The linear moment ψ = (1, z)(y − θ₀ − θ′w), solved from local means of products."""
 
 import functools
-import itertools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -93,13 +92,10 @@ class LinearEquations(Equations):
             self.raw_z = np.append(raw, self.raw_w[self.targets :])
         self.intercept, self.weight_matrix = intercept, weight_matrix
         columns, self.shift, self.scale = layout.finish()
-        wanted = itertools.chain(
-            itertools.product([0], range(columns.shape[1])),
-            itertools.product(self.z, [*self.y, *self.w, *self.z]),
-            *(itertools.product(raw, raw) for raw in (self.w, self.raw_w, self.raw_z)),
+        squares = ((raw, raw) for raw in (self.w, self.raw_w, self.raw_z))
+        self.products = Products.of(
+            columns, weights, (self.z, [*self.y, *self.w, *self.z]), *squares
         )
-        pairs = np.array(sorted({tuple(sorted(pair)) for pair in wanted}), np.uint32)
-        self.products = Products(np.ascontiguousarray(columns), weights, pairs)
         # Extra instruments need the moments' covariance, and so α itself.
         self.sufficient = self.products if len(self.z) == len(self.w) else None
 

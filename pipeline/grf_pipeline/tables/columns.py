@@ -61,6 +61,12 @@ def spelling(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
+def column_names(value: Any) -> list[str]:
+    """The column names in a config value, which may also be absent or a number."""
+    values = value if isinstance(value, list) else [value]
+    return [name for name in values if isinstance(name, str)]
+
+
 def find_column(frame: pd.DataFrame, name: str) -> str:
     """The frame's own spelling of a name."""
     if name in frame.columns:

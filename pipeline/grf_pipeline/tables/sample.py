@@ -40,6 +40,10 @@ class Sample:
         relative = self.sample_weight / self.sample_weight.max()
         return relative / relative.mean()
 
+    def spaced_rows(self, most: int) -> Counts:
+        """Every so many rows, so that there are at most `most`."""
+        return np.arange(0, len(self), -(-len(self) // most))
+
     def target_weights(self, equalize: bool) -> Floats:
         """How much each row counts in an average. Equalised clusters count once each."""
         return 1 / np.bincount(self.units)[self.units] if equalize else self.weights

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -28,6 +29,13 @@ class Products(Shared):
     columns: Floats  # (n, c)
     weights: Floats  # (n)
     pairs: Indices  # (s, 2)
+
+    @classmethod
+    def of(cls, columns: Floats, weights: Floats, *blocks: tuple[Any, Any]) -> "Products":
+        """Each column's product with the leading constant, and all pairs across each block."""
+        blocks = (([0], range(columns.shape[1])), *blocks)
+        wanted = {tuple(sorted(pair)) for block in blocks for pair in itertools.product(*block)}
+        return cls(np.ascontiguousarray(columns), weights, np.array(sorted(wanted), np.uint32))
 
     @cached_property
     def position(self) -> Counts:
