@@ -1,6 +1,7 @@
 """The jobs that the benchmarks give to us and to the peers, on data with known truth."""
 
 import argparse
+import os
 import subprocess
 import tempfile
 import time
@@ -61,36 +62,39 @@ def causal_psi(theta, obs):
     return residual, residual * obs[1]
 
 
-def fit(job, table, trees, **options):
-    """The paper's forest for `job`, on two threads."""
+FORESTS = {  # each job's estimator, outcome and other roles
+    "causal": ("CausalForest", "y", {"treatment": "w"}),
+    "predict": ("CausalForest", "y", {"treatment": "w"}),
+    "custom": ("MomentForest", "y", {"treatment": "w"}),
+    "regression": ("RegressionForest", "y", {}),
+    "weights": ("RegressionForest", "y", {}),
+    "outcomes": ("RegressionForest", ["y", "y2"], {}),
+    "instrumental": ("InstrumentalForest", "y", {"treatment": "w", "instrument": "z"}),
+    "survival": ("SurvivalForest", "y", {"event": "d"}),
+    "causal_survival": ("CausalSurvivalForest", "y", {"treatment": "w", "event": "d"}),
+    "quantile": ("QuantileForest", "y", {}),
+    "probability": ("ProbabilityForest", "label", {}),
+    "multi_arm": ("MultiArmCausalForest", "y", {"treatment": "arm"}),
+    "linear": ("LinearModelForest", "y", {"regressors": ["r1", "r2"]}),
+}
+MOMENT_OPTIONS = {
+    "SurvivalForest": {"times": [0.25, 0.5, 1]},
+    "CausalSurvivalForest": {"horizon": 1},
+    "MomentForest": {
+        "moment": grf.CustomMoment(
+            causal_psi, parameters=["level", "w"], interest=["w"], centre=["outcome", "treatment"]
+        )
+    },
+}
+
+
+def fit(job, table, trees, known=None, **options):
+    """The paper's forest for `job`, on two threads. `known` holds any nuisances."""
     options = {"n_estimators": trees, "n_jobs": 2, "adaptive": False} | options
-    X, y, w = table.filter(regex="^x"), table.y, table.w
-    own = grf.CustomMoment(
-        causal_psi, parameters=["level", "w"], interest=["w"], centre=["outcome", "treatment"]
-    )
-    return {
-        "causal": lambda: grf.CausalForest(**options).fit(X, y, treatment=w),
-        "custom": lambda: grf.MomentForest(own, **options).fit(X, y, treatment=w),
-        "regression": lambda: grf.RegressionForest(**options).fit(X, y),
-        "weights": lambda: grf.RegressionForest(**options).fit(X, y),
-        "outcomes": lambda: grf.RegressionForest(**options).fit(X, table[["y", "y2"]]),
-        "instrumental": lambda: grf.InstrumentalForest(**options).fit(
-            X, y, treatment=w, instrument=table.z
-        ),
-        "predict": lambda: grf.CausalForest(**options).fit(X, y, treatment=w),
-        "survival": lambda: grf.SurvivalForest(times=[0.25, 0.5, 1], **options).fit(
-            X, y, event=table.d
-        ),
-        "causal_survival": lambda: grf.CausalSurvivalForest(horizon=1, **options).fit(
-            X, y, treatment=w, event=table.d
-        ),
-        "quantile": lambda: grf.QuantileForest(**options).fit(X, y),
-        "probability": lambda: grf.ProbabilityForest(**options).fit(X, table.label),
-        "multi_arm": lambda: grf.MultiArmCausalForest(**options).fit(X, y, treatment=table.arm),
-        "linear": lambda: grf.LinearModelForest(**options).fit(
-            X, y, regressors=table[["r1", "r2"]]
-        ),
-    }[job.removesuffix("_fast")]()
+    name, outcome, roles = FORESTS[job.removesuffix("_fast")]
+    forest = getattr(grf, name)(**MOMENT_OPTIONS.get(name, {}), **options)
+    columns = {role: table[own] for role, own in roles.items()}
+    return forest.fit(table.filter(regex="^x"), table[outcome], **columns, **known or {})
 
 
 def parser(description):
@@ -107,14 +111,15 @@ def timed(function, *arguments, **keywords):
     return time.perf_counter() - started
 
 
-def seconds_of(*command):
+def seconds_of(*command, **variables):
     """Run a peer, which prints the seconds that its job took."""
-    done = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True)
-    return float(done.stdout.split()[-1])
+    printed = subprocess.check_output(list(map(str, command)), env=os.environ | variables)
+    return float(printed.split()[-1])
 
 
-def run_grf(rscript, job, trees, files):
+def run_grf(rscript, job, trees, files, settings=""):
     """grf's seconds, and its estimates: by file, then parameter, then row."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "grf.csv")
-        return seconds_of(rscript, HERE / "peers/grf.R", job, trees, out, *files), pd.read_csv(out)
+        command = rscript, HERE / "peers/grf.R", job, trees, out, *files
+        return seconds_of(*command, GRF_SETTINGS=settings), pd.read_csv(out)

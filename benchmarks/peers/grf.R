@@ -1,9 +1,11 @@
 # Rscript grf.R JOB TREES OUT DATA...: run one job on each CSV, with two threads.
+# GRF_SETTINGS may hold more arguments for the forest, as in "mtry=3, Y.hat=0".
 # Appends each fit's estimates to OUT and prints the seconds that the fits took.
 suppressPackageStartupMessages(library(grf))
 arguments <- commandArgs(trailingOnly = TRUE)
 job <- arguments[1]
 trees <- as.integer(arguments[2])
+settings <- eval(str2lang(sprintf("list(%s)", Sys.getenv("GRF_SETTINGS"))))
 results <- list()
 seconds <- 0
 
@@ -15,8 +17,9 @@ for (index in seq_len(length(arguments) - 3)) {
   X <- covariates(train)
   # Neighbouring seeds share trees in grf, so they are spaced widely.
   fit <- function(forest, ...) {
-    forest(X, ..., num.trees = trees, num.threads = 2, seed = 100000 * index,
-           compute.oob.predictions = FALSE)
+    fixed <- list(num.trees = trees, num.threads = 2, seed = 100000 * index,
+                  compute.oob.predictions = FALSE)
+    do.call(forest, c(list(X, ...), fixed, settings))
   }
   # With every distinct time, grf's causal survival forest needs over 24 GB at 20,000 rows.
   grid <- if (nrow(X) > 10000) seq(0, 1, length.out = 100)
