@@ -14,6 +14,7 @@ from scipy.special import expit, ndtri
 import grf_pipeline as grf
 
 HERE = Path(__file__).parent
+RSCRIPT = HERE / ".peers/r/bin/Rscript"
 
 
 def simulate(job, rows, columns, seed, heterogeneous=True, confounded=True):
@@ -99,7 +100,7 @@ def fit(job, table, trees, known=None, **options):
 
 def parser(description):
     made = argparse.ArgumentParser(description=description)
-    made.add_argument("--rscript", default=HERE / ".peers/r/bin/Rscript", help="an R with grf")
+    made.add_argument("--rscript", default=RSCRIPT, help="an R with grf")
     made.add_argument("--python", default=HERE / ".peers/python/bin/python", help="has the peers")
     made.add_argument("--only", default="", help="run the cases whose name matches this pattern")
     return made

@@ -11,9 +11,12 @@ from pathlib import Path
 
 import pandas as pd
 import statsmodels.api as sm
+from jobs import RSCRIPT, fit, run_grf, timed
+from shapes import KNOWN
 
 from grf_pipeline.inference import Effects
 
+TREES = 2000
 SCHOOL = """
 [data]
 path = {path}
@@ -88,6 +91,29 @@ def family_size(source, folder):
         f"Family size: {(distance <= 0.5).sum()} of {len(ours)} estimates within half a standard "
         f"error of the authors' (farthest {distance.max():.2f}); median ratio of standard errors "
         f"{(ours.std_error / theirs.grf_std_error).median():.2f}"
+    )
+    time_family_size(table, theirs, folder)
+
+
+def time_family_size(table, queries, folder):
+    """The fit, and 80 estimates with errors. Both sides get constant nuisances."""
+    roles = {"not_working": "y", "third_child": "w", "same_sex": "z"}
+    names = [name for name in table if name in queries]
+    both = pd.concat([table.assign(test=0), queries.assign(test=1)])[[*names, *roles, "test"]]
+    both = both.rename(columns=roles | {name: f"x{name}" for name in names}).astype(float)
+    both.to_csv(path := folder / "both.csv", index=False)
+    train, new = both[both.test == 0], both[both.test == 1]
+    known, settings = KNOWN["instrumental"]
+    options = {"sample_fraction": 0.2, "min_node_size": 600, "bag_size": 125}
+    settings = [*settings, "sample.fraction=0.2", "min.node.size=600", "ci.group.size=125"]
+    own = [
+        timed(lambda: fit("instrumental", train, TREES, known, **options).solution(new))
+        for _ in range(3)
+    ]
+    peer = run_grf(RSCRIPT, "instrumental", TREES, [path], ", ".join(settings))[0]
+    print(
+        f"Family size, {TREES:,} trees: grf {peer:.1f} s, ours {sorted(own)[1]:.2f} s, "
+        f"{peer / sorted(own)[1]:.1f} times faster"
     )
 
 

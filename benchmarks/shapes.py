@@ -88,7 +88,9 @@ if __name__ == "__main__":
     heading("Case", "Trees", "grf, s", "Ours, s", "Times faster")
     for each in CASES:
         if re.search(chosen.only, str(each)):
-            ours(each._replace(rows=1000, columns=5), make_table(each._replace(rows=1000, columns=5)))
+            ours(
+                each._replace(rows=1000, columns=5), make_table(each._replace(rows=1000, columns=5))
+            )
             data = make_table(each)
             before, peer = ours(each, data), theirs(each, data, chosen.rscript)
             own = (before + ours(each, data)) / 2

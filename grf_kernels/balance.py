@@ -5,29 +5,29 @@ weighted sum of squares. All three only grow as a child grows, so the admissible
 range, found by walking in from both ends.
 """
 
+from grf_kernels import lanes
 from grf_kernels.arrays import Floats, Indices
+from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import step
-from grf_kernels.records import TOLERANCE, Labels, Options
+from grf_kernels.records import TOLERANCE, Options
 
 MEAN, SQUARES, PEAK = range(3)
 
 
 @step
-def describe(labels: Labels, rows: Indices, column: int, out: Floats) -> None:
+def describe(values: Floats, weights: Floats, weight: float, out: Floats) -> None:
     """Write the node's weighted mean and sum of squares, and a cap on any one row's square."""
-    origin = lowest = highest = labels.values[rows[0], column]
-    weight = total = squares = heaviest = 0.0
-    for row in rows:
-        value, mass = labels.values[row, column], labels.weights[row]
-        weight += mass
-        total += mass * (value - origin)
-        squares += mass * (value - origin) * (value - origin)
-        lowest = value if value < lowest else lowest
-        highest = value if value > highest else highest
-        heaviest = mass if mass > heaviest else heaviest
-    out[MEAN] = origin + total / weight
-    out[SQUARES] = squares - total * total / weight
-    out[PEAK] = heaviest * (highest - lowest) ** 2 / 4  # Popoviciu's inequality
+    origin = lanes.doubles(values[0])
+    total = squares = lowest = highest = heaviest = lanes.doubles(0)
+    for start in range(0, len(values), WIDTH):
+        inside, mass = lanes.inside(values, start), lanes.load(weights, start)
+        value = lanes.where(inside, lanes.load(values, start) - origin, lanes.doubles(0))
+        total, squares = total + mass * value, squares + mass * value * value
+        lowest, highest = lanes.smaller(value, lowest), lanes.larger(value, highest)
+        heaviest = lanes.larger(mass, heaviest)
+    shift, reach = lanes.total(total) / weight, lanes.largest(highest) - lanes.smallest(lowest)
+    out[MEAN], out[SQUARES] = values[0] + shift, lanes.total(squares) - shift * shift * weight
+    out[PEAK] = lanes.largest(heaviest) * reach * reach / 4  # Popoviciu's inequality
 
 
 @step
@@ -38,18 +38,18 @@ def fewest_rows(node: Floats, options: Options) -> int:
 
 @step
 def smallest_child(
-    labels: Labels, rows: Indices, column: int, node: Floats, options: Options
+    values: Floats, weights: Floats, rows: Indices, node: Floats, options: Options
 ) -> int:
     """The length of the shortest admissible prefix of `rows`, or all of them."""
     mean, wanted = node[MEAN], options.min_child_fraction * node[SQUARES] * (1 - TOLERANCE)
     low, weight, total, squares = 0, 0.0, 0.0, 0.0
     for position in range(len(rows)):
         row = rows[position]
-        deviation = labels.values[row, column] - mean
+        deviation = values[row] - mean
         low += deviation < -TOLERANCE
-        weight += labels.weights[row]
-        total += labels.weights[row] * deviation
-        squares += labels.weights[row] * deviation * deviation
+        weight += weights[row]
+        total += weights[row] * deviation
+        squares += weights[row] * deviation * deviation
         counted = min(low, position + 1 - low) >= options.min_node_size
         if counted & ((squares - wanted) * weight >= total * total) & (weight > 0):
             return position + 1
@@ -58,15 +58,15 @@ def smallest_child(
 
 @step
 def charge_spread(
-    labels: Labels, rows: Indices, column: int, penalty: float, gains: Floats
+    values: Floats, weights: Floats, rows: Indices, penalty: float, gains: Floats
 ) -> None:
-    """gains[i] −= penalty / (sum of squares of `column` over rows[:i + 1])."""
-    origin = labels.values[rows[0], column]
+    """gains[i] −= penalty / (sum of squares of `values` over rows[:i + 1])."""
+    origin = values[rows[0]]
     weight = total = squares = 0.0
     for position in range(len(gains)):
         row = rows[position]
-        deviation = labels.values[row, column] - origin
-        weight += labels.weights[row]
-        total += labels.weights[row] * deviation
-        squares += labels.weights[row] * deviation * deviation
+        deviation = values[row] - origin
+        weight += weights[row]
+        total += weights[row] * deviation
+        squares += weights[row] * deviation * deviation
         gains[position] -= penalty / max(squares - total * total / weight, 0.0)

@@ -9,8 +9,8 @@ import numpy as np
 
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.jit import step
-from grf_kernels.presort import take
-from grf_kernels.records import TOLERANCE, Labels, Levels, Search, Sorted, Training
+from grf_kernels.records import TOLERANCE, Labels, Levels, Search, Training
+from grf_kernels.views import take
 
 FEW_LEVELS = 8  # ordering these few overfits no more than searching a numeric column does
 TOTAL, WEIGHT, SQUARES, FOURTHS, SCORE = range(5)  # the lines of Search.level_sums
@@ -22,6 +22,14 @@ def place_rows(levels: Levels, tree: int, ranks: Indices) -> None:
     for index in range(len(levels.columns)):
         places = levels.places[tree, levels.spans[index, 0] :]
         take(places, levels.codes[index], ranks[levels.columns[index]])
+
+
+@step
+def place_training_rows(levels: Levels, tree: int, training: Training) -> None:
+    place_rows(levels, tree, training.ranks)
+    if len(training.by_row):
+        columns, rows = training.ranks.shape
+        place_rows(levels, tree, training.by_row.reshape((rows, columns)).T)
 
 
 @step
@@ -54,7 +62,7 @@ def _score_levels(labels: Labels, codes: Indices, energy: float, sums: Floats) -
     """Fill SCORE from the pseudo-outcome that differs most between the levels."""
     sums[SCORE].fill(0.0)
     best, noise = -np.inf, energy / len(labels.pseudo)
-    for output in range(len(labels.pseudo) if energy > 0 else 0):
+    for output in range(len(labels.pseudo)):
         excess, trusted = _evidence(labels.pseudo[output], labels.weights, codes, sums)
         if trusted and excess > best + TOLERANCE * energy:
             best, prior, unit = excess, noise / max(excess, noise / 50), np.sqrt(len(codes) / noise)
@@ -83,43 +91,25 @@ def _rank(scores: Floats, order: Indices, places: Indices) -> None:
 
 
 @step
-def _sort_line(
-    codes: Indices, places: Indices, starts: Indices, rows: Indices, keys: Indices
-) -> None:
-    starts.fill(0)
-    for code in codes:
-        starts[places[code] + 1] += 1
-    for place in range(1, len(starts)):
-        starts[place] += starts[place - 1]
-    for row in range(len(codes)):
-        place = places[codes[row]]
-        rows[starts[place]], keys[starts[place]] = row, place
-        starts[place] += 1
-
-
-@step
 def order_levels(
-    training: Training, number: int, tree: Sorted, root: tuple[Labels, int, float], search: Search
+    levels: Levels, number: int, rows: Indices, root: tuple[Labels, float], search: Search
 ) -> int:
-    """Order each categorical column for tree `number`. `root` is its labels, rows and energy.
+    """Order each categorical column for tree `number`, from its training `rows`.
 
-    Return how many columns may be candidates. They lead `search.columns`: a node that drew only
-    columns without an order would become a leaf too soon.
+    `root` is their labels and energy. Return how many columns may be candidates. They lead
+    `search.columns`: a node that drew only columns without an order would become a leaf too soon.
     """
-    (labels, size, energy), levels, sums = root, training.levels, search.level_sums
-    codes, usable = tree.looked_up[0, :size], len(search.columns)
+    (labels, energy), sums = root, search.level_sums
+    codes, usable = search.rows[: len(rows)], len(search.columns)
     for index in range(len(levels.columns) - 1, -1, -1):
         column, start, end = levels.columns[index], levels.spans[index, 0], levels.spans[index, 1]
-        places, scratch = levels.places[number, start:end], sums[TOTAL].view(np.uint32)
-        take(levels.codes[index], tree.training_row[:size], codes)
+        places, varies = levels.places[number, start:end], False
+        take(levels.codes[index], rows, codes)
         _score_levels(labels, codes, energy, sums[:, : len(places)])
-        _rank(sums[SCORE, : len(places)], scratch, places)
-        lines = tree.order[1, column], tree.keys[1, column]
-        _sort_line(codes, places, scratch[: len(places) + 2], lines[0], lines[1])
-        if lines[1][0] == lines[1][size - 1] and usable > 1:
+        _rank(sums[SCORE, : len(places)], sums[TOTAL].view(np.uint32), places)
+        for code in codes:
+            varies |= places[code] != places[codes[0]]
+        if not varies and usable > 1:
             usable -= 1
             search.columns[column], search.columns[usable] = search.columns[usable], column
-    place_rows(levels, number, training.ranks)
-    if len(training.by_row):
-        place_rows(levels, number, training.by_row.T)
     return usable

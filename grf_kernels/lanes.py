@@ -2,8 +2,8 @@
 
 The compiler cannot vectorise running sums or stable partitions by itself. These few operations
 let kernels spell them out. They emit portable LLVM, which uses AVX-512 where there is any and
-gives the same bits elsewhere. Lanes hold uint32, float32 or truth values. Arithmetic and
-comparison operators work between two vectors; integer comparisons are unsigned.
+gives the same bits elsewhere. Lanes hold uint32, float32, float64 or truth values. Operators work
+between two vectors; integer comparisons and shifts are unsigned.
 """
 
 import operator
@@ -11,195 +11,241 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import extending
-from numba.core import cgutils, types
+from numba.core import types
 
-WIDTH = 16
-
-_api: Any = extending
-_I1, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
-_ELEMENTS = {types.uint32: _I32, types.float32: ir.FloatType(), types.boolean: _I1}
-
-
-class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        self.vector = ir.VectorType(_ELEMENTS[dtype], WIDTH)
-        self.suffix = f"v{WIDTH}{'f32' if dtype == types.float32 else 'i32'}"
-        super().__init__(name=f"Lanes({dtype})")
-
-
-INTEGERS, FLOATS, MASK = Lanes(types.uint32), Lanes(types.float32), Lanes(types.boolean)
-_api.register_model(Lanes)(
-    lambda manager, lanes: _api.models.PrimitiveModel(manager, lanes, lanes.vector)
+from grf_kernels.emitter import (
+    DOUBLES,
+    I16,
+    I32,
+    I64,
+    INTEGERS,
+    MASK,
+    SINGLES,
+    WIDTH,
+    Emitter,
+    Lanes,
+    operation,
+    overload_operator,
 )
+from grf_kernels.jit import step
 
 
-class _Emitter:
-    """An IR builder with the idioms that the operations share."""
-
-    def __init__(self, context: Any, builder: Any, signature: Any) -> None:
-        self.context, self.ir = context, builder
-        self.types, self.result = signature.args, signature.return_type
-
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), arguments)
-
-    def shuffle(self, first: Any, second: Any, picks: Any) -> Any:
-        return self.ir.shuffle_vector(first, second, INTEGERS.vector(list(picks)))
-
-    def repeat(self, scalar: Any) -> Any:
-        empty = ir.VectorType(scalar.type, WIDTH)(None)
-        return self.shuffle(self.ir.insert_element(empty, scalar, _I32(0)), empty, [0] * WIDTH)
-
-    def first(self, count: Any) -> Any:
-        return self.ir.icmp_signed("<", INTEGERS.vector(list(range(WIDTH))), self.repeat(count))
-
-    def count(self, mask: Any) -> Any:
-        return self.ir.ctpop(self.ir.zext(self.ir.bitcast(mask, _I16), _I32))
-
-    def array(self, value: Any) -> Any:
-        return self.context.make_array(self.types[0])(self.context, self.ir, value)
-
-    def inside(self, array: Any, start: Any) -> Any:
-        return self.first(self.ir.trunc(self.ir.sub(self.array(array).nitems, start), _I32))
-
-    def address(self, array: Any, start: Any) -> Any:
-        return self.ir.gep(self.array(array).data, [start])
-
-    def store(self, array: Any, start: Any, values: Any, mask: Any) -> None:
-        name = f"llvm.masked.store.{self.types[2].suffix}.p0"
-        self.call(name, ir.VoidType(), values, self.address(array, start), _I32(4), mask)
-
-
-def _operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Turn an emitter into a function for kernels. `result` maps argument types to its type."""
-
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def name() -> None: ...
-
-        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            value = emit(_Emitter(context, builder, signature), *arguments)
-            return context.get_dummy_value() if value is None else value
-
-        name.__name__, name.__doc__ = emit.__name__, emit.__doc__
-        _api.type_callable(name)(lambda context: result)
-        _api.lower_builtin(name, types.VarArg(types.Any))(lower)
-        return name
-
-    return decorate
-
-
-@_operation(lambda value: INTEGERS)
-def integers(emit: _Emitter, value: Any) -> Any:
+@operation(lambda value: INTEGERS)
+def integers(emit: Emitter, value: Any) -> Any:
     """`value` in every lane, as uint32."""
-    return emit.repeat(emit.context.cast(emit.ir, value, emit.types[0], types.uint32))
+    return emit.repeat(emit.cast(value, 0, types.uint32))
 
 
-@_operation(lambda value: FLOATS)
-def floats(emit: _Emitter, value: Any) -> Any:
-    """`value` in every lane, as float32."""
-    return emit.repeat(emit.context.cast(emit.ir, value, emit.types[0], types.float32))
+def _real(emit: Emitter, value: Any) -> Any:
+    if emit.types[0] == INTEGERS:
+        return emit.ir.sitofp(value, emit.result.vector)
+    return emit.repeat(emit.cast(value, 0, emit.result.dtype))
 
 
-@_operation(lambda array, start: MASK)
-def inside(emit: _Emitter, array: Any, start: Any) -> Any:
+# A number in every lane; or integer lanes, read as signed.
+singles, doubles = operation(lambda value: SINGLES)(_real), operation(lambda value: DOUBLES)(_real)
+
+
+@operation(lambda values: INTEGERS)
+def rounded(emit: Emitter, values: Any) -> Any:
+    """The nearest signed integers."""
+    whole = emit.call(f"llvm.rint.{emit.types[0].suffix}", values.type, values)
+    return emit.ir.fptosi(whole, INTEGERS.vector)
+
+
+@operation(lambda start: INTEGERS)
+def counting(emit: Emitter, start: Any) -> Any:
+    """start, start + 1, …"""
+    return emit.ir.add(
+        emit.repeat(emit.cast(start, 0, types.uint32)), INTEGERS.vector(list(range(WIDTH)))
+    )
+
+
+@operation(lambda array, start: MASK)
+def inside(emit: Emitter, array: Any, start: Any) -> Any:
     """Which of the sixteen positions from `start` lie within `array`."""
     return emit.inside(array, start)
 
 
-@_operation(lambda array, start: Lanes(array.dtype))
-def load(emit: _Emitter, array: Any, start: Any) -> Any:
-    """array[start:start + 16], with zeros past the end."""
-    vector, address = emit.result.vector, emit.address(array, start)
-    name = f"llvm.masked.load.{emit.result.suffix}.p0"
-    return emit.call(name, vector, address, _I32(4), emit.inside(array, start), vector(None))
+@operation(lambda array, start: INTEGERS if array.dtype == types.uint8 else Lanes(array.dtype))
+def load(emit: Emitter, array: Any, start: Any) -> Any:
+    """array[start:start + 16], with zeros past the end. Bytes are widened."""
+    own = Lanes(emit.types[0].dtype)
+    name, address = f"llvm.masked.load.{own.suffix}.p0", emit.address(array, start, own.vector)
+    found = emit.call(
+        name, own.vector, address, I32(1), emit.inside(array, start), own.vector(None)
+    )
+    return found if own == emit.result else emit.ir.zext(found, INTEGERS.vector)
 
 
-@_operation(lambda array, start, values: types.none)
-def store(emit: _Emitter, array: Any, start: Any, values: Any) -> None:
+@operation(lambda array, start, values: types.none)
+def store(emit: Emitter, array: Any, start: Any, values: Any) -> None:
     """array[start:start + 16] = values, dropping lanes past the end."""
     emit.store(array, start, values, emit.inside(array, start))
 
 
-@_operation(lambda array, start, values, keep: types.int64)
-def append(emit: _Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any:
+@operation(lambda array, start: Lanes(array.dtype))
+def read(emit: Emitter, array: Any, start: Any) -> Any:
+    """A quicker `load`, for an array that is followed by padding."""
+    return emit.ir.load(emit.address(array, start, emit.result.vector), align=1)
+
+
+@operation(lambda array, start, values: types.none)
+def write(emit: Emitter, array: Any, start: Any, values: Any) -> None:
+    """A quicker `store`, for an array that is followed by padding."""
+    emit.ir.store(values, emit.address(array, start, values.type), align=1)
+
+
+@operation(lambda array, start, values, keep: types.int64)
+def append(emit: Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any:
     """Write values[keep] from array[start] on, and return the position after them."""
     name = f"llvm.experimental.vector.compress.{emit.types[2].suffix}"
     packed = emit.call(name, values.type, values, keep, values.type(ir.Undefined))
-    count = emit.count(keep)
+    count = emit.ir.ctpop(emit.ir.zext(emit.ir.bitcast(keep, I16), I32))
     emit.store(array, start, packed, emit.first(count))
-    return emit.ir.add(start, emit.ir.zext(count, _I64))
+    return emit.ir.add(start, emit.ir.zext(count, I64))
 
 
-@_operation(lambda array, positions: Lanes(array.dtype))
-def gather(emit: _Emitter, array: Any, positions: Any) -> Any:
-    """array.flat[positions], for positions below 2³¹."""
+@operation(lambda array, positions: Lanes(array.dtype))
+def gather(emit: Emitter, array: Any, positions: Any) -> Any:
+    """array[positions], for positions below 2³¹."""
     base = emit.array(array).data
-    offsets = emit.ir.sext(positions, ir.VectorType(_I64, WIDTH))
-    addresses = emit.ir.gep(base, [_I64(0)])
+    offsets = emit.ir.sext(positions, ir.VectorType(I64, WIDTH))
+    addresses = emit.ir.gep(base, [I64(0)])
     # LLVM takes a vector of offsets here, but llvmlite's builder accepts only scalars.
     addresses.indices, addresses.type = [offsets], ir.VectorType(base.type, WIDTH)
     vector, name = emit.result.vector, f"llvm.masked.gather.{emit.result.suffix}.v{WIDTH}p0"
-    return emit.call(name, vector, addresses, _I32(4), MASK.vector([1] * WIDTH), vector(None))
+    return emit.call(name, vector, addresses, I32(4), MASK.vector([1] * WIDTH), vector(None))
 
 
-@_operation(lambda mask, chosen, other: chosen)
-def where(emit: _Emitter, mask: Any, chosen: Any, other: Any) -> Any:
+def _permutes(emit: Emitter) -> bool:
+    return "+avx512f" in emit.context.codegen().magic_tuple()[2]
+
+
+@operation(lambda: types.int64)
+def _longest_to_permute(emit: Emitter) -> Any:
+    return I64(256 if _permutes(emit) else 0)
+
+
+@operation(lambda low, high, positions: INTEGERS)
+def _permute(emit: Emitter, low: Any, high: Any, positions: Any) -> Any:
+    """[*low, *high][positions % 32], on processors that have the instruction."""
+    name = "llvm.x86.avx512.vpermi2var.d.512"
+    return emit.call(name, low.type, low, positions, high) if _permutes(emit) else low
+
+
+@step
+def look_up(table: Any, positions: Any) -> Any:
+    """`gather` from padded integers. A short table is searched in registers, which is quicker."""
+    if len(table) > _longest_to_permute():
+        return gather(table, positions)
+    found = _permute(read(table, 0), read(table, WIDTH), positions)
+    for start in range(2 * WIDTH, len(table), 2 * WIDTH):
+        later = _permute(read(table, start), read(table, start + WIDTH), positions)
+        found = where(integers(start) <= positions, later, found)
+    return found
+
+
+@operation(lambda mask, chosen, other: chosen)
+def where(emit: Emitter, mask: Any, chosen: Any, other: Any) -> Any:
     return emit.ir.select(mask, chosen, other)
 
 
-@_operation(lambda values: FLOATS)
-def running_sum(emit: _Emitter, values: Any) -> Any:
+@operation(lambda left, right: left)
+def larger(emit: Emitter, left: Any, right: Any) -> Any:
+    return emit.choose(">", left, right)
+
+
+@operation(lambda left, right: left)
+def smaller(emit: Emitter, left: Any, right: Any) -> Any:
+    return emit.choose("<", left, right)
+
+
+@operation(lambda values: values.dtype)
+def largest(emit: Emitter, values: Any) -> Any:
+    return emit.fold(values, lambda *halves: emit.choose(">", *halves))
+
+
+@operation(lambda values: values.dtype)
+def smallest(emit: Emitter, values: Any) -> Any:
+    return emit.fold(values, lambda *halves: emit.choose("<", *halves))
+
+
+@operation(lambda values: values.dtype)
+def total(emit: Emitter, values: Any) -> Any:
+    return emit.fold(values, emit.add)
+
+
+@operation(lambda mask: types.int64)
+def first_true(emit: Emitter, mask: Any) -> Any:
+    """The lowest lane that is set, or 16."""
+    found = emit.ir.cttz(emit.ir.bitcast(mask, I16), ir.IntType(1)(0))
+    return emit.ir.zext(found, I64)
+
+
+@operation(lambda values: values)
+def running_sum(emit: Emitter, values: Any) -> Any:
     """Cumulative sum across the lanes, in four doubling steps."""
+    # Given zeros that it can see, LLVM shifts them in with a slower instruction.
+    hidden = emit.ir.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(0)], False)
+    hidden.attributes |= {"readnone", "nounwind"}
+    zeros = emit.repeat(hidden)
+    zeros = emit.ir.sitofp(zeros, values.type) if emit.result.real else zeros
     for shift in (1, 2, 4, 8):
-        shifted = emit.shuffle(values.type(None), values, range(WIDTH - shift, 2 * WIDTH - shift))
-        values = emit.ir.fadd(values, shifted)
+        shifted = emit.shuffle(zeros, values, range(WIDTH - shift, 2 * WIDTH - shift))
+        values = emit.add(values, shifted)
     return values
 
 
-@_operation(lambda values: values)
-def last(emit: _Emitter, values: Any) -> Any:
+@operation(lambda values: values)
+def last(emit: Emitter, values: Any) -> Any:
     """The last lane in every lane."""
     return emit.shuffle(values, values, [WIDTH - 1] * WIDTH)
 
 
-@_operation(lambda words, skipped, bits: FLOATS)
-def field(emit: _Emitter, words: Any, skipped: Any, bits: Any) -> Any:
-    """The signed integers in the `bits` that follow each word's `skipped` highest, as floats."""
-    left, right = (emit.ir.trunc(count, _I32) for count in (skipped, emit.ir.sub(_I64(32), bits)))
-    shifted = emit.ir.ashr(emit.ir.shl(words, emit.repeat(left)), emit.repeat(right))
-    return emit.ir.sitofp(shifted, FLOATS.vector)
+@operation(lambda values, earlier: values)
+def previous(emit: Emitter, values: Any, earlier: Any) -> Any:
+    """Each lane's predecessor. The first one's is the last lane of `earlier`."""
+    return emit.shuffle(earlier, values, range(WIDTH - 1, 2 * WIDTH - 1))
 
 
-@_operation(lambda values: types.float32)
-def largest(emit: _Emitter, values: Any) -> Any:
-    for shift in (8, 4, 2, 1):
-        other = emit.shuffle(values, values, (lane ^ shift for lane in range(WIDTH)))
-        values = emit.ir.select(emit.ir.fcmp_ordered(">", other, values), other, values)
-    return emit.ir.extract_element(values, _I32(0))
+@operation(lambda values: values)
+def reverse(emit: Emitter, values: Any) -> Any:
+    return emit.shuffle(values, values, reversed(range(WIDTH)))
 
 
-def _register(function: Any, result: Lanes | None, emit: Callable[..., Any]) -> None:
-    def typer(left: Any, right: Any) -> Any:
-        return (result or left) if isinstance(left, Lanes) and left == right else None
+def _network(*distances: int) -> Any:
+    """At each step, lanes i and i xor distance swap if they are out of order."""
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return emit(builder, signature.args[0] == FLOATS, *arguments)
+    def sort(emit: Emitter, values: Any) -> Any:
+        for distance in distances:
+            other = emit.shuffle(values, values, (lane ^ distance for lane in range(WIDTH)))
+            lower = MASK.vector([int(lane < lane ^ distance) for lane in range(WIDTH)])
+            values = emit.ir.select(lower, *(emit.choose(sign, values, other) for sign in "<>"))
+        return values
 
-    _api.type_callable(function)(lambda context: typer)
-    _api.lower_builtin(function, Lanes, Lanes)(lower)
+    return operation(lambda values: values)(sort)
+
+
+sort = _network(1, 3, 1, 7, 2, 1, 15, 4, 2, 1)
+sort_bitonic = _network(8, 4, 2, 1)  # for lanes that rise and then fall, or a rotation of such
+
+
+@operation(lambda words, skipped, bits: INTEGERS)
+def field(emit: Emitter, words: Any, skipped: Any, bits: Any) -> Any:
+    """The signed integers in the `bits` that follow each word's `skipped` highest."""
+    left, right = (emit.ir.trunc(count, I32) for count in (skipped, emit.ir.sub(I64(32), bits)))
+    return emit.ir.ashr(emit.ir.shl(words, emit.repeat(left)), emit.repeat(right))
 
 
 def _arithmetic(name: str) -> Callable[..., Any]:
-    return lambda builder, real, *pair: getattr(builder, "f" * real + name)(*pair)
+    return lambda emit, *pair: getattr(emit.ir, "f" * emit.types[0].real + name)(*pair)
 
 
 def _comparison(symbol: str) -> Callable[..., Any]:
-    return lambda builder, real, *pair: (builder.fcmp_ordered if real else builder.icmp_unsigned)(
-        symbol, *pair
-    )
+    return lambda emit, *pair: (
+        emit.ir.fcmp_ordered if emit.types[0].real else emit.ir.icmp_unsigned
+    )(symbol, *pair)
 
 
 for _function, _name in {
@@ -208,8 +254,11 @@ for _function, _name in {
     operator.mul: "mul",
     operator.truediv: "div",
     operator.and_: "and_",
+    operator.or_: "or_",
     operator.xor: "xor",
+    operator.lshift: "shl",
+    operator.rshift: "lshr",
 }.items():
-    _register(_function, None, _arithmetic(_name))
+    overload_operator(_function, None, _arithmetic(_name))
 for _test, _symbol in {operator.le: "<=", operator.gt: ">", operator.ne: "!="}.items():
-    _register(_test, MASK, _comparison(_symbol))
+    overload_operator(_test, MASK, _comparison(_symbol))

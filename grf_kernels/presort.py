@@ -1,159 +1,13 @@
-"""Keep a tree's rows sorted by every covariate, so that no node sorts."""
-
-from typing import NamedTuple
-
-import numpy as np
+"""Keep a tree's rows sorted by every covariate, so that no large node sorts."""
 
 from grf_kernels import lanes
 from grf_kernels.arrays import Bytes, Flags, Indices
-from grf_kernels.jit import kernel, step
-from grf_kernels.lanes import WIDTH
-from grf_kernels.records import COLUMN, THRESHOLD, Labels, Sorted, Training
-from grf_kernels.sampling import COPY, FILLS, GROWS
-
-
-class Span(NamedTuple):
-    """A parent about to be split into the other buffer."""
-
-    parity: int
-    start: int
-    middle: int  # where its right child starts
-    end: int
-    carry: bool
-
-
-@step
-def copy(source: Indices, out: Indices) -> None:
-    for start in range(0, len(source), WIDTH):
-        lanes.store(out[: len(source)], start, lanes.load(source, start))
-
-
-@step
-def take(source: Indices, positions: Indices, out: Indices) -> None:
-    """out = source[positions]. Plain loads beat the gather instruction on patched processors."""
-    for index in range(len(positions)):
-        out[index] = source[positions[index]]
-
-
-@step
-def enrol_growing_rows(training: Training, roles: Bytes, tree: Sorted, labels: Labels) -> int:
-    """Renumber the rows that choose the splits, copy their data and return their count."""
-    count = 0
-    for row in training.visit:
-        grows = (roles[row] & GROWS) // GROWS
-        tree.training_row[np.uint32(count)] = row
-        tree.local_row[row] = count
-        count += grows
-    for local in range(count):
-        row = tree.training_row[local]
-        labels.weights[local] = training.weights[row] * (1 + roles[row] // COPY)
-        for column in range(training.values.shape[1]):
-            labels.values[local, column] = training.values[row, column]
-    return count
-
-
-@step
-def enrol_honest_rows(training: Training, roles: Bytes, honest: Indices) -> int:
-    """List the rows that fill the leaves. Rows of weight 0 would only pose as evidence."""
-    count = 0
-    for row in range(len(roles)):
-        fills = ((roles[row] & FILLS) > 0) & (training.weights[row] > 0)
-        honest[np.uint32(count)] = row
-        count += fills
-        if roles[row] >= COPY and fills:
-            for _ in range(roles[row] // COPY):
-                honest[count] = row
-                count += 1
-    return count
-
-
-@step
-def row_bits(rows: int) -> int:
-    bits = 1
-    while rows >> bits:
-        bits += 1
-    return bits
-
-
-@step
-def mark_growing_rows(training: Training, roles: Bytes, tree: Sorted) -> None:
-    """Copy the sorted rows, setting spare bit t of those that grow tree t."""
-    marked = tree.local_row  # free until the next tree is enrolled
-    lowest = row_bits(len(marked))
-    for row in range(len(marked)):
-        marked[row] = row
-    for number in range(len(roles)):
-        for row in range(len(marked)):
-            marked[row] |= (roles[number, row] & GROWS) // GROWS << lowest + number
-    for column in range(len(training.order)):
-        take(marked, training.order[column], tree.marks[column])
-
-
-@step
-def sort_columns(training: Training, tree: Sorted, number: int, size: int) -> None:
-    """Filter the forest-wide orders down to the rows of one marked tree, into buffer 1."""
-    lowest = row_bits(len(training.weights))
-    bit, row_mask = lanes.integers(1 << lowest + number), lanes.integers((1 << lowest) - 1)
-    for column in range(len(training.order)):
-        everyone, rows, count = tree.marks[column], tree.order[1, column, :size], 0
-        for start in range(0, len(everyone), WIDTH):
-            marked = lanes.load(everyone, start)
-            count = lanes.append(rows, count, marked & row_mask, marked & bit != lanes.integers(0))
-        if training.tied[column]:
-            take(training.ranks[column], rows, tree.keys[1, column, :size])
-        take(tree.local_row, rows, rows)
-    for local in range(size):
-        tree.order[0, len(training.order), local] = local
-
-
-@step
-def apply_split(split: Indices, ranks: Indices, rows: Indices, spill: Indices) -> int:
-    """Stably move the `rows` that `split` sends left to the front; return their number."""
-    keys = ranks[split[COLUMN] >> 1]
-    shift, threshold = lanes.integers(split[COLUMN] & 1), lanes.integers(split[THRESHOLD])
-    lefts = rights = 0
-    for start in range(0, len(rows), WIDTH):
-        chunk, inside = lanes.load(rows, start), lanes.inside(rows, start)
-        left = (lanes.gather(keys, chunk) - shift <= threshold) & inside
-        lefts = lanes.append(rows, lefts, chunk, left)
-        rights = lanes.append(spill, rights, chunk, left ^ inside)
-    copy(spill[:rights], rows[lefts:])
-    return lefts
-
-
-@step
-def partition_lines(tree: Sorted, first: int, tied: Flags, words: Indices, span: Span) -> None:
-    """Split len(tied) lines from `first` on by the lowest bit of their rows' `words`."""
-    parity, start, _, end, _ = span
-    # Look up one line ahead: a vector load stalls on scalar stores that are still in flight.
-    for index in range(len(tied) + 1):
-        line = first + index
-        if index < len(tied):
-            take(words, tree.order[parity, line, start:end], tree.looked_up[line & 1])
-        if index > 0:
-            _partition_line(tree, line - 1, tied[index - 1], span)
-
-
-@step
-def _partition_line(tree: Sorted, line: int, tied: bool, span: Span) -> None:
-    """Stably move a line's rows to the other buffer."""
-    parity, lefts, rights, end, carry = span
-    rows, keys = tree.order[parity, line, lefts:end], tree.keys[parity, line, lefts:end]
-    new_rows, new_keys = tree.order[1 - parity, line], tree.keys[1 - parity, line]
-    carried, words = tree.carried[line], tree.looked_up[line & 1, : len(rows)]
-    for start in range(0, len(rows), WIDTH):
-        chunk, inside = lanes.load(rows, start), lanes.inside(rows, start)
-        word = lanes.load(words, start)
-        right = ((word & lanes.integers(1)) != lanes.integers(0)) & inside
-        left = right ^ inside
-        if tied:
-            lanes.append(new_keys, lefts, lanes.load(keys, start), left)
-            lanes.append(new_keys, rights, lanes.load(keys, start), right)
-        if carry:
-            lanes.append(carried, lefts, word, left)
-            lanes.append(carried, rights, word, right)
-        lefts = lanes.append(new_rows, lefts, chunk, left)
-        rights = lanes.append(new_rows, rights, chunk, right)
+from grf_kernels.emitter import WIDTH
+from grf_kernels.jit import kernel, step, word_sized
+from grf_kernels.records import Sorted, Training
+from grf_kernels.sampling import GROWS
+from grf_kernels.views import bit_length, line, part, take
+from grf_kernels.words import lay_out, positions
 
 
 @kernel
@@ -166,3 +20,79 @@ def sort_by_rank(ranks: Indices, starts: Indices, order: Indices) -> None:
     for row in range(len(ranks)):
         order[starts[ranks[row]]] = row
         starts[ranks[row]] += 1
+
+
+@step
+def _mark_growing_rows(training: Training, roles: Bytes, tree: Sorted) -> None:
+    """Copy the sorted rows, setting spare bit t of those that grow tree t."""
+    marked, lowest = tree.table[: roles.shape[1]], bit_length(roles.shape[1])
+    for start in range(0, len(marked), WIDTH):
+        marks = lanes.counting(start)
+        for number in range(len(roles)):
+            grows = (lanes.load(roles[number], start) & lanes.integers(GROWS)) != lanes.integers(0)
+            marks = lanes.where(grows, marks | lanes.integers(1 << lowest + number), marks)
+        lanes.store(marked, start, marks)
+    for index in range(len(training.order)):
+        take(marked, training.order[index], tree.marks[index])
+
+
+@step
+def filter_lines(
+    training: Training, roles: Bytes, numbers: tuple[int, int], tree: Sorted, words: Indices
+) -> int:
+    """Reduce the forest-wide orders to the `words` of a tree's root.
+
+    `numbers` is that tree's, and that of the first tree in `tree.marks` or −1. Return the latter.
+    """
+    (number, first), lowest = numbers, bit_length(roles.shape[1])
+    if first < 0 or lowest + number - first >= 32:
+        _mark_growing_rows(training, roles[number : number + 32 - lowest], tree)
+        first = number
+    for local in range(len(words)):
+        tree.table[tree.training_row[local]] = words[local]
+    bit, row_mask = lanes.integers(1 << lowest + number - first), lanes.integers((1 << lowest) - 1)
+    for index, column in enumerate(training.ordered):
+        everyone, rows, count = tree.marks[index], line(tree.lines, column, 0, len(words)), 0
+        for start in range(0, len(everyone), WIDTH):
+            marked = lanes.load(everyone, start)
+            count = lanes.append(rows, count, marked & row_mask, marked & bit != lanes.integers(0))
+        if training.tied[column]:
+            take(training.ranks[column], rows, tree.keys[column])
+        take(tree.table, rows, rows)
+    return first
+
+
+@step
+def _partition(words: Indices, keys: Indices, cut: int, lines: tuple[Indices, Indices]) -> None:
+    """Write `words`, and `keys` if there are any, to `lines`: stably, by the words' sides."""
+    lefts, rights = 0, cut
+    for start in range(0, len(words), WIDTH):
+        word, inside = lanes.read(words, start), lanes.inside(words, start)
+        right = ((word & lanes.integers(1)) != lanes.integers(0)) & inside
+        left = right ^ inside
+        if len(keys):
+            lanes.append(lines[1], lefts, lanes.read(keys, start), left)
+            lanes.append(lines[1], rights, lanes.read(keys, start), right)
+        lefts = lanes.append(lines[0], lefts, word, left)
+        rights = lanes.append(lines[0], rights, word, right)
+
+
+@step
+def partition_lines(tree: Sorted, tied: Flags, start: int, cut: int, words: Indices) -> None:
+    """Divide a parent's span of every line between its children, whose `words` replace its own."""
+    size, layout = len(words), lay_out(word_sized(1), len(words))
+    table, new_words = part(tree.table, 0, size), line(tree.scratch, 0, 0, size)
+    for position in range(size):
+        table[tree.sources[position]] = words[position]
+    for column in range(len(tied)):
+        own = line(tree.lines, column, start, size)
+        keys = line(tree.keys, column, start, size if tied[column] else 0)
+        if len(keys) and keys[0] == keys[size - 1]:  # so no descendant will read its words
+            continue
+        old_keys = line(tree.scratch, 1, 0, len(keys))
+        for first in range(0, size, WIDTH):
+            old = positions(lanes.read(own, first), layout)
+            lanes.write(new_words, first, lanes.look_up(table, old))
+            if len(keys):
+                lanes.write(old_keys, first, lanes.read(keys, first))
+        _partition(new_words, old_keys, cut, (own, keys))

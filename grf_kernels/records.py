@@ -1,7 +1,8 @@
 """The records that the grower reads and writes, grouped by lifetime, and its callback types.
 
 Shapes: n training rows, p covariates, m growing rows of one tree, d pseudo-outcomes. Inside a
-tree the growing rows are renumbered 0..m − 1, so that their values stay in cache.
+tree the growing rows are renumbered at every split, so that a node's rows are consecutive: its
+values are then read as vectors, and stay in cache.
 """
 
 from typing import Any, NamedTuple
@@ -29,14 +30,15 @@ class Levels(NamedTuple):
 
 
 class Training(NamedTuple):
-    ranks: Indices  # (p, n)
-    order: Indices  # (p, n): rows by rank
-    by_row: Indices  # (n, p): the ranks again, if small nodes sort on demand
-    tied: Flags  # (p + 1): whether a column has repeated or missing values; False at the end
+    ranks: Indices  # (p, n); each tree overwrites the categorical columns, here and in `by_row`
+    by_row: Indices  # (n × p): the ranks again, which suits scattered rows; empty if too large
+    tied: Flags  # (p): whether a column has repeated or missing values
+    ordered: Indices  # the columns for which a tree filters `order`
+    unordered: Indices  # the others, which a tree sorts for itself
+    order: Indices  # (ordered, n): rows by rank
     values: Floats  # (n, columns of the moment)
     weights: Floats  # (n), with mean 1
-    visit: Indices  # (n): the order in which a relabeling sees rows
-    levels: Levels  # each tree overwrites these columns of `ranks` and `by_row`
+    visit: Indices  # (n): the order in which a relabeling sees rows; empty if any will do
 
 
 class Options(NamedTuple):
@@ -47,7 +49,6 @@ class Options(NamedTuple):
     small_node: int  # nodes of up to this many rows sort their candidates on demand
     min_child_fraction: float
     imbalance_penalty: float
-    carry: bool  # whether partitions carry words along: worth it if most columns get screened
     prune: bool
     weighted: bool
     gradient: bool  # otherwise the moment's own criterion ranks the splits
@@ -69,7 +70,7 @@ class Shard(NamedTuple):
 class Labels(NamedTuple):
     """What a moment's callbacks see of one tree."""
 
-    values: Floats  # (m, columns of the moment)
+    values: Floats  # (columns of the moment, m)
     weights: Floats  # (m)
     pseudo: Floats  # (d, m): weight × pseudo-outcome, summing to zero over the node
     settings: Floats  # constants of the moment
@@ -77,28 +78,28 @@ class Labels(NamedTuple):
 
 
 class Sorted(NamedTuple):
-    """One tree's rows. A node owns the same span of every line of `order`."""
+    """One tree's rows. A node owns the same span of every line."""
 
-    order: Indices  # (2, p + 2, m): by each covariate, by number, spare; depths alternate sides
-    keys: Indices  # (2, p + 2, m): the ranks of those rows, for tied columns only
-    carried: Indices  # (p + 1, m): Search.words[0] of those rows
-    looked_up: Indices  # (2, m): scratch on the way to `carried`
-    small: Indices  # (4, 512): scratch for small_nodes.py
-    training_row: Indices  # (m + 1)
-    local_row: Indices  # (n)
-    marks: Indices  # (p, n): Training.order, with spare high bits for the trees that a row grows
-    honest: Indices  # (2, rows that fill the leaves + 1): the rows, and spill space
+    lines: Indices  # (p, m): the rows' first words (see words.py), in each covariate's order
+    keys: Indices  # (p, m): the ranks of those rows, for tied columns only
+    numbers: Indices  # (m): 0, 1, …
+    training_row: Indices  # (m)
+    sources: Indices  # (m): where in the last parent each row of its children stood
+    scratch: Indices  # (3, m)
+    table: Indices  # (max(n, 2m)): words by a row's earlier number
+    marks: Indices  # (ordered, n): Training.order, with spare bits for the trees that a row grows
+    honest: Indices  # (2, rows that fill the leaves): the rows, and spill space
 
 
 class Search(NamedTuple):
     """Scratch for one node's split search."""
 
     columns: Indices  # (p): a permutation whose front is the node's candidates
-    bounds: Singles  # (2p): per candidate, with missing values left and right
+    bounds: Counts  # (2p): per ordering, its ceiling in the high half and its number in the low
     balance: Floats  # (balanced columns, 3): see balance.describe
-    gains: Floats  # (2, m): the gains, and scratch
-    words: Indices  # (d, m): `pseudo`, rounded and packed (see screen.py)
-    lightness: Floats  # (m): 1 / weight
+    rows: Indices  # (m): the ordering being scanned
+    gains: Floats  # (2, m): its gains, and scratch
+    words: Indices  # (d, m): `pseudo`, rounded and packed
     shares: Singles  # (m): each row's share of the node's weight
     tables: Singles  # (3, m): the node's factors, a column's factors, summed squares
     level_sums: Floats  # (5, most levels + 2): see categories.py
@@ -111,7 +112,7 @@ LABELS = _types.NamedTuple([_matrix, _floats, _matrix, _floats, _floats], Labels
 # score(theta, values, rows, weights, psi, jacobian): see grf_kernels.moments.smooth.
 SCORE = _types.FunctionType(types.void(_floats, _matrix, _rows, _floats, _matrix, _matrix))
 # relabel(labels, rows, score) fills labels.pseudo[:, rows] and returns its sum of squares, or 0
-# if the node must be a leaf.
+# if the node must be a leaf. The rows are consecutive.
 RELABEL = _types.FunctionType(types.float64(LABELS, _rows, SCORE))
 # criterion(labels, rows, gains, score) adds to each finite gains[i] the gain of sending
 # rows[:i + 1] left.

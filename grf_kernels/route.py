@@ -4,9 +4,10 @@ import numpy as np
 
 from grf_kernels.arrays import Bytes, Counts, Indices
 from grf_kernels.categories import place_rows
-from grf_kernels.jit import kernel, step
-from grf_kernels.presort import apply_split
-from grf_kernels.records import LEAF, LEFT, RIGHT, Levels, Shard
+from grf_kernels.jit import kernel, step, word_sized
+from grf_kernels.partition import Column, apply_split
+from grf_kernels.records import COLUMN, LEAF, LEFT, RIGHT, Levels, Shard
+from grf_kernels.views import line
 
 
 @step
@@ -19,11 +20,12 @@ def _route_tree(
         depth -= 1
         node, start, end = stack[depth, 0], stack[depth, 1], stack[depth, 2]
         if node >= LEAF:
-            for query in lists[0, start:end]:
+            for query in line(lists, 0, start, end - start):
                 leaves[query] = node - LEAF
             continue
         split = splits[node]
-        middle = start + apply_split(split, ranks, lists[0, start:end], lists[1])
+        column = Column(ranks[split[COLUMN] >> 1], word_sized(1))
+        middle = start + apply_split(split, column, line(lists, 0, start, end - start), lists[1])
         stack[depth, 0], stack[depth, 1] = split[RIGHT], middle
         depth += middle < end
         stack[depth, 0], stack[depth, 1], stack[depth, 2] = split[LEFT], start, middle

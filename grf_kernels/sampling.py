@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels.arrays import Bytes, Indices, Words
+from grf_kernels import lanes
+from grf_kernels.arrays import Bytes, Counts, Indices, Words
+from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import kernel, step
 from grf_kernels.streams import below, shuffle_front
 
-SAMPLED, GROWS, FILLS, COPY = 1, 2, 4, 8
+FLAGS = 3
+SAMPLED, GROWS, FILLS, COPY = (1 << bit for bit in range(FLAGS + 1))
 
 
 class Plan(NamedTuple):
@@ -83,3 +86,16 @@ def thin_clusters(streams: Words, starts: Indices, rows: Indices, quota: int, ro
                     wanted -= 1
                 else:
                     roles[tree, members[seen]] = SAMPLED
+
+
+@kernel
+def count_roles(roles: Bytes, out: Counts) -> None:
+    """out[:, tree] = how many rows grow it, and how many fill its leaves, with their copies."""
+    for tree in range(len(roles)):
+        growing = filling = lanes.integers(0)
+        for start in range(0, roles.shape[1], WIDTH):
+            own, zero, one = lanes.load(roles[tree], start), lanes.integers(0), lanes.integers(1)
+            growing = growing + lanes.where(own & lanes.integers(GROWS) != zero, one, zero)
+            drawn = one + (own >> lanes.integers(FLAGS))
+            filling = filling + lanes.where(own & lanes.integers(FILLS) != zero, drawn, zero)
+        out[0, tree], out[1, tree] = lanes.total(growing), lanes.total(filling)

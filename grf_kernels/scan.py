@@ -5,8 +5,9 @@ gains[i] is the gain of sending rows[:i + 1] left, or −∞ if that cut is not 
 
 import numpy as np
 
-from grf_kernels import balance
+from grf_kernels import balance, lanes
 from grf_kernels.arrays import Floats, Indices
+from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import step
 from grf_kernels.records import TOLERANCE, Labels, Options
 
@@ -27,69 +28,86 @@ def admissible_range(
 ) -> tuple[int, int]:
     """The least and the greatest admissible size of the left child."""
     left = right = smallest
-    for index in range(len(options.balanced)):
-        column, node = options.balanced[index], described[index]
-        left = max(left, balance.smallest_child(labels, rows, column, node, options))
-        right = max(right, balance.smallest_child(labels, rows[::-1], column, node, options))
-    if options.events >= 0:
-        wanted = max(1.0, options.min_child_fraction * len(rows) - TOLERANCE)
-        left = max(left, _rows_for_events(labels.values[:, options.events], rows, wanted))
-        right = max(right, _rows_for_events(labels.values[:, options.events], rows[::-1], wanted))
+    for end in range(2):
+        inwards, least = rows[:: 1 - 2 * end], smallest
+        for index in range(len(options.balanced)):
+            values, node = labels.values[options.balanced[index]], described[index]
+            least = max(
+                least, balance.smallest_child(values, labels.weights, inwards, node, options)
+            )
+        if options.events >= 0:
+            wanted = max(1.0, options.min_child_fraction * len(rows) - TOLERANCE)
+            least = max(least, _rows_for_events(labels.values[options.events], inwards, wanted))
+        left, right = right, least
     return left, len(rows) - right
 
 
 @step
-def forbid_ties(keys: Indices, gains: Floats) -> None:
-    for position in range(len(gains)):
-        tied = keys[position] == keys[position + 1]
-        gains[position] = -np.inf if tied else gains[position]
+def open_cuts(least: int, most: int, keys: Indices, gains: Floats) -> None:
+    """Start `gains` at 0 for left children of these sizes, except between equal `keys`, if any."""
+    for start in range(0, len(gains), WIDTH):
+        allowed = lanes.counting(start + 1 - least) <= lanes.integers(most - least)
+        if start < len(keys):
+            allowed = allowed & (lanes.read(keys, start) != lanes.read(keys, start + 1))
+        lanes.write(gains, start, lanes.where(allowed, lanes.doubles(0), lanes.doubles(-np.inf)))
 
 
 @step
 def charge_imbalance(labels: Labels, rows: Indices, options: Options, gains: Floats) -> None:
     """Subtract λ(1/S_left + 1/S_right): spreads of a single balanced column, otherwise counts."""
     penalty = options.imbalance_penalty
-    if len(options.balanced) == 1:
-        balance.charge_spread(labels, rows, options.balanced[0], penalty, gains)
-        balance.charge_spread(labels, rows[::-1], options.balanced[0], penalty, gains[::-1])
-    else:
-        for position in range(len(gains)):
-            gains[position] -= penalty / (position + 1) + penalty / (len(gains) - position)
+    for end in range(2):
+        inwards, own = rows[:: 1 - 2 * end], gains[:: 1 - 2 * end]
+        if len(options.balanced) == 1:
+            values = labels.values[options.balanced[0]]
+            balance.charge_spread(values, labels.weights, inwards, penalty, own)
+        else:
+            for position in range(len(own)):
+                own[position] -= penalty / (position + 1)
+
+
+@step
+def sum_squares(pseudo: Floats, rows: Indices, squares: Floats) -> None:
+    """squares[i] = ‖Σ_{j≤i} pseudo[:, rows[j]]‖²."""
+    for output in range(len(pseudo)):
+        left = lanes.doubles(0)
+        for start in range(0, len(rows), WIDTH):
+            own = lanes.gather(pseudo[output], lanes.load(rows, start))
+            left = lanes.running_sum(own) + lanes.last(left)
+            square = left * left + lanes.read(squares, start) if output else left * left
+            lanes.write(squares, start, square)
 
 
 @step
 def add_gradient_gains(
-    labels: Labels, rows: Indices, total: float, squares: Floats, gains: Floats
+    weights: Floats, rows: Indices, total: float, squares: Floats, gains: Floats
 ) -> None:
-    """gains[i] += ‖Σ_left sρ‖² (1/W_left + 1/W_right), where `total` is the node's weight."""
-    floor, first = TOLERANCE * total * total, labels.pseudo[0]
-    several = len(labels.pseudo) > 1
-    for output in range(1, len(labels.pseudo)):
-        pseudo, left = labels.pseudo[output], 0.0
-        for position in range(len(gains)):
-            left += pseudo[rows[position]]
-            squares[position] = left * left + (squares[position] if output > 1 else 0.0)
-    left = weight = 0.0
-    for position in range(len(gains)):
-        left += first[rows[position]]
-        weight += labels.weights[rows[position]]
-        square, product = (
-            left * left + (squares[position] if several else 0.0),
-            weight * (total - weight),
-        )
-        gains[position] += square * total / product if product > floor else -np.inf
+    """gains[i] += squares[i] (1/W_left + 1/W_right). `total` is the node's weight.
+
+    `weights` is empty if all are 1.
+    """
+    left, whole = lanes.doubles(0), lanes.doubles(total)
+    for start in range(0, len(gains), WIDTH):
+        if len(weights):
+            own = lanes.gather(weights, lanes.load(rows, start))
+            left = lanes.running_sum(own) + lanes.last(left)
+        else:
+            left = lanes.doubles(lanes.counting(start + 1))
+        product = left * (whole - left)
+        gain = lanes.read(gains, start) + lanes.read(squares, start) * whole / product
+        usable = product > lanes.doubles(TOLERANCE * total * total)
+        lanes.write(gains, start, lanes.where(usable, gain, lanes.doubles(-np.inf)))
 
 
 @step
 def best_cut(gains: Floats) -> tuple[float, int]:
     """The largest positive gain and its left child's size. The lowest cut wins a tie."""
-    # Positive floats order as their bit patterns do, and an integer maximum is vectorised.
-    highest = 0
-    for position in range(len(gains)):
-        gain = gains[position] if gains[position] > 0 else 0.0
-        highest = max(highest, np.float64(gain).view(np.int64).item())
-    best = np.int64(highest).view(np.float64).item()
-    for position in range(len(gains)):
-        if gains[position] >= best * (1 - TOLERANCE):
-            return best, position + 1
+    highest = lanes.doubles(0)
+    for start in range(0, len(gains), WIDTH):
+        highest = lanes.larger(lanes.read(gains, start), highest)
+    best = lanes.largest(highest)
+    for start in range(0, len(gains), WIDTH):
+        lane = lanes.first_true(lanes.doubles(best * (1 - TOLERANCE)) <= lanes.read(gains, start))
+        if lane < WIDTH:
+            return best, start + lane + 1
     return 0.0, 0

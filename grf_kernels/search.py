@@ -9,29 +9,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import balance, scan, screen
-from grf_kernels.arrays import Flags, Floats, Indices, Words
-from grf_kernels.jit import step
-from grf_kernels.presort import copy
+from grf_kernels import balance, lanes, scan, screen, words
+from grf_kernels.arrays import Counts, Flags, Floats, Indices, Words
+from grf_kernels.emitter import WIDTH
+from grf_kernels.jit import step, word_sized
 from grf_kernels.records import MISSING, TOLERANCE, Labels, Options, Search
 from grf_kernels.streams import shuffle_front, uniform
+from grf_kernels.views import line, part
 
 NODE_FACTORS, COLUMN_FACTORS, SQUARES = range(3)  # the lines of Search.tables
 
 
 class Node(NamedTuple):
-    """One side of `Sorted`, and the span of it that a node owns."""
+    """A node's rows, and where its candidates stand sorted."""
 
-    order: Indices
+    lines: Indices
     keys: Indices
-    carried: Indices
     tied: Flags
     start: int
-    end: int
+    size: int
+    small: bool  # if so, at the head of lines 0, 1, …; otherwise in its span of their own lines
+    layout: words.Layout
 
 
 class Totals(NamedTuple):
-    summary: Floats  # see screen.pack
+    summary: Floats  # see words.pack
     weight: float
     smallest_child: int  # in rows
 
@@ -45,33 +47,46 @@ def smallest_child(size: int, options: Options) -> int:
 
 @step
 def describe(
-    labels: Labels, rows: Indices, summary: Floats, options: Options, search: Search
+    labels: Labels, node: Node, summary: Floats, options: Options, search: Search
 ) -> Totals:
     """Compute what every candidate of a relabelled node shares."""
-    weight = float(len(rows))
+    weights, weight = part(labels.weights, node.start, node.size), float(node.size)
     if options.weighted:
         weight = 0.0
-        for row in rows:
-            weight += labels.weights[row]
-        for row in rows:
-            search.shares[row] = labels.weights[row] * (1 / weight)
-    smallest = smallest_child(len(rows), options)
+        for own in weights:
+            weight += own
+        for position in range(node.size):
+            search.shares[position] = weights[position] * (1 / weight)
+    smallest = smallest_child(node.size, options)
     for index in range(len(options.balanced)):
-        balance.describe(labels, rows, options.balanced[index], search.balance[index])
+        values = line(labels.values, options.balanced[index], node.start, node.size)
+        balance.describe(values, weights, weight, search.balance[index])
         smallest = max(smallest, balance.fewest_rows(search.balance[index], options))
-    screen.tabulate_factors(search.tables[NODE_FACTORS, : len(rows)], smallest)
+    screen.tabulate_factors(line(search.tables, NODE_FACTORS, 0, node.size), smallest)
     return Totals(summary, weight, smallest)
 
 
 @step
 def draw_candidates(stream: Words, options: Options, columns: Indices) -> int:
     """Move a Poisson number of columns to the front, and return that number."""
-    draw, count = uniform(stream), 1
-    for probability in options.candidate_cdf:
-        count += probability <= draw
+    draw, count = lanes.doubles(uniform(stream)), 1
+    for start in range(0, len(options.candidate_cdf), WIDTH):
+        lane = lanes.first_true(lanes.load(options.candidate_cdf, start) > draw)
+        count += lane
+        if lane < WIDTH:
+            break
     count = min(count, len(columns))
     shuffle_front(stream, columns, count)
     return count
+
+
+@step
+def _candidate(node: Node, columns: Indices, draw: int) -> tuple[Indices, Indices]:
+    """Its words in order, and their keys if it has ties."""
+    column = columns[np.uint32(draw)]
+    index, start = (draw, 0) if node.small else (np.int64(column), node.start)
+    keys = line(node.keys, index, start, node.size if node.tied[column] else 0)
+    return line(node.lines, index, start, node.size), keys
 
 
 @step
@@ -83,60 +98,64 @@ def _count_missing(keys: Indices) -> int:
 
 
 @step
-def ordering(node: Node, column: int, missing_last: int) -> int:
-    """The line of the node that holds this ordering. The spare, last line is filled on demand."""
-    if not missing_last:
-        return column
-    missing = _count_missing(node.keys[column, node.start : node.end])
-    for lines in (node.order, node.keys):
-        copy(lines[column, node.start + missing : node.end], lines[-1, node.start :])
-        copy(lines[column, node.start : node.start + missing], lines[-1, node.end - missing :])
-    return len(node.order) - 1
+def list_rows(node: Node, search: Search, ordering: int) -> tuple[Indices, Indices]:
+    """Write an ordering's rows to `search.rows`. Return them, and the keys of all but any put last."""
+    own, keys = _candidate(node, search.columns, ordering >> 1)
+    last = _count_missing(keys) if ordering & 1 else 0
+    for start, size, to in ((last, node.size - last, 0), (0, last, node.size - last)):
+        for first in range(0, size, WIDTH):
+            found = words.positions(lanes.read(own, start + first), node.layout)
+            lanes.write(search.rows, to + first, found + lanes.integers(node.start))
+    return part(search.rows, 0, node.size), part(keys, last, len(keys) - last)
 
 
 @step
-def _ceiling(node: Node, column: int, skipped: int, options: Options, search: Search) -> float:
-    """Screen a column, with its first `skipped` rows held on the right."""
-    start, size = node.start + skipped, node.end - node.start - skipped
-    rows, outputs = node.order[column, start : node.end], len(search.words)
-    fields = screen.fields_per_word(outputs, node.end - node.start)
-    factors, own = search.tables[NODE_FACTORS, :size], search.tables[COLUMN_FACTORS, :size]
-    squares = search.tables[SQUARES, : size if outputs > fields else 0]
+def _ceiling(node: Node, own: Indices, keys: Indices, options: Options, search: Search) -> float:
+    size, layout, outputs = len(own), node.layout, len(search.words)
+    factors = line(search.tables, NODE_FACTORS, 0, size)
     if options.weighted:
-        screen.weigh_factors(rows, search.shares, factors, own)
-        factors = own
-    keys = node.keys[column, start : node.end if node.tied[column] else start]
-    if outputs > fields:
-        screen.sum_squares(rows, search.words[1 : (outputs - 1) // fields + 1], fields, squares)
-    return screen.ceiling(node.carried[column, start : node.end], fields, keys, factors, squares)
+        weighed = line(search.tables, COLUMN_FACTORS, 0, size)
+        screen.weigh_factors(own, layout, search.shares, factors, weighed)
+        factors = weighed
+    squares = line(search.tables, SQUARES, 0, size if outputs > layout.first else 0)
+    for first in range(0, len(squares), WIDTH):
+        lanes.write(squares, first, lanes.singles(0))
+    word, left = 1, outputs - layout.first
+    while left > 0:
+        later = line(search.words, word, node.start, node.size)
+        screen.add_squares(own, layout, later, min(left, layout.later), squares)
+        word, left = word + 1, left - layout.later
+    return screen.ceiling(own, layout, keys, factors, squares)
 
 
 @step
-def _screen_candidates(node: Node, candidates: int, options: Options, search: Search) -> None:
+def _screen_candidates(node: Node, candidates: int, options: Options, search: Search) -> int:
+    """Fill `search.bounds`, and count them. Positive floats order as their bit patterns do."""
+    count = 0
     for draw in range(candidates):
-        column, orderings, missing = search.columns[draw], 1, 0
-        if node.tied[column]:
-            keys = node.keys[column, node.start : node.end]
+        own, keys = _candidate(node, search.columns, draw)
+        if len(keys) and keys[0] == keys[len(keys) - 1]:
+            continue
+        for ordering in range(2 * draw, 2 * draw + 2):
+            bound = _ceiling(node, own, keys, options, search) if options.gradient else np.inf
+            bits = np.int64(np.float32(bound).view(np.uint32))
+            search.bounds[np.uint32(count)] = bits << 32 | ordering
+            count += 1
+            # In the second ordering the missing rows stay on the right.
             missing = _count_missing(keys)
-            orderings = 0 if keys[0] == keys[-1] else 2 if missing else 1
-        search.bounds[2 * draw] = search.bounds[2 * draw + 1] = 0
-        for last in range(orderings):
-            search.bounds[2 * draw + last] = (
-                _ceiling(node, column, last * missing, options, search)
-                if options.gradient
-                else np.inf
-            )
+            if missing == 0:
+                break
+            own, keys = own[missing:], keys[missing:]
+    return count
 
 
 @step
-def _take_most_promising(search: Search, orderings: int) -> tuple[float, int]:
-    highest, chosen = np.float32(0), 0
-    for index in range(orderings):
-        higher = search.bounds[index] > highest
-        highest = search.bounds[index] if higher else highest
-        chosen = index if higher else chosen
-    search.bounds[chosen] = 0
-    return float(highest), chosen
+def _take_most_promising(bounds: Counts, below: int) -> tuple[int, float]:
+    """The highest entry that is `below` the last one taken, and its bound."""
+    highest = 0
+    for index in range(len(bounds)):
+        highest = max(highest, bounds[index] if bounds[index] < below else 0)
+    return highest, float(np.uint32(highest >> 32).view(np.float32))
 
 
 @step
@@ -151,32 +170,32 @@ def find_split(
     candidates: int,
 ) -> tuple[int, int]:
     """The winning ordering and its left child's size, which is 0 if no split gains."""
-    _screen_candidates(node, candidates, options, search)
-    unit = totals.summary[screen.QUANTUM] * np.sqrt(screen.MARGIN / totals.weight)
-    best, winner, left_size = TOLERANCE * totals.summary[screen.ENERGY] / totals.weight, -1, 0
+    bounds = part(search.bounds, 0, _screen_candidates(node, candidates, options, search))
+    entry = word_sized(2**63 - 1)
+    unit = totals.summary[words.QUANTUM] * np.sqrt(screen.MARGIN / totals.weight)
+    best, winner, left_size = TOLERANCE * totals.summary[words.ENERGY] / totals.weight, -1, 0
+    gains = line(search.gains, 0, 0, node.size - 1)
     while True:
-        bound, index = _take_most_promising(search, 2 * candidates)
-        if bound == 0 or (np.sqrt(bound) * unit + totals.summary[screen.SLACK]) ** 2 < best:
+        entry, bound = _take_most_promising(bounds, entry)
+        if bound == 0 or (np.sqrt(bound) * unit + totals.summary[words.SLACK]) ** 2 < best:
             return winner, left_size
-        column = search.columns[index >> 1]
-        line = ordering(node, column, index & 1)
-        rows = node.order[line, node.start : node.end]
+        ordering = entry & 0xFFFFFFFF
+        rows, keys = list_rows(node, search, ordering)
         least, most = scan.admissible_range(
             labels, rows, totals.smallest_child, search.balance, options
         )
+        most = min(most, len(keys) - 1) if len(keys) else most
         if least > most:
             continue
-        gains = search.gains[0, : len(rows) - 1]
-        for position in range(len(gains)):
-            gains[position] = 0.0 if least <= position + 1 <= most else -np.inf
-        if node.tied[column]:
-            scan.forbid_ties(node.keys[line, node.start : node.end], gains)
+        scan.open_cuts(least, most, keys, gains)
         if options.imbalance_penalty > 0:
             scan.charge_imbalance(labels, rows, options, gains)
         if options.gradient:
-            scan.add_gradient_gains(labels, rows, totals.weight, search.gains[1], gains)
+            weights = part(labels.weights, 0, len(labels.weights) * options.weighted)
+            scan.sum_squares(labels.pseudo, rows, search.gains[1])
+            scan.add_gradient_gains(weights, rows, totals.weight, search.gains[1], gains)
         else:
             criterion(labels, rows, gains, score)
         gain, size = scan.best_cut(gains)
-        if gain > best * (1 - TOLERANCE if index < winner else 1 + TOLERANCE):
-            best, winner, left_size = gain, index, size
+        if gain > best * (1 - TOLERANCE if ordering < winner else 1 + TOLERANCE):
+            best, winner, left_size = gain, ordering, size

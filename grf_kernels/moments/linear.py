@@ -39,7 +39,7 @@ def work_size(columns: int) -> tuple[int, int]:
 @step
 def _shape(labels: Labels) -> Shape:
     outcomes, regressors = int(labels.settings[0]), int(labels.settings[1])
-    columns = labels.values.shape[1]
+    columns = len(labels.values)
     instruments = columns - outcomes - regressors
     instruments = instruments if instruments else regressors
     return Shape(outcomes, regressors, int(labels.settings[2]), instruments, columns)
@@ -67,9 +67,9 @@ def _sum_node(labels: Labels, rows: Indices, shape: Shape, lines: Floats, sums: 
     """
     last, weighted = shape.columns, lines[shape.columns + 1]
     for column in range(last):
-        origin = labels.values[rows[0], column]
+        origin = labels.values[column, rows[0]]
         for position in range(len(rows)):
-            lines[column, position] = labels.values[rows[position], column] - origin
+            lines[column, position] = labels.values[column, rows[position]] - origin
     lines[last].fill(1.0)
     for first in range(shape.outcomes, last + 1):
         for position in range(len(rows)):
@@ -140,7 +140,7 @@ def relabel_linear(labels: Labels, rows: Indices, score: object) -> float:
                 pull = leverage[position] * labels.weights[row]
                 pseudo[row] = pull * residual[position]
                 energy += pseudo[row] * pseudo[row]
-                scale += (pull * labels.values[row, outcome]) ** 2
+                scale += (pull * labels.values[outcome, row]) ** 2
     return energy if energy > ROUNDING * scale else 0.0
 
 

@@ -24,7 +24,7 @@ def _find_quantiles(labels: Labels, rows: Indices, weights: Floats, out: Floats)
         while position < 0 or (reached < wanted and position < len(rows) - 1):
             position += 1
             reached += weights[rows[position]]
-        out[level] = labels.values[rows[position], 0]
+        out[level] = labels.values[0, rows[position]]
     return total
 
 
@@ -33,7 +33,7 @@ def _count_up_to(labels: Labels, rows: Indices, limit: float) -> int:
     low, high = 0, len(rows)
     while low < high:
         middle = (low + high) // 2
-        within = labels.values[rows[middle], 0] <= limit
+        within = labels.values[0, rows[middle]] <= limit
         low, high = (middle + 1, high) if within else (low, middle)
     return low
 

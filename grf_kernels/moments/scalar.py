@@ -3,9 +3,12 @@
 Sums are taken about the node's first row, which keeps them exact enough for one pass.
 """
 
+from grf_kernels import lanes
 from grf_kernels.arrays import Indices
+from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import kernel
 from grf_kernels.records import Labels
+from grf_kernels.views import line, part
 
 SINGULAR = 1e-10  # a squared correlation or a relative variance below this is zero
 ROUNDING = 1e-22  # so is a relative sum of squared residuals below this
@@ -14,20 +17,24 @@ ROUNDING = 1e-22  # so is a relative sum of squared residuals below this
 @kernel
 def relabel_mean(labels: Labels, rows: Indices, score: object) -> float:
     """ρᵢ = Yᵢ − Ȳ, for each column of the values."""
-    energy = scale = 0.0
+    weights, energy, scale = part(labels.weights, rows[0], len(rows)), lanes.doubles(0), 0.0
     for column in range(len(labels.pseudo)):
-        origin, pseudo = labels.values[rows[0], column], labels.pseudo[column]
-        weight = total = 0.0
-        for row in rows:
-            weight += labels.weights[row]
-            total += labels.weights[row] * (labels.values[row, column] - origin)
-        mean = origin + total / weight
-        for row in rows:
-            residual = labels.weights[row] * (labels.values[row, column] - mean)
-            pseudo[row] = residual
-            energy += residual * residual
+        values = line(labels.values, column, rows[0], len(rows))
+        pseudo = line(labels.pseudo, column, rows[0], len(rows))
+        origin, masses, sums = lanes.doubles(values[0]), lanes.doubles(0), lanes.doubles(0)
+        for start in range(0, len(rows), WIDTH):
+            s = lanes.load(weights, start)
+            masses, sums = masses + s, sums + s * (lanes.read(values, start) - origin)
+        weight = lanes.total(masses)
+        mean = values[0] + lanes.total(sums) / weight
+        for start in range(0, len(rows), WIDTH):
+            residual = lanes.load(weights, start) * (
+                lanes.read(values, start) - lanes.doubles(mean)
+            )
+            lanes.store(pseudo, start, residual)
+            energy = energy + residual * residual
         scale += (weight * mean) ** 2 / len(rows)
-    return energy if energy > ROUNDING * scale else 0.0
+    return lanes.total(energy) if lanes.total(energy) > ROUNDING * scale else 0.0
 
 
 @kernel
@@ -36,24 +43,28 @@ def relabel_effect(labels: Labels, rows: Indices, score: object) -> float:
 
     The values are (Y, W, Z), or (Y, W) where the treatment is its own instrument.
     """
-    values, last = labels.values, labels.values.shape[1] - 1
-    y0, w0, z0 = values[rows[0], 0], values[rows[0], 1], values[rows[0], last]
-    weight = sy = sw = sz = szy = szw = szz = sww = 0.0
-    for row in rows:
-        s, y, w, z = labels.weights[row], values[row, 0], values[row, 1], values[row, last]
-        y, w, z = y - y0, w - w0, z - z0
-        weight, sy, sw, sz = weight + s, sy + s * y, sw + s * w, sz + s * z
+    first, size = rows[0], len(rows)
+    weights, pseudo = part(labels.weights, first, size), line(labels.pseudo, 0, first, size)
+    ys, ws = line(labels.values, 0, first, size), line(labels.values, 1, first, size)
+    zs = line(labels.values, len(labels.values) - 1, first, size)
+    y0, w0, z0 = lanes.doubles(ys[0]), lanes.doubles(ws[0]), lanes.doubles(zs[0])
+    mass = sy = sw = sz = szy = szw = szz = sww = energy = scale = lanes.doubles(0)
+    for start in range(0, size, WIDTH):
+        s, y = lanes.load(weights, start), lanes.read(ys, start) - y0
+        w, z = lanes.read(ws, start) - w0, lanes.read(zs, start) - z0
+        mass, sy, sw, sz = mass + s, sy + s * y, sw + s * w, sz + s * z
         szy, szw, szz, sww = szy + s * z * y, szw + s * z * w, szz + s * z * z, sww + s * w * w
-    covariance = szw - sz * sw / weight
-    if not covariance * covariance > SINGULAR * SINGULAR * szz * sww:
+    weight, total = lanes.total(mass), lanes.total(sz)
+    y_shift, w_shift = lanes.total(sy) / weight, lanes.total(sw) / weight
+    covariance = lanes.total(szw) - total * w_shift
+    if not covariance * covariance > SINGULAR * SINGULAR * lanes.total(szz) * lanes.total(sww):
         return 0.0
-    effect = (szy - sz * sy / weight) / covariance
-    y0, w0, z0 = y0 + sy / weight, w0 + sw / weight, z0 + sz / weight
-    pseudo, energy, scale = labels.pseudo[0], 0.0, 0.0
-    for row in rows:
-        z = labels.weights[row] * (values[row, last] - z0)
-        residual = z * (values[row, 0] - y0 - effect * (values[row, 1] - w0))
-        pseudo[row] = residual
-        energy += residual * residual
-        scale += (z * values[row, 0]) ** 2
-    return energy if energy > ROUNDING * scale else 0.0
+    effect = lanes.doubles((lanes.total(szy) - total * y_shift) / covariance)
+    y0, w0 = y0 + lanes.doubles(y_shift), w0 + lanes.doubles(w_shift)
+    z0 = z0 + lanes.doubles(total / weight)
+    for start in range(0, size, WIDTH):
+        y, z = lanes.read(ys, start), lanes.load(weights, start) * (lanes.read(zs, start) - z0)
+        residual = z * (y - y0 - effect * (lanes.read(ws, start) - w0))
+        lanes.store(pseudo, start, residual)
+        energy, scale = energy + residual * residual, scale + (z * y) * (z * y)
+    return lanes.total(energy) if lanes.total(energy) > ROUNDING * lanes.total(scale) else 0.0

@@ -23,8 +23,8 @@ from grf_kernels.records import Labels
 SIZES, START, SCALE, WHITENING = range(4)  # SCALE: each parameter's noise per observation
 MATRICES = 6
 VECTORS, JACOBIAN, WHITENED, TRIANGLE, INVERSE, PROJECTION = range(MATRICES)
-THETA, TRIAL, STEP, MEAN, NUDGED, KEPT = range(6)  # the lines of VECTORS
-LEAST_WIDTH = 6
+THETA, TRIAL, STEP, MEAN, NUDGED = range(5)  # the lines of VECTORS
+LEAST_WIDTH = 5
 SOLVED, NO_WEIGHT, SINGULAR, NOT_CONVERGED = range(4)
 Score = Callable[..., None]
 
@@ -56,8 +56,13 @@ class Problem(NamedTuple):
 
 
 def work_size(sizes: Sizes) -> tuple[int, int]:
-    """Scratch floats: a fixed number, and a number per row."""
-    return MATRICES * sizes.width**2, 1 + 2 * sizes.equations
+    """Scratch floats: a fixed number, and a number per row. A tree also needs `copy_size`."""
+    return MATRICES * sizes.width**2 + sizes.width, 1 + 2 * sizes.equations
+
+
+def copy_size(columns: int) -> int:
+    """Floats per row for `_pose_node`."""
+    return columns + 1
 
 
 @step
@@ -190,20 +195,33 @@ def _influence(problem: Problem, readout: int, out: Floats) -> None:
 
 
 @step
-def _solve_node(score: Score, labels: Labels, problem: Problem) -> float:
+def _pose_node(labels: Labels, rows: Indices) -> Problem:
+    """A score reads one observation at a time, so the rows' values are copied side by side."""
+    size, columns = len(rows), len(labels.values)
+    values = labels.work[: size * columns].reshape((size, columns))
+    numbers = labels.work[size * columns :].view(np.uint32)[:size]
+    problem = _pose(values, numbers, labels.settings, labels.work[size * (columns + 1) :])
+    for position, row in enumerate(rows):
+        numbers[position], problem.weights[position] = position, labels.weights[row]
+        for column in range(columns):
+            values[position, column] = labels.values[column, row]
+    return problem
+
+
+@step
+def _solve_node(score: Score, problem: Problem) -> float:
     """Solve roughly, which is all that splits need. Return the node's weight, or 0 on failure."""
     total = 0.0
-    for position in range(len(problem.rows)):
-        problem.weights[position] = labels.weights[problem.rows[position]]
-        total += problem.weights[position]
+    for weight in problem.weights:
+        total += weight
     return total if _solve(score, problem, Effort(1e-3, 25, False)) == SOLVED else 0.0
 
 
 @kernel
 def relabel_smooth(labels: Labels, rows: Indices, score: Score) -> float:
     """ρᵢ is row i's influence on each readout, centred."""
-    problem, energy = _pose(labels.values, rows, labels.settings, labels.work), 0.0
-    if not _solve_node(score, labels, problem):
+    problem, energy = _pose_node(labels, rows), 0.0
+    if not _solve_node(score, problem):
         return 0.0
     influence = problem.psi[1, 0]
     for readout in range(problem.sizes.readouts):
@@ -220,18 +238,25 @@ def relabel_smooth(labels: Labels, rows: Indices, score: Score) -> float:
 @kernel
 def exact_smooth(labels: Labels, rows: Indices, gains: Floats, score: Score) -> None:
     """W_L W_R / W × ‖θ_L − θ_R‖² over the readouts, solving both children of every cut."""
+    kept = labels.work[-int(labels.settings[0]) :]
     for position in range(len(gains)):
         balance = distance = 0.0
         for side in range(2 if gains[position] > -np.inf else 0):
             child = rows[position + 1 :] if side else rows[: position + 1]
-            problem = _pose(labels.values, child, labels.settings, labels.work)
-            balance += 1 / _solve_node(score, labels, problem)
-            vectors = problem.work[VECTORS]
+            problem = _pose_node(labels, child)
+            balance += 1 / _solve_node(score, problem)
             for readout in range(problem.sizes.readouts):
-                value = _read(problem, readout, vectors[THETA])
-                distance += side * (value - vectors[KEPT, readout]) ** 2
-                vectors[KEPT, readout] = value
+                value = _read(problem, readout, problem.work[VECTORS, THETA])
+                distance += side * (value - kept[readout]) ** 2
+                kept[readout] = value
         gains[position] += distance / balance if 0 < balance < np.inf else -np.inf
+
+
+class Data(NamedTuple):
+    values: Floats  # (n, columns)
+    weights: Floats  # (n)
+    settings: Floats
+    work: Floats
 
 
 class Results(NamedTuple):
@@ -241,15 +266,15 @@ class Results(NamedTuple):
 
 
 @kernel_with_callbacks(records.SCORE)
-def solve_smooth(score: Score, labels: Labels, alpha: Sparse, out: Results) -> None:
-    """Solve at each query. `labels` holds all the training rows, and no pseudo-outcomes."""
+def solve_smooth(score: Score, data: Data, alpha: Sparse, out: Results) -> None:
+    """Solve at each query."""
     for query in range(len(out.status)):
         start, end = alpha.starts[query], alpha.starts[query + 1]
         rows, total = alpha.rows[start:end].view(np.uint32), 0.0
-        problem = _pose(labels.values, rows, labels.settings, labels.work)
+        problem = _pose(data.values, rows, data.settings, data.work)
         for position in range(len(rows)):
             problem.weights[position] = (
-                alpha.weights[start + position] * labels.weights[rows[position]]
+                alpha.weights[start + position] * data.weights[rows[position]]
             )
             total += problem.weights[position]
         out.status[query] = _solve(score, problem, Effort(1e-8, 200, True))
@@ -259,4 +284,4 @@ def solve_smooth(score: Score, labels: Labels, alpha: Sparse, out: Results) -> N
                 influence = out.influence[readout, start:end]
                 _influence(problem, readout, influence)
                 for position in range(len(rows)):
-                    influence[position] *= labels.weights[rows[position]] / total
+                    influence[position] *= data.weights[rows[position]] / total

@@ -25,13 +25,13 @@ def relabel_survival(labels: Labels, rows: Indices, score: object) -> float:
     at_risk, cumulative, energy, start, jumps = total, 0.0, 0.0, 0, 0
     while start < len(rows):
         end, events, leaving = start, 0.0, 0.0
-        while end < len(rows) and values[rows[end], TIME] == values[rows[start], TIME]:
-            events += weights[rows[end]] * values[rows[end], EVENT]
+        while end < len(rows) and values[TIME, rows[end]] == values[TIME, rows[start]]:
+            events += weights[rows[end]] * values[EVENT, rows[end]]
             leaving += weights[rows[end]]
             end += 1
         cumulative += events / max(at_risk, leaving) if events > 0 else 0.0
         for row in rows[start:end]:
-            pseudo[row] = weights[row] * (values[row, EVENT] - cumulative)
+            pseudo[row] = weights[row] * (values[EVENT, row] - cumulative)
             energy += pseudo[row] * pseudo[row]
         at_risk, start, jumps = at_risk - leaving, end, jumps + (events > 0)
     return energy if jumps > 1 and energy > (TOLERANCE * total) ** 2 / len(rows) else 0.0

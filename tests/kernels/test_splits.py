@@ -136,7 +136,7 @@ def fit(kind, data, options):
     forest.set_params(**WHOLE_SAMPLE, **options, prune_leaves=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("grf_pipeline.moments.linear.Linear.centred", ("outcome",))
-        patch.setattr("grf_kernels.small_nodes.size_limit", lambda *_: data["small_node"])
+        patch.setattr("grf_pipeline.forest.growth.small_node_limit", lambda *_: data["small_node"])
         outcome = data["label"] if kind == "probability" else y
         forest.fit(X, outcome, sample_weight=data["s"], **arguments)
     return forest, balanced if options["stabilize_splits"] else balanced[:, :0]
@@ -161,7 +161,6 @@ def problems(draw, most_rows):
         "zeros": (np.arange(n) % 5 > 0) * random.integers(1, 4, n).astype(float),
     }[draw(st.sampled_from(["none", "spread", "zeros"]))]
     options = {
-        "mtry": draw(st.integers(1, p)),  # every column is drawn, but it selects how words travel
         "min_node_size": draw(st.integers(2, 5)),
         "min_child_fraction": draw(st.sampled_from([0, 0.05, 0.25])),
         "stabilize_splits": draw(st.booleans()),
@@ -173,7 +172,7 @@ def problems(draw, most_rows):
         "z": z,
         "s": s,
         "label": random.permutation(n) % 3,
-        "small_node": draw(st.sampled_from([0, 0, 40])),
+        "small_node": draw(st.sampled_from([0, 0, 40, 1000])),
     }, options
 
 

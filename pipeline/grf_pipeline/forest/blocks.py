@@ -8,11 +8,14 @@ import numpy as np
 from grf_kernels import grow, sampling
 from grf_kernels.arrays import Bytes, Counts, Flags, Floats, Indices, Words
 from grf_kernels.presort import sort_by_rank
-from grf_kernels.records import COLUMN, MISSING, Labels, Levels, Options, Shard, Training
+from grf_kernels.records import COLUMN, Levels, Options, Shard, Training
 from grf_pipeline.execution import Shared
+from grf_pipeline.forest.workspace import workspace
 from grf_pipeline.solvers.base import Splitting
 from grf_pipeline.spill import Bulky
 from grf_pipeline.tables.covariates import Covariates
+
+MOST_CELLS_BY_ROW = 2**31  # vectors of positions have 32 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,24 +58,23 @@ class SortedCovariates(Bulky):
     columns: Counts  # their positions among all the covariates
     spans: Counts  # `level_spans` of all the covariates
     ranks: Indices
-    order: Indices
     by_row: Indices
     tied: Flags
+    ordered: Flags
+    order: Indices
 
     @classmethod
-    def of(cls, covariates: Covariates, columns: Counts, by_row: bool) -> "SortedCovariates":
-        ranks = (
-            covariates.ranks if len(columns) == len(covariates.names) else covariates.ranks[columns]
-        )
-        ranks = ranks.astype(np.uint32, copy=False)
-        order, tied = np.empty_like(ranks), np.zeros(len(ranks) + 1, bool)
-        for line, column in enumerate(columns):
-            ends = np.zeros(len(covariates.levels[column]) + 2, np.uint32)
-            sort_by_rank(ranks[line], ends, order[line])
-            repeats = ends[MISSING] > 0 or np.diff(ends).max() > 1
-            tied[line] = repeats or covariates.kinds[column] == "category"
-        across = np.ascontiguousarray(ranks.T if by_row else ranks.T[:0])
-        made = cls(columns, level_spans(covariates), ranks, order, across, tied)
+    def of(cls, covariates: Covariates, columns: Counts, ordered: Flags) -> "SortedCovariates":
+        whole = len(columns) == len(covariates.names)
+        ranks = covariates.ranks if whole else covariates.ranks[columns]
+        ranks, rows = ranks.astype(np.uint32, copy=False), ranks.shape[1]
+        tied = np.array([covariates.has_ties(column) for column in columns])
+        order = np.empty((np.count_nonzero(ordered), rows), np.uint32)
+        for line, out in zip(np.flatnonzero(ordered), order, strict=True):
+            starts = np.zeros(len(covariates.levels[columns[line]]) + 2, np.uint32)
+            sort_by_rank(ranks[line], starts, out)
+        by_row = (ranks.T if ranks.size <= MOST_CELLS_BY_ROW else ranks[:0]).flatten()
+        made = cls(columns, level_spans(covariates), ranks, by_row, tied, ordered, order)
         return made.spill(covariates.spilled)
 
 
@@ -102,17 +104,13 @@ def _draw_roles(recipe: Recipe, streams: Words, thinning: Words) -> Bytes:
     return roles
 
 
-def _training(own: SortedCovariates, splitting: Splitting, weights: Floats, trees: int) -> Training:
-    places = np.ones((trees, own.spans[-1, 1]), np.uint32)
-    levels, ranks, by_row = (
-        find_levels(own.spans[own.columns], own.ranks, places),
-        own.ranks,
-        own.by_row,
-    )
-    if len(levels.columns):
+def _training(own: SortedCovariates, splitting: Splitting, weights: Floats) -> Training:
+    ranks, by_row = own.ranks, own.by_row
+    if np.diff(own.spans[own.columns]).any():
         ranks, by_row = ranks.copy(), by_row.copy()
-    visit = np.arange(len(weights), dtype=np.uint32) if splitting.visit is None else splitting.visit
-    return Training(ranks, own.order, by_row, own.tied, splitting.values, weights, visit, levels)
+    columns = np.arange(len(ranks), dtype=np.uint32)
+    sorting = columns[own.ordered], columns[~own.ordered], own.order
+    return Training(ranks, by_row, own.tied, *sorting, splitting.values, weights, splitting.visit)
 
 
 def grow_block(
@@ -120,35 +118,36 @@ def grow_block(
 ) -> TreeBlock:
     """`words` has a line per bag: its own stream, then two for each of its trees."""
     thinning, streams = (words[:, first::2].reshape(-1, 1).copy() for first in (1, 2))
-    roles = _draw_roles(recipe, words[:, :1].copy(), thinning)
-    growing = int(max(np.count_nonzero(line & sampling.GROWS) for line in roles))
-    filling = [int(np.count_nonzero(line & sampling.FILLS)) for line in roles]
-    if recipe.plan.replace:
-        filling = (filling + (roles // sampling.COPY).sum(axis=1, dtype=np.int64)).tolist()
-    training = _training(covariates, splitting, recipe.weights, trees := len(roles))
-    labels = Labels(
-        values=np.zeros((growing, splitting.values.shape[1])),
-        weights=np.zeros(growing),
-        pseudo=np.zeros((splitting.outputs, growing)),
-        settings=splitting.settings,
-        work=np.zeros(splitting.work[0] + splitting.work[1] * growing),
-    )
+    roles, trees = _draw_roles(recipe, words[:, :1].copy(), thinning), len(streams)
+    sampled, counts = np.packbits(roles, axis=1), np.empty((2, trees), np.int64)
+    if recipe.options.weighted:  # rows of weight 0 would only pose as evidence
+        roles &= ~np.where(recipe.weights > 0, 0, sampling.FILLS).astype(np.uint8)
+    sampling.count_roles(roles, counts)
+    growing, filling = counts.max(axis=1).tolist()
     shard = Shard(
         roots=np.empty(trees, np.uint32),
         splits=np.empty((trees * growing, 4), np.uint32),
         leaf_starts=np.zeros(trees * growing + 3, np.uint32),
-        members=np.empty(sum(filling), np.uint32),
+        members=np.empty(counts[1].sum(), np.uint32),
     )
-    space = grow.allocate(training, recipe.options, (growing, max(filling)), labels)
-    calls = splitting.callbacks()
-    options = recipe.options._replace(gradient=calls.criterion is grow.no_criterion)
-    count, leaves = grow.grow_trees(
-        calls.relabel, calls.criterion, calls.score, training, options, roles, streams, space, shard
-    )
-    del space
+    places = np.ones((trees, covariates.spans[-1, 1]), np.uint32)
+    levels = find_levels(covariates.spans[covariates.columns], covariates.ranks, places)
+    training, calls = _training(covariates, splitting, recipe.weights), splitting.callbacks()
+    sizes = growing, filling, int(np.diff(covariates.spans).max())
+    with workspace(recipe, training, splitting, sizes) as space:
+        count, leaves = grow.grow_trees(
+            calls.relabel,
+            calls.criterion,
+            calls.score,
+            training,
+            levels if len(levels.columns) else None,
+            recipe.options._replace(gradient=calls.criterion is grow.no_criterion),
+            (roles, streams),
+            space,
+            shard,
+        )
     splits, starts = shard.splits[:count].copy(), shard.leaf_starts[: leaves + 1].copy()
     if len(covariates.columns) < len(covariates.spans):
         splits[:, COLUMN] = 2 * covariates.columns[splits[:, COLUMN] >> 1] + (splits[:, COLUMN] & 1)
     shard = Shard(shard.roots, splits, starts, shard.members[: starts[-1]])
-    sampled = np.packbits(roles & sampling.SAMPLED, axis=1)
-    return TreeBlock(shard, sampled, training.levels.places).spill(large)
+    return TreeBlock(shard, sampled, places).spill(large)

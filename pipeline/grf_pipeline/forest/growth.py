@@ -9,7 +9,6 @@ from functools import cached_property
 import numpy as np
 import scipy.special
 
-from grf_kernels import small_nodes
 from grf_kernels.arrays import Counts, Words
 from grf_kernels.records import Options
 from grf_pipeline.checkpoints import checkpoints
@@ -27,6 +26,15 @@ def random_words(seed: int, stage: str, count: int) -> Words:
     return np.random.Philox(key=int.from_bytes(digest[:16])).random_raw(count)
 
 
+def small_node_limit(columns: int, mtry: int) -> int:
+    """The node size up to which sorting the candidates beats keeping every column sorted."""
+    import os
+
+    if "SN" in os.environ:
+        return int(os.environ["SN"])
+    return 0 if columns < 3 * mtry else int(2 ** min(3 * columns / mtry - 3, 30))
+
+
 @dataclass
 class Grower:
     """Grows forests on one sample. They split on `columns`: by default, every covariate."""
@@ -37,7 +45,7 @@ class Grower:
     columns: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        self._sorted: dict[bool, SortedCovariates] = {}
+        self._sorted: dict[bytes, SortedCovariates] = {}
 
     def on(self, sample: Sample) -> "Grower":
         """For other roles on the same covariates, which are then sorted only once."""
@@ -59,10 +67,9 @@ class Grower:
             balanced=np.array(splitting.balanced if settings.stabilize_splits else (), np.int64),
             events=splitting.events,
             min_node_size=settings.min_node_size,
-            small_node=small_nodes.size_limit(columns, mtry),
+            small_node=small_node_limit(columns, mtry),
             min_child_fraction=settings.min_child_fraction,
             imbalance_penalty=settings.imbalance_penalty,
-            carry=columns <= 3 * mtry,
             prune=settings.prune_leaves,
             weighted=plan.replace or bool(np.ptp(weights)),
             gradient=True,
@@ -71,12 +78,17 @@ class Grower:
             plan, options, weights, self.sample.cluster, settings.equalize_cluster_weights
         )
 
-    def _covariates(self, by_row: bool) -> SortedCovariates:
-        if by_row not in self._sorted:
-            self._sorted[by_row] = SortedCovariates.of(
-                self.sample.covariates, self._columns, by_row
-            )
-        return self._sorted[by_row]
+    def _covariates(self, recipe: Recipe) -> SortedCovariates:
+        """Filtering a forest-wide order costs a tree n steps; sorting, a few per bit and row."""
+        covariates, share = self.sample.covariates, recipe.plan.per_tree * recipe.plan.growing_share
+        share /= self.sample.units.max() + 1
+        bits = np.log2([len(covariates.levels[column]) + 1 for column in self._columns])
+        ordered = (bits + 3) * share > 1
+        ordered &= share * len(self.sample) > recipe.options.small_node
+        ordered &= ~np.isin(self._columns, covariates.categorical)
+        if (key := ordered.tobytes()) not in self._sorted:
+            self._sorted[key] = SortedCovariates.of(covariates, self._columns, ordered)
+        return self._sorted[key]
 
     def grow(self, equations: Equations, settings: ForestSettings, stage: str) -> ForestWeighting:
         """`stage` names the forest: in the progress display, and to its random streams."""
@@ -95,7 +107,7 @@ class Grower:
                 blocks[start], start = TreeBlock.restore(state, large), start + bags
             lacking += [(start, end)] * (start < end)
         if lacking:
-            shared = self._covariates(recipe.options.small_node > 0), splitting, recipe, large
+            shared = self._covariates(recipe), splitting, recipe, large
             tasks = [words[start:end] for start, end in lacking]
             grown = self.backend.map(f"Growing the {stage} forest", grow_block, tasks, *shared)
             for (start, _), block in zip(lacking, grown, strict=True):

@@ -75,7 +75,8 @@ class Splitting(Shared):
     settings: Floats = field(default_factory=lambda: np.zeros(0))
     work: tuple[int, int] = (0, 0)  # scratch floats: a fixed number, and a number per growing row
     balanced: tuple[int, ...] = ()  # columns of `values` on which splits may be stabilised
-    visit: Indices | None = None  # the order in which to see rows, if it matters
+    # The order in which to see rows, if it matters.
+    visit: Indices = field(default_factory=lambda: np.zeros(0, np.uint32))
     events: int = -1  # the column of `values` that marks events, if each child needs some
 
 

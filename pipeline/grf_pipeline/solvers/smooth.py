@@ -10,7 +10,6 @@ import numpy as np
 from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Floats
 from grf_kernels.moments import smooth
-from grf_kernels.records import Labels
 from grf_pipeline.errors import InputError
 from grf_pipeline.solvers.base import (
     Callbacks,
@@ -129,18 +128,19 @@ class SmoothEquations(Equations):
     def _run(self, alpha: Sparse, readout: Floats, errors: bool) -> smooth.Results:
         settings, (fixed, per_row) = self._settings(readout)
         work = np.zeros(fixed + per_row * np.diff(alpha.starts).max(initial=0))
-        labels = Labels(self.score.values, self.weights, np.zeros((0, 0)), settings, work)
+        data = smooth.Data(self.score.values, self.weights, settings, work)
         queries = len(alpha.starts) - 1
         out = smooth.Results(
             np.zeros(queries, np.uint8),
             np.full((queries, len(readout)), np.nan),
             np.zeros((len(readout) * errors, len(alpha.rows))),
         )
-        smooth.solve_smooth(self.score.load(), labels, alpha, out)
+        smooth.solve_smooth(self.score.load(), data, alpha, out)
         return out
 
     def splitting(self, exact: bool) -> Splitting:
-        settings, work = self._settings(self._targets)
+        settings, (fixed, per_row) = self._settings(self._targets)
+        work = fixed, per_row + smooth.copy_size(self.score.values.shape[1])
         callbacks = functools.partial(_callbacks, self.score.load, exact)
         outputs, balanced = len(self._targets), self.score.balanced
         return Splitting(callbacks, self.score.values, outputs, settings, work, balanced)

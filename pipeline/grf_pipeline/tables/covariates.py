@@ -60,6 +60,15 @@ class Covariates(Bulky):
     def categorical(self) -> list[int]:
         return [column for column, kind in enumerate(self.kinds) if kind == "category"]
 
+    def has_ties(self, column: int) -> bool:
+        """Whether rows may share a rank or lack one. A tree may merge a category's levels."""
+        ranks = self.ranks[column]
+        if self.kinds[column] == "category" or len(self.levels[column]) < len(ranks):
+            return True
+        seen = np.zeros(len(self.levels[column]) + 1, bool)
+        seen[ranks] = True
+        return np.count_nonzero(seen[MISSING + 1 :]) < len(ranks)
+
     def take(self, rows: Counts) -> "Covariates":
         return replace(self, ranks=np.ascontiguousarray(self.ranks[:, rows]))
 

@@ -1,0 +1,125 @@
+"""The machinery that turns a few lines of LLVM into an operation for kernels (see lanes.py)."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import extending
+from numba.core import cgutils, types
+
+WIDTH = 16
+
+_api: Any = extending
+I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
+_ELEMENTS = {
+    types.uint32: (I32, "i32"),
+    types.uint8: (ir.IntType(8), "i8"),
+    types.float32: (ir.FloatType(), "f32"),
+    types.float64: (ir.DoubleType(), "f64"),
+    types.boolean: (I1, "i1"),
+}
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        element, name = _ELEMENTS[dtype]
+        self.dtype, self.real = dtype, isinstance(dtype, types.Float)
+        self.vector, self.suffix = ir.VectorType(element, WIDTH), f"v{WIDTH}{name}"
+        super().__init__(name=f"Lanes({dtype})")
+
+
+INTEGERS, MASK = Lanes(types.uint32), Lanes(types.boolean)
+SINGLES, DOUBLES = Lanes(types.float32), Lanes(types.float64)
+_api.register_model(Lanes)(
+    lambda manager, lanes: _api.models.PrimitiveModel(manager, lanes, lanes.vector)
+)
+
+
+class Emitter:
+    """An IR builder with the idioms that the operations share."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any) -> None:
+        self.context, self.ir = context, builder
+        self.types, self.result = signature.args, signature.return_type
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), arguments)
+
+    def cast(self, value: Any, position: int, dtype: Any = types.int64) -> Any:
+        """The argument at this position, as another scalar type."""
+        return self.context.cast(self.ir, value, self.types[position], dtype)
+
+    def shuffle(self, first: Any, second: Any, picks: Iterable[int]) -> Any:
+        picks = list(picks)
+        return self.ir.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(picks))
+
+    def repeat(self, scalar: Any) -> Any:
+        empty = ir.VectorType(scalar.type, WIDTH)(None)
+        return self.shuffle(self.ir.insert_element(empty, scalar, I32(0)), empty, [0] * WIDTH)
+
+    def add(self, left: Any, right: Any) -> Any:
+        return (self.ir.fadd if self.types[0].real else self.ir.add)(left, right)
+
+    def choose(self, symbol: str, left: Any, right: Any) -> Any:
+        """The larger, for ">", or the smaller."""
+        compare = self.ir.fcmp_ordered if self.types[0].real else self.ir.icmp_unsigned
+        return self.ir.select(compare(symbol, left, right), left, right)
+
+    def fold(self, values: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        """Combine halves until one lane is left. The order is fixed, and so is the rounding."""
+        while half := values.type.count // 2:
+            halves = (self.shuffle(values, values, range(at, at + half)) for at in (0, half))
+            values = combine(*halves)
+        return self.ir.extract_element(values, I32(0))
+
+    def first(self, count: Any) -> Any:
+        """The mask of the first `count` lanes, for a count of 0 to 16."""
+        bits = self.ir.sub(self.ir.shl(I32(1), count), I32(1))
+        return self.ir.bitcast(self.ir.trunc(bits, I16), MASK.vector)
+
+    def array(self, value: Any) -> Any:
+        return self.context.make_array(self.types[0])(self.context, self.ir, value)
+
+    def inside(self, array: Any, start: Any) -> Any:
+        left = self.ir.sub(self.array(array).nitems, start)
+        return self.first(self.ir.trunc(self.call("llvm.umin.i64", I64, left, I64(WIDTH)), I32))
+
+    def address(self, array: Any, start: Any, vector: Any) -> Any:
+        return self.ir.bitcast(self.ir.gep(self.array(array).data, [start]), vector.as_pointer())
+
+    def store(self, array: Any, start: Any, values: Any, mask: Any) -> None:
+        name, address = self.types[2].suffix, self.address(array, start, values.type)
+        self.call(f"llvm.masked.store.{name}.p0", ir.VoidType(), values, address, I32(1), mask)
+
+
+def _lower(function: Any, arguments: tuple[Any, ...], emit: Callable[..., Any]) -> None:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = emit(Emitter(context, builder, signature), *values)
+        return context.get_dummy_value() if value is None else value
+
+    _api.lower_builtin(function, *arguments)(lower)
+
+
+def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Turn an emitter into a function for kernels. `result` maps argument types to its type."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def name() -> None: ...
+
+        name.__name__, name.__doc__ = emit.__name__, emit.__doc__
+        _api.type_callable(name)(lambda context: result)
+        _lower(name, (types.VarArg(types.Any),), emit)
+        return name
+
+    return decorate
+
+
+def overload_operator(function: Any, result: Lanes | None, emit: Callable[..., Any]) -> None:
+    """Define it between two vectors of one type, which by default is also the result's."""
+
+    def typer(left: Any, right: Any) -> Any:
+        return (result or left) if isinstance(left, Lanes) and left == right else None
+
+    _api.type_callable(function)(lambda context: typer)
+    _lower(function, (Lanes, Lanes), emit)

@@ -1,0 +1,52 @@
+"""Load one tree's rows from their roles."""
+
+import numpy as np
+
+from grf_kernels import lanes
+from grf_kernels.arrays import Bytes, Indices
+from grf_kernels.emitter import WIDTH
+from grf_kernels.jit import step, word_sized
+from grf_kernels.records import Labels, Sorted, Training
+from grf_kernels.sampling import COPY, FILLS, GROWS
+from grf_kernels.views import take
+
+
+@step
+def _list_rows(roles: Bytes, role: int, copies: int, out: Indices, count: int) -> int:
+    """Append the rows that have this role, and were drawn again at least `copies` times."""
+    for start in range(0, len(roles), WIDTH):
+        own = lanes.load(roles, start)
+        wanted = (own & lanes.integers(role)) != lanes.integers(0)
+        wanted = wanted & (lanes.integers(copies * COPY) <= own)
+        count = lanes.append(out, count, lanes.counting(start), wanted)
+    return count
+
+
+@step
+def enrol_growing_rows(
+    training: Training, roles: Bytes, weighted: bool, tree: Sorted, labels: Labels
+) -> int:
+    """Number the rows that choose the splits, copy their data and return their count."""
+    count = word_sized(0)
+    for row in training.visit:
+        tree.training_row[np.uint32(count)] = row
+        count += (roles[row] & GROWS) // GROWS
+    if not len(training.visit):
+        count = _list_rows(roles, word_sized(GROWS), word_sized(0), tree.training_row, count)
+    rows = tree.training_row[:count]
+    for column in range(len(labels.values)):
+        take(training.values[:, column], rows, labels.values[column])
+    for local in range(count if weighted else 0):
+        labels.weights[local] = training.weights[rows[local]] * (1 + roles[rows[local]] // COPY)
+    return count
+
+
+@step
+def enrol_honest_rows(roles: Bytes, weighted: bool, honest: Indices) -> int:
+    """List the rows that fill the leaves, once for each time that they were drawn."""
+    count = copies = word_sized(0)
+    while True:
+        before, count = count, _list_rows(roles, word_sized(FILLS), copies, honest, count)
+        copies += 1
+        if count == before or not weighted:
+            return count

@@ -1,0 +1,101 @@
+"""Sort one column of one node on demand, instead of keeping every column sorted.
+
+That pays in small nodes, and in all of them when p is far above mtry. A row is sorted as one
+integer: its rank in the high bits, and its position in the low.
+"""
+
+from grf_kernels import lanes
+from grf_kernels.arrays import Indices
+from grf_kernels.emitter import WIDTH
+from grf_kernels.jit import step, word_sized
+from grf_kernels.partition import Column, ranks_of
+from grf_kernels.views import bit_length, copy, line
+
+KEYS, ITEMS, SPILL = range(3)  # the lines of the scratch
+LAST = 0xFFFFFFFF
+
+
+@step
+def _exchange(items: Indices, low: int, high: int, mirrored: bool) -> None:
+    first, second = lanes.read(items, low), lanes.read(items, high)
+    second = lanes.reverse(second) if mirrored else second
+    larger = lanes.larger(first, second)
+    lanes.write(items, low, lanes.smaller(first, second))
+    lanes.write(items, high, lanes.reverse(larger) if mirrored else larger)
+
+
+@step
+def _sort_by_network(items: Indices) -> None:
+    """Batcher's bitonic sort. The last vector is padded with LAST, and absent ones act as such."""
+    for start in range(0, len(items), WIDTH):
+        lanes.write(items, start, lanes.sort(lanes.read(items, start)))
+    run = WIDTH
+    while run < len(items):
+        distance = run
+        while distance >= WIDTH:
+            flip = 2 * run - WIDTH if distance == run else distance
+            for block in range(distance, len(items), 2 * distance):
+                for high in range(block, min(block + distance, len(items)), WIDTH):
+                    _exchange(items, high ^ flip, high, distance == run)
+            distance >>= 1
+        for start in range(0, len(items), WIDTH):
+            lanes.write(items, start, lanes.sort_bitonic(lanes.read(items, start)))
+        run *= 2
+
+
+@step
+def _sort_by_bits(items: Indices, lowest: int, count: int, spill: Indices) -> None:
+    """One stable partition for each of `count` bits."""
+    for bit in range(lowest, lowest + count):
+        lefts = rights = 0
+        for start in range(0, len(items), WIDTH):
+            own, inside = lanes.read(items, start), lanes.inside(items, start)
+            right = ((own & lanes.integers(1 << bit)) != lanes.integers(0)) & inside
+            lefts = lanes.append(items, lefts, own, right ^ inside)
+            rights = lanes.append(spill, rights, own, right)
+        copy(spill[:rights], items[lefts:])
+
+
+@step
+def _fetch(column: Column, rows: Indices, keys: Indices) -> tuple[int, int]:
+    """Fill `keys`, and return the lowest and the highest."""
+    lowest, highest = lanes.integers(LAST), lanes.integers(0)
+    for start in range(0, len(rows), WIDTH):
+        inside = lanes.inside(rows, start)
+        key = ranks_of(
+            column, lanes.where(inside, lanes.load(rows, start), lanes.integers(rows[0]))
+        )
+        lanes.write(keys, start, key)
+        lowest, highest = lanes.smaller(key, lowest), lanes.larger(key, highest)
+    return word_sized(lanes.smallest(lowest)), word_sized(lanes.largest(highest))
+
+
+@step
+def sort_column(
+    column: Column, rows: Indices, words: Indices, scratch: Indices, out: tuple[Indices, Indices]
+) -> None:
+    """Write the `words` of these training `rows` to out[0] by rank, and the ranks to any out[1]."""
+    size = len(rows)
+    keys, items = line(scratch, KEYS, 0, size), line(scratch, ITEMS, 0, size)
+    lowest, highest = _fetch(column, rows, keys)
+    bits, low = bit_length(highest - lowest), bit_length(size - 1)
+    mask, floor, shift = lanes.integers((1 << low) - 1), lanes.integers(lowest), lanes.integers(low)
+    # Ranks too long to share a word with positions take several rounds, low digits first.
+    for done in range(0, max(bits, 1), 32 - low):
+        for start in range(0, size, WIDTH):
+            position = lanes.load(items, start) & mask if done else lanes.counting(start)
+            key = lanes.gather(keys, position) if done else lanes.read(keys, start)
+            item = (key - floor) >> lanes.integers(done) << shift | position
+            lanes.write(
+                items, start, lanes.where(lanes.inside(items, start), item, lanes.integers(LAST))
+            )
+        if bits + low <= 32 and bits > low - 3:
+            _sort_by_network(items)
+        else:
+            _sort_by_bits(items, low, min(bits - done, 32 - low), line(scratch, SPILL, 0, size))
+    for start in range(0, size, WIDTH):
+        item = lanes.load(items, start)
+        lanes.store(out[0], start, lanes.look_up(words, item & mask))
+        if len(out[1]):
+            key = (item >> shift) + floor if bits + low <= 32 else lanes.gather(keys, item & mask)
+            lanes.store(out[1], start, key)

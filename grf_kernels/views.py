@@ -1,0 +1,64 @@
+"""Slices and copies for inner loops.
+
+Numba's own slices wrap negative ends and clamp long ones, which costs more than the work on a
+small node's column.
+"""
+
+from typing import Any
+
+from numba.core import cgutils, config, types
+from numba.np import arrayobj
+
+from grf_kernels import lanes
+from grf_kernels.emitter import I64, WIDTH, Emitter, operation
+from grf_kernels.jit import step
+
+_numba: Any = (config, arrayobj)
+
+
+def _view(emit: Emitter, array: Any, data: Any, start: Any, size: Any) -> Any:
+    """`size` items from `data`[start], where `data` points into the last axis of `array`."""
+    if _numba[0].BOUNDSCHECK:
+        limit = emit.ir.add(cgutils.unpack_tuple(emit.ir, array.shape)[-1], I64(1))
+        for end in (start, size, emit.ir.add(start, size)):
+            inside = emit.ir.select(emit.ir.icmp_signed("<", end, I64(0)), limit, end)
+            cgutils.do_boundscheck(emit.context, emit.ir, inside, limit)
+    view = emit.context.make_array(emit.result)(emit.context, emit.ir)
+    width, first = I64(emit.result.dtype.bitwidth // 8), emit.ir.gep(data, [start])
+    _numba[1].populate_array(view, first, [size], [width], width, meminfo=None)
+    return view._getvalue()
+
+
+@operation(lambda array, start, size: array)
+def part(emit: Emitter, array: Any, start: Any, size: Any) -> Any:
+    """array[start:start + size]"""
+    array = emit.array(array)
+    return _view(emit, array, array.data, emit.cast(start, 1), emit.cast(size, 2))
+
+
+@operation(lambda array, index, start, size: types.Array(array.dtype, 1, "C"))
+def line(emit: Emitter, array: Any, index: Any, start: Any, size: Any) -> Any:
+    """array[index, start:start + size]"""
+    array = emit.array(array)
+    offset = emit.ir.mul(emit.cast(index, 1), cgutils.unpack_tuple(emit.ir, array.shape)[1])
+    data = emit.ir.gep(array.data, [offset])
+    return _view(emit, array, data, emit.cast(start, 2), emit.cast(size, 3))
+
+
+@step
+def copy(source: Any, out: Any) -> None:
+    out = part(out, 0, len(source))
+    for start in range(0, len(source), WIDTH):
+        lanes.store(out, start, lanes.load(source, start))
+
+
+@step
+def take(source: Any, positions: Any, out: Any) -> None:
+    """out = source[positions]. Plain loads beat the gather instruction."""
+    for index in range(len(positions)):
+        out[index] = source[positions[index]]
+
+
+@operation(lambda value: types.int64)
+def bit_length(emit: Emitter, value: Any) -> Any:
+    return emit.ir.sub(I64(64), emit.ir.ctlz(emit.cast(value, 0), cgutils.false_bit))
