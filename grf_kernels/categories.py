@@ -9,27 +9,11 @@ import numpy as np
 
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.jit import step
-from grf_kernels.records import TOLERANCE, Labels, Levels, Search, Training
-from grf_kernels.views import take
+from grf_kernels.ranks import Column, fetch, find_column
+from grf_kernels.records import TOLERANCE, Labels, Ranks, Search
 
 FEW_LEVELS = 8  # ordering these few overfits no more than searching a numeric column does
 TOTAL, WEIGHT, SQUARES, FOURTHS, SCORE = range(5)  # the lines of Search.level_sums
-
-
-@step
-def place_rows(levels: Levels, tree: int, ranks: Indices) -> None:
-    """Write each row's place in this tree's order to the categorical lines of `ranks`."""
-    for index in range(len(levels.columns)):
-        places = levels.places[tree, levels.spans[index, 0] :]
-        take(places, levels.codes[index], ranks[levels.columns[index]])
-
-
-@step
-def place_training_rows(levels: Levels, tree: int, training: Training) -> None:
-    place_rows(levels, tree, training.ranks)
-    if len(training.by_row):
-        columns, rows = training.ranks.shape
-        place_rows(levels, tree, training.by_row.reshape((rows, columns)).T)
 
 
 @step
@@ -92,23 +76,25 @@ def _rank(scores: Floats, order: Indices, places: Indices) -> None:
 
 @step
 def order_levels(
-    levels: Levels, number: int, rows: Indices, root: tuple[Labels, float], search: Search
+    ranks: Ranks, places: Indices, rows: Indices, root: tuple[Labels, float], search: Search
 ) -> int:
-    """Order each categorical column for tree `number`, from its training `rows`.
+    """Fill one tree's `places` from its training `rows`. `root` is their labels and energy.
 
-    `root` is their labels and energy. Return how many columns may be candidates. They lead
-    `search.columns`: a node that drew only columns without an order would become a leaf too soon.
+    Return how many columns may be candidates. They lead `search.columns`: a node that drew only
+    columns without an order would become a leaf too soon.
     """
     (labels, energy), sums = root, search.level_sums
     codes, usable = search.rows[: len(rows)], len(search.columns)
-    for index in range(len(levels.columns) - 1, -1, -1):
-        column, start, end = levels.columns[index], levels.spans[index, 0], levels.spans[index, 1]
-        places, varies = levels.places[number, start:end], False
-        take(levels.codes[index], rows, codes)
-        _score_levels(labels, codes, energy, sums[:, : len(places)])
-        _rank(sums[SCORE, : len(places)], sums[TOTAL].view(np.uint32), places)
+    for column in range(usable - 1, -1, -1):
+        cells, stride, mask, own = find_column(ranks, places, column, len(rows))
+        if not len(own):
+            continue
+        fetch(Column(cells, stride, mask, own[:0]), rows, codes)
+        _score_levels(labels, codes, energy, sums[:, : len(own)])
+        _rank(sums[SCORE, : len(own)], sums[TOTAL].view(np.uint32), own)
+        varies = False
         for code in codes:
-            varies |= places[code] != places[codes[0]]
+            varies |= own[code] != own[codes[0]]
         if not varies and usable > 1:
             usable -= 1
             search.columns[column], search.columns[usable] = search.columns[usable], column

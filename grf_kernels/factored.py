@@ -6,11 +6,15 @@ sums do not depend on how trees or queries are blocked.
 
 from typing import NamedTuple
 
+from grf_kernels import lanes
 from grf_kernels.arrays import Floats, Indices
+from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import kernel, step
 from grf_kernels.records import EMPTY_LEAF, Shard
+from grf_kernels.views import line
 
 BETWEEN, WITHIN, BAGS = range(3)
+TREES_PER_TILE = 8  # whose leaf means stay in cache together
 
 
 class Statistics(NamedTuple):
@@ -23,68 +27,78 @@ class Statistics(NamedTuple):
 
 @step
 def _average(shard: Shard, leaf: int, statistics: Statistics, out: Floats) -> None:
+    """Four statistics at a time, whose sums do not wait for each other."""
     members = shard.members[shard.leaf_starts[leaf] : shard.leaf_starts[leaf + 1]]
-    columns, weights, pairs = statistics
-    for pair in range(len(out)):
-        first, second, total = pairs[pair, 0], pairs[pair, 1], 0.0
+    (columns, weights, pairs), last = statistics, len(out) - 1
+    for i in range(0, len(out), 4):
+        j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        first = second = third = fourth = 0.0
         for row in members:
-            total += weights[row] * columns[row, first] * columns[row, second]
-        out[pair] = total / len(members)
+            weight, own = weights[row], columns[row]
+            first += weight * own[pairs[i, 0]] * own[pairs[i, 1]]
+            second += weight * own[pairs[j, 0]] * own[pairs[j, 1]]
+            third += weight * own[pairs[k, 0]] * own[pairs[k, 1]]
+            fourth += weight * own[pairs[m, 0]] * own[pairs[m, 1]]
+        for index, total in ((i, first), (j, second), (k, third), (m, fourth)):
+            out[index] = total / len(members)
 
 
 @kernel
-def average_leaves(shard: Shard, statistics: Statistics, out: Floats) -> None:
-    """M·statistics: each leaf's plain means, into `out` (leaves, s)."""
-    for leaf in range(1, len(out)):
-        _average(shard, leaf, statistics, out[leaf])
-
-
-@kernel
-def average_found(shard: Shard, leaves: Indices, statistics: Statistics, out: Floats) -> None:
-    """The same for only the `leaves` that some queries found, which then number lines of `out`."""
-    for position in range(len(leaves)):
-        if leaves[position] != EMPTY_LEAF:
-            _average(shard, leaves[position], statistics, out[position + 1])
-            leaves[position] = position + 1
+def average_leaves(shard: Shard, leaves: Indices, statistics: Statistics, out: Floats) -> None:
+    """M·statistics: each of these leaves' plain means, into `out` (leaves, s)."""
+    for position, leaf in enumerate(leaves):
+        if leaf != EMPTY_LEAF:
+            _average(shard, leaf, statistics, out[position])
 
 
 @kernel
 def add_leaves(leaves: Indices, means: Floats, out: Floats, voters: Indices) -> None:
-    """Add each query's leaf means to `out` (s, queries), and count its trees in `voters`."""
+    """Add each query's leaf means to `out` (queries, s), and count its trees in `voters`."""
+    size = means.shape[1]
+    for first in range(0, len(leaves), TREES_PER_TILE):
+        trees = leaves[first : first + TREES_PER_TILE]
+        for start in range(0, size, WIDTH):
+            for query in range(len(out)):
+                sums = lanes.load(line(out, query, 0, size), start)
+                for tree in range(len(trees)):
+                    sums = sums + lanes.load(line(means, trees[tree, query], 0, size), start)
+                lanes.store(line(out, query, 0, size), start, sums)
     for tree in leaves:
         for query in range(len(tree)):
             voters[query] += tree[query] != EMPTY_LEAF
-        for column in range(len(out)):
-            for query in range(len(tree)):
-                out[column, query] += means[tree[query], column]
+
+
+@step
+def _list_complete(bag: Indices, out: Indices) -> int:
+    """The queries for which no tree of the bag abstains."""
+    count = 0
+    for start in range(0, len(out), WIDTH):
+        complete = lanes.inside(out, start)
+        for tree in bag:
+            complete = complete & (lanes.load(tree, start) != lanes.integers(EMPTY_LEAF))
+        count = lanes.append(out, count, lanes.counting(start), complete)
+    return count
 
 
 @kernel
-def add_bags(
-    leaves: Indices, means: Floats, terms: Indices, slopes: Floats, work: Floats, out: Floats
-) -> None:
+def add_bags(leaves: Indices, means: Floats, slopes: Floats, listed: Indices, out: Floats) -> None:
     """Accumulate one parameter's little-bags sums in `out` (3, queries).
 
-    `leaves` is (bags, bag size, queries). A tree's influence is u = Σₜ slopes[t] × its leaf's
-    mean of statistic terms[t]. Over the bags whose trees all contribute, BETWEEN sums (Σu)²,
-    WITHIN sums Σu² and BAGS counts them. `work` (4, queries) is scratch.
+    `leaves` is (bags, bag size, queries). A tree's influence is u = slopes[query] · its leaf's
+    means. Over the bags whose trees all contribute, BETWEEN sums (Σu)², WITHIN sums Σu² and BAGS
+    counts them. `listed` (queries) is scratch.
     """
-    influence, total, squares, complete = work[0], work[1], work[2], work[3]
-    queries = leaves.shape[2]
+    size = means.shape[1]
     for bag in leaves:
-        for query in range(queries):
-            influence[query], total[query], squares[query], complete[query] = 0.0, 0.0, 0.0, 1.0
-        for tree in bag:
-            for term in range(len(terms)):
-                column = terms[term]
-                for query in range(queries):
-                    influence[query] += slopes[term, query] * means[tree[query], column]
-            for query in range(queries):
-                total[query] += influence[query]
-                squares[query] += influence[query] * influence[query]
-                complete[query] *= tree[query] != EMPTY_LEAF
-                influence[query] = 0.0
-        for query in range(queries):
-            out[BETWEEN, query] += complete[query] * total[query] * total[query]
-            out[WITHIN, query] += complete[query] * squares[query]
-            out[BAGS, query] += complete[query]
+        for query in listed[: _list_complete(bag, listed)]:
+            total, squares, own = 0.0, 0.0, line(slopes, query, 0, size)
+            for tree in range(len(bag)):
+                leaf = line(means, bag[tree, query], 0, size)
+                terms = lanes.load(own, 0) * lanes.load(leaf, 0)
+                for start in range(WIDTH, size, WIDTH):
+                    terms = terms + lanes.load(own, start) * lanes.load(leaf, start)
+                influence = lanes.total(terms)
+                total, squares = total + influence, squares + influence * influence
+            out[BETWEEN, query] += total * total
+            out[WITHIN, query] += squares
+            out[BAGS, query] += 1

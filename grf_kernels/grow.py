@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import categories, enrol, partition, presort, records, words
+from grf_kernels import categories, enrol, lanes, partition, presort, records, words
 from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
 from grf_kernels.jit import kernel, kernel_with_callbacks, step, word_sized
+from grf_kernels.ranks import Column, find_column, ranks_of
 from grf_kernels.records import (
     COLUMN,
     EMPTY_LEAF,
@@ -21,7 +22,6 @@ from grf_kernels.records import (
     RIGHT,
     THRESHOLD,
     Labels,
-    Levels,
     Options,
     Search,
     Shard,
@@ -115,45 +115,55 @@ def _label(
 ) -> bool:
     """Write the children's words and summaries, where an ENERGY of 0 makes a leaf.
 
-    Return whether either will need the sorted lines.
+    Return whether either may split.
     """
     needed = False
     for side in range(2):
         node = children[side]
         summary, energy = space.summaries[node.start], 0.0
-        words.number(line(space.search.words, 0, node.start, node.size), side)
         if _may_split(node, options):
             energy = relabel(space.labels, part(space.tree.numbers, node.start, node.size), score)
         summary[ENERGY] = energy if 0 < energy < np.inf else 0.0
         if summary[ENERGY]:
-            words.pack(space.labels, node.start, node.size, space.search.words, summary)
-            needed |= node.size > options.small_node
+            words.pack(space.labels, node.start, node.size, side, space.search.words, summary)
+            needed = True
+        else:
+            for row in range(node.start, node.start + node.size):
+                space.search.words[0, row] = side
     return needed
 
 
 @step
-def _sort(training: Training, space: Workspace, node: Node, columns: Indices) -> None:
-    """Sort the candidates of a small node, or some columns of a root."""
+def _sort(
+    training: Training, places: Indices, space: Workspace, node: Node, columns: Indices
+) -> None:
+    """Sort the candidates of a node, or some columns of a root."""
     tree, rows = space.tree, part(space.tree.training_row, node.start, node.size)
     own = line(space.search.words, 0, node.start, node.size)
     for draw, column in enumerate(columns):
-        index, keys = draw if node.small else np.int64(column), node.size * training.tied[column]
+        index, keys = (
+            draw if node.on_demand else np.int64(column),
+            node.size * training.tied[column],
+        )
         out = line(tree.lines, index, 0, node.size), line(tree.keys, index, 0, keys)
-        ranks = partition.find_column(training, np.int64(column), node.size)
+        ranks = find_column(training.ranks, places, word_sized(column), node.size)
         sort_column(ranks, rows, own, tree.scratch, out)
 
 
 @step
 def _divide(
-    training: Training, tree: Sorted, node: Pending, chosen: Indices, cut: int, split: Indices
+    column: Column, tree: Sorted, node: Pending, chosen: Indices, cut: int, split: Indices
 ) -> tuple[Pending, Pending]:
     """Complete `split`, whose COLUMN is set, move the honest rows and describe the children.
 
     The threshold is midway by rank between two rows; MISSING parts missing from observed.
     """
-    column = partition.find_column(training, np.int64(split[COLUMN] >> 1), node.members)
-    below = column.cells[tree.training_row[chosen[cut - 1]] * column.stride]
-    above = column.cells[tree.training_row[chosen[cut]] * column.stride]
+    lower, upper = tree.training_row[chosen[cut - 1]], tree.training_row[chosen[cut]]
+    pair = lanes.where(
+        lanes.counting(0) > lanes.integers(0), lanes.integers(upper), lanes.integers(lower)
+    )
+    ranks = ranks_of(column, pair)
+    below, above = lanes.smallest(ranks), lanes.largest(ranks)
     split[THRESHOLD] = (MISSING if below == MISSING else (below + above) // 2) - (split[COLUMN] & 1)
     honest = line(tree.honest, 0, node.first, node.members)
     lefts = partition.apply_split(split, column, honest, tree.honest[1])
@@ -181,7 +191,7 @@ def grow_trees(
     criterion: Callable[..., None],
     score: Callable[..., None],
     training: Training,
-    levels: Levels | None,
+    places: Indices | None,
     options: Options,
     draws: tuple[Bytes, Words],
     space: Workspace,
@@ -189,16 +199,18 @@ def grow_trees(
 ) -> tuple[int, int]:
     """Grow a tree for each of the roles and streams in `draws`; count the splits and the leaves.
 
-    Without categorical columns `levels` is None, and their code is not compiled.
+    `places` (trees, codes) gets each tree's order of the levels. Without categorical columns it
+    is None, and their code is not compiled.
     """
     (labels, tree, search, stack, summaries), (roles, streams) = space, draws
-    splits, leaves, marked = 0, 1, -1
+    splits, leaves, marked, on_demand = 0, 1, -1, options.on_demand
     for number in range(len(roles)):
         children = _plant(training, roles[number], options, space)
         depth = _push(stack, word_sized(0), children[0], word_sized(ROOT))
+        own_places = search.rows[:0] if places is None else places[number]
         usable, fresh, root = len(search.columns), True, True
         while depth:
-            if fresh and _label(relabel, score, space, options, children):
+            if fresh and _label(relabel, score, space, options, children) and not on_demand:
                 left, right = children
                 own = line(search.words, 0, left.start, left.size + right.size)
                 if not root:
@@ -208,18 +220,27 @@ def grow_trees(
             depth -= 1
             top = stack[depth]
             node, winner, cut = Pending(top[0], top[1], top[2], top[3], top[4]), 0, 0
-            small, summary = node.size <= options.small_node, summaries[node.start]
+            summary = summaries[node.start]
             layout = words.lay_out(len(labels.pseudo), node.size)
-            view = Node(tree.lines, tree.keys, training.tied, node.start, node.size, small, layout)
+            view = Node(
+                tree.lines, tree.keys, training.tied, node.start, node.size, on_demand, layout
+            )
             if summary[ENERGY] > 0:
-                if levels is not None and root:
+                if places is not None and root:
                     rows, own_root = tree.training_row[: node.size], (labels, summary[ENERGY])
-                    usable = categories.order_levels(levels, number, rows, own_root, search)
-                    categories.place_training_rows(levels, number, training)
+                    usable = categories.order_levels(
+                        training.ranks, own_places, rows, own_root, search
+                    )
                 count = draw_candidates(streams[number], options, part(search.columns, 0, usable))
-                if small or root:
+                if on_demand or root:
                     drawn = part(search.columns, 0, count)
-                    _sort(training, space, view, drawn if small else training.unordered)
+                    _sort(
+                        training,
+                        own_places,
+                        space,
+                        view,
+                        drawn if on_demand else training.unordered,
+                    )
                 totals = describe(labels, view, summary, options, search)
                 winner, cut = find_split(
                     criterion, score, labels, view, totals, options, search, count
@@ -230,7 +251,8 @@ def grow_trees(
                 continue
             chosen, split = list_rows(view, search, winner)[0], shard.splits[splits]
             split[COLUMN] = 2 * search.columns[winner >> 1] + (winner & 1)
-            left, right = children = _divide(training, tree, node, chosen, cut, split)
+            column = find_column(training.ranks, own_places, split[COLUMN] >> 1, node.members)
+            left, right = children = _divide(column, tree, node, chosen, cut, split)
             summaries[left.start, ENERGY] = summaries[right.start, ENERGY] = 0.0
             if fresh := _may_split(left, options) or _may_split(right, options):
                 moved = node.start, chosen, cut

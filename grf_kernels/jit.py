@@ -3,6 +3,7 @@
 import atexit
 import functools
 import hashlib
+import importlib
 import os
 import shutil
 import tempfile
@@ -23,6 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _config: Any = config
+_fingerprint = importlib.import_module("numba._dispatcher").compute_fingerprint
 # Numba compiles a step again for each literal that it is given. This cast hides the literal.
 word_sized = cast(Callable[[int], int], np.int64)
 
@@ -76,11 +78,15 @@ def kernel_with_callbacks(*callbacks: types.Type) -> Callable[[Function], Functi
 
     def decorate(function: Function) -> Function:
         dispatcher: Any = kernel(function)
+        compiled: dict[bytes, Any] = {}
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            signature = (*callbacks, *map(numba.typeof, arguments[len(callbacks) :]))
-            return dispatcher.compile(signature)(*arguments)
+            # Numba's own digest of the types: `typeof` would cost more than a small task's work.
+            data = arguments[len(callbacks) :]
+            if (key := _fingerprint(data)) not in compiled:
+                compiled[key] = dispatcher.compile((*callbacks, *map(numba.typeof, data)))
+            return compiled[key](*arguments)
 
         return cast(Function, call)
 

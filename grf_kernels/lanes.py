@@ -67,7 +67,11 @@ def inside(emit: Emitter, array: Any, start: Any) -> Any:
     return emit.inside(array, start)
 
 
-@operation(lambda array, start: INTEGERS if array.dtype == types.uint8 else Lanes(array.dtype))
+def _widened(array: Any, where: Any) -> Lanes:
+    return INTEGERS if array.dtype == types.uint8 else Lanes(array.dtype)
+
+
+@operation(_widened)
 def load(emit: Emitter, array: Any, start: Any) -> Any:
     """array[start:start + 16], with zeros past the end. Bytes are widened."""
     own = Lanes(emit.types[0].dtype)
@@ -106,16 +110,19 @@ def append(emit: Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any
     return emit.ir.add(start, emit.ir.zext(count, I64))
 
 
-@operation(lambda array, positions: Lanes(array.dtype))
+@operation(_widened)
 def gather(emit: Emitter, array: Any, positions: Any) -> Any:
-    """array[positions], for positions below 2³¹."""
+    """array[positions], for positions below 2³¹. From bytes, the four that start at each."""
     base = emit.array(array).data
     offsets = emit.ir.sext(positions, ir.VectorType(I64, WIDTH))
     addresses = emit.ir.gep(base, [I64(0)])
     # LLVM takes a vector of offsets here, but llvmlite's builder accepts only scalars.
     addresses.indices, addresses.type = [offsets], ir.VectorType(base.type, WIDTH)
+    addresses = emit.ir.bitcast(
+        addresses, ir.VectorType(emit.result.vector.element.as_pointer(), WIDTH)
+    )
     vector, name = emit.result.vector, f"llvm.masked.gather.{emit.result.suffix}.v{WIDTH}p0"
-    return emit.call(name, vector, addresses, I32(4), MASK.vector([1] * WIDTH), vector(None))
+    return emit.call(name, vector, addresses, I32(1), MASK.vector([1] * WIDTH), vector(None))
 
 
 def _permutes(emit: Emitter) -> bool:

@@ -1,36 +1,14 @@
 """Send rows to either side of a split."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from grf_kernels import lanes
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import step
-from grf_kernels.records import COLUMN, THRESHOLD, Labels, Sorted, Training
+from grf_kernels.ranks import Column, ranks_of
+from grf_kernels.records import COLUMN, THRESHOLD, Labels, Sorted
 from grf_kernels.views import copy, line, part, take
-
-SCATTERED = 32  # rows this far apart share no cache lines within a column
-
-
-class Column(NamedTuple):
-    """Row i's rank is cells[i × stride]."""
-
-    cells: Indices
-    stride: int
-
-
-@step
-def find_column(training: Training, column: int, rows: int) -> Column:
-    """In the layout that suits so many rows. By row, a subtree keeps meeting the same lines."""
-    columns, everyone = training.ranks.shape
-    if rows * SCATTERED < everyone and len(training.by_row):
-        return Column(part(training.by_row, column, len(training.by_row) - column), columns)
-    return Column(line(training.ranks, column, 0, everyone), 1)
-
-
-@step
-def ranks_of(column: Column, rows: Any) -> Any:
-    return lanes.gather(column.cells, rows * lanes.integers(column.stride))
 
 
 @step

@@ -1,9 +1,10 @@
-"""Keep a tree's rows sorted by every covariate, so that no large node sorts."""
+"""Keep a tree's rows sorted by every covariate, so that no node sorts."""
 
 from grf_kernels import lanes
 from grf_kernels.arrays import Bytes, Flags, Indices
 from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import kernel, step, word_sized
+from grf_kernels.ranks import fetch, find_column
 from grf_kernels.records import Sorted, Training
 from grf_kernels.sampling import GROWS
 from grf_kernels.views import bit_length, line, part, take
@@ -57,7 +58,8 @@ def filter_lines(
             marked = lanes.load(everyone, start)
             count = lanes.append(rows, count, marked & row_mask, marked & bit != lanes.integers(0))
         if training.tied[column]:
-            take(training.ranks[column], rows, tree.keys[column])
+            own = find_column(training.ranks, rows[:0], word_sized(column), len(everyone))
+            fetch(own, rows, tree.keys[column])
         take(tree.table, rows, rows)
     return first
 
@@ -91,7 +93,7 @@ def partition_lines(tree: Sorted, tied: Flags, start: int, cut: int, words: Indi
             continue
         old_keys = line(tree.scratch, 1, 0, len(keys))
         for first in range(0, size, WIDTH):
-            old = positions(lanes.read(own, first), layout)
+            old = positions(lanes.read(own, first), layout)  # past the end, below 2 × size
             lanes.write(new_words, first, lanes.look_up(table, old))
             if len(keys):
                 lanes.write(old_keys, first, lanes.read(keys, first))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numba.core import types
 
-from grf_kernels.arrays import Counts, Flags, Floats, Indices, Singles
+from grf_kernels.arrays import Bytes, Counts, Flags, Floats, Indices, Singles
 
 MISSING = 0  # the rank of a missing covariate; observed values start at 1
 LEAF = 1 << 31  # a child at or above this is leaf number child − LEAF
@@ -20,18 +20,17 @@ COLUMN, THRESHOLD, LEFT, RIGHT = range(4)  # the fields of a split
 TOLERANCE = 1e-9
 
 
-class Levels(NamedTuple):
-    """The c categorical columns, and the order that each tree gives their levels."""
+class Ranks(NamedTuple):
+    """The covariates of some rows: by column, and then perhaps by row (see ranks.py)."""
 
-    columns: Counts  # (c)
-    spans: Counts  # (c, 2): each column's part of a line of `places`
-    codes: Indices  # (c, rows): MISSING, or the number of the row's level
-    places: Indices  # (trees, all columns' codes): the rank that stands for each code
+    cells: Bytes
+    layout: Counts  # (p, 5)
+    rows: int
+    record: int  # bytes per row in the second copy, or 0 without one
 
 
 class Training(NamedTuple):
-    ranks: Indices  # (p, n); each tree overwrites the categorical columns, here and in `by_row`
-    by_row: Indices  # (n × p): the ranks again, which suits scattered rows; empty if too large
+    ranks: Ranks
     tied: Flags  # (p): whether a column has repeated or missing values
     ordered: Indices  # the columns for which a tree filters `order`
     unordered: Indices  # the others, which a tree sorts for itself
@@ -46,9 +45,9 @@ class Options(NamedTuple):
     balanced: Counts  # the columns of `values` that stabilise splits
     events: int  # the column of `values` that marks events, of which a child needs its share; or −1
     min_node_size: int
-    small_node: int  # nodes of up to this many rows sort their candidates on demand
     min_child_fraction: float
     imbalance_penalty: float
+    on_demand: bool  # whether each node sorts its candidates; otherwise all columns stay sorted
     prune: bool
     weighted: bool
     gradient: bool  # otherwise the moment's own criterion ranks the splits

@@ -28,7 +28,7 @@ class Node(NamedTuple):
     tied: Flags
     start: int
     size: int
-    small: bool  # if so, at the head of lines 0, 1, …; otherwise in its span of their own lines
+    on_demand: bool  # if so, at the head of lines 0, 1, …; otherwise in its span of their own
     layout: words.Layout
 
 
@@ -84,7 +84,7 @@ def draw_candidates(stream: Words, options: Options, columns: Indices) -> int:
 def _candidate(node: Node, columns: Indices, draw: int) -> tuple[Indices, Indices]:
     """Its words in order, and their keys if it has ties."""
     column = columns[np.uint32(draw)]
-    index, start = (draw, 0) if node.small else (np.int64(column), node.start)
+    index, start = (draw, 0) if node.on_demand else (np.int64(column), node.start)
     keys = line(node.keys, index, start, node.size if node.tied[column] else 0)
     return line(node.lines, index, start, node.size), keys
 
@@ -99,7 +99,7 @@ def _count_missing(keys: Indices) -> int:
 
 @step
 def list_rows(node: Node, search: Search, ordering: int) -> tuple[Indices, Indices]:
-    """Write an ordering's rows to `search.rows`. Return them, and the keys of all but any put last."""
+    """An ordering's rows, in `search.rows`; and their keys, less those of any put last."""
     own, keys = _candidate(node, search.columns, ordering >> 1)
     last = _count_missing(keys) if ordering & 1 else 0
     for start, size, to in ((last, node.size - last, 0), (0, last, node.size - last)):

@@ -1,14 +1,14 @@
 """Sort one column of one node on demand, instead of keeping every column sorted.
 
-That pays in small nodes, and in all of them when p is far above mtry. A row is sorted as one
-integer: its rank in the high bits, and its position in the low.
+That pays when p is far above mtry, and at the root for a column of few values. A row is sorted as
+one integer: its rank in the high bits, and its position in the low.
 """
 
 from grf_kernels import lanes
 from grf_kernels.arrays import Indices
 from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import step, word_sized
-from grf_kernels.partition import Column, ranks_of
+from grf_kernels.jit import step
+from grf_kernels.ranks import Column, fetch
 from grf_kernels.views import bit_length, copy, line
 
 KEYS, ITEMS, SPILL = range(3)  # the lines of the scratch
@@ -57,27 +57,13 @@ def _sort_by_bits(items: Indices, lowest: int, count: int, spill: Indices) -> No
 
 
 @step
-def _fetch(column: Column, rows: Indices, keys: Indices) -> tuple[int, int]:
-    """Fill `keys`, and return the lowest and the highest."""
-    lowest, highest = lanes.integers(LAST), lanes.integers(0)
-    for start in range(0, len(rows), WIDTH):
-        inside = lanes.inside(rows, start)
-        key = ranks_of(
-            column, lanes.where(inside, lanes.load(rows, start), lanes.integers(rows[0]))
-        )
-        lanes.write(keys, start, key)
-        lowest, highest = lanes.smaller(key, lowest), lanes.larger(key, highest)
-    return word_sized(lanes.smallest(lowest)), word_sized(lanes.largest(highest))
-
-
-@step
 def sort_column(
     column: Column, rows: Indices, words: Indices, scratch: Indices, out: tuple[Indices, Indices]
 ) -> None:
     """Write the `words` of these training `rows` to out[0] by rank, and the ranks to any out[1]."""
     size = len(rows)
     keys, items = line(scratch, KEYS, 0, size), line(scratch, ITEMS, 0, size)
-    lowest, highest = _fetch(column, rows, keys)
+    lowest, highest = fetch(column, rows, keys)
     bits, low = bit_length(highest - lowest), bit_length(size - 1)
     mask, floor, shift = lanes.integers((1 << low) - 1), lanes.integers(lowest), lanes.integers(low)
     # Ranks too long to share a word with positions take several rounds, low digits first.

@@ -55,15 +55,8 @@ def _largest(labels: Labels, start: int, size: int) -> float:
 
 
 @step
-def number(words: Indices, side: int) -> None:
-    """Start a node's first words with their positions and side."""
-    for first in range(0, len(words), WIDTH):
-        lanes.store(words, first, lanes.counting(first) << lanes.integers(1) | lanes.integers(side))
-
-
-@step
-def pack(labels: Labels, start: int, size: int, words: Indices, summary: Floats) -> None:
-    """Add the fields to a node's numbered `words` (d, m), and complete its `summary`.
+def pack(labels: Labels, start: int, size: int, side: int, words: Indices, summary: Floats) -> None:
+    """Write a node's span of `words` (d, m), and complete its `summary`.
 
     Rounding the running sum, not each value, makes the errors sum to zero.
     """
@@ -72,7 +65,6 @@ def pack(labels: Labels, start: int, size: int, words: Indices, summary: Floats)
     weights, errors, word, field = labels.weights[start : start + size], lanes.doubles(0), 0, 0
     for output in range(len(labels.pseudo)):
         pseudo, out = line(labels.pseudo, output, start, size), line(words, word, start, size)
-        kept = lanes.integers(-(output == 0 or field > 0))
         total, written = lanes.doubles(0), lanes.integers(0)
         for first in range(0, size, WIDTH):
             scaled = lanes.load(pseudo, first) * lanes.doubles(scale)
@@ -80,7 +72,11 @@ def pack(labels: Labels, start: int, size: int, words: Indices, summary: Floats)
             reached = lanes.rounded(total)
             amount, written = reached - lanes.previous(reached, written), reached
             bits = amount << lanes.integers(32 - width) >> lanes.integers(width * field)
-            lanes.store(out, first, lanes.load(out, first) & kept | bits)
+            if field:
+                bits = bits | lanes.load(out, first)
+            elif word == 0:
+                bits = bits | lanes.counting(first) << lanes.integers(1) | lanes.integers(side)
+            lanes.store(out, first, bits)
             error = lanes.doubles(amount) - scaled
             errors = errors + error * error / (lanes.load(weights, first) + lanes.doubles(1e-300))
         field += 1

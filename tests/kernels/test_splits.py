@@ -136,7 +136,7 @@ def fit(kind, data, options):
     forest.set_params(**WHOLE_SAMPLE, **options, prune_leaves=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("grf_pipeline.moments.linear.Linear.centred", ("outcome",))
-        patch.setattr("grf_pipeline.forest.growth.small_node_limit", lambda *_: data["small_node"])
+        patch.setattr("grf_pipeline.forest.growth.sorts_on_demand", lambda *_: data["on_demand"])
         outcome = data["label"] if kind == "probability" else y
         forest.fit(X, outcome, sample_weight=data["s"], **arguments)
     return forest, balanced if options["stabilize_splits"] else balanced[:, :0]
@@ -172,7 +172,7 @@ def problems(draw, most_rows):
         "z": z,
         "s": s,
         "label": random.permutation(n) % 3,
-        "small_node": draw(st.sampled_from([0, 0, 40, 1000])),
+        "on_demand": draw(st.booleans()),
     }, options
 
 

@@ -13,7 +13,8 @@ from grf_kernels.arrays import Counts, Words
 from grf_kernels.records import Options
 from grf_pipeline.checkpoints import checkpoints
 from grf_pipeline.execution import Backend
-from grf_pipeline.forest.blocks import Recipe, SortedCovariates, TreeBlock, grow_block
+from grf_pipeline.forest.blocks import Recipe, TreeBlock, grow_block
+from grf_pipeline.forest.covariates import SortedCovariates, count_bits
 from grf_pipeline.forest.settings import ForestSettings, block_edges, sampling_plan
 from grf_pipeline.forest.weighting import ForestWeighting, is_large
 from grf_pipeline.solvers.base import Equations, Splitting
@@ -26,13 +27,9 @@ def random_words(seed: int, stage: str, count: int) -> Words:
     return np.random.Philox(key=int.from_bytes(digest[:16])).random_raw(count)
 
 
-def small_node_limit(columns: int, mtry: int) -> int:
-    """The node size up to which sorting the candidates beats keeping every column sorted."""
-    import os
-
-    if "SN" in os.environ:
-        return int(os.environ["SN"])
-    return 0 if columns < 3 * mtry else int(2 ** min(3 * columns / mtry - 3, 30))
+def sorts_on_demand(columns: int, mtry: int) -> bool:
+    """Sorting a column costs a node about as much as keeping three sorted, as measured."""
+    return columns > 3.3 * mtry
 
 
 @dataclass
@@ -67,9 +64,9 @@ class Grower:
             balanced=np.array(splitting.balanced if settings.stabilize_splits else (), np.int64),
             events=splitting.events,
             min_node_size=settings.min_node_size,
-            small_node=small_node_limit(columns, mtry),
             min_child_fraction=settings.min_child_fraction,
             imbalance_penalty=settings.imbalance_penalty,
+            on_demand=sorts_on_demand(columns, mtry),
             prune=settings.prune_leaves,
             weighted=plan.replace or bool(np.ptp(weights)),
             gradient=True,
@@ -82,9 +79,8 @@ class Grower:
         """Filtering a forest-wide order costs a tree n steps; sorting, a few per bit and row."""
         covariates, share = self.sample.covariates, recipe.plan.per_tree * recipe.plan.growing_share
         share /= self.sample.units.max() + 1
-        bits = np.log2([len(covariates.levels[column]) + 1 for column in self._columns])
-        ordered = (bits + 3) * share > 1
-        ordered &= share * len(self.sample) > recipe.options.small_node
+        ordered = (count_bits(covariates, self._columns) + 1) * share > 1.5
+        ordered &= not recipe.options.on_demand
         ordered &= ~np.isin(self._columns, covariates.categorical)
         if (key := ordered.tobytes()) not in self._sorted:
             self._sorted[key] = SortedCovariates.of(covariates, self._columns, ordered)

@@ -1,10 +1,8 @@
 """A block of queries in a forest: Q, α = Q·M / trees, and little-bags variances."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -12,9 +10,11 @@ import scipy.special
 
 from grf_kernels import alpha, factored
 from grf_kernels.arrays import Floats, Indices
+from grf_kernels.records import EMPTY_LEAF
 from grf_kernels.route import route
 from grf_pipeline.execution import Shared
-from grf_pipeline.forest.blocks import TreeBlock, find_levels, level_spans
+from grf_pipeline.forest.blocks import TreeBlock
+from grf_pipeline.forest.covariates import pack_ranks
 from grf_pipeline.spill import Bulky
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
@@ -41,16 +41,22 @@ class Table(Bulky):
     values: Floats
 
 
+def _average(block: TreeBlock, leaves: Indices, products: Products) -> Table:
+    out = np.zeros((len(leaves), len(products.pairs)))
+    factored.average_leaves(block.shard, leaves, products.statistics, out)
+    return Table(out)
+
+
 def average_leaves(block: TreeBlock, products: Products) -> Table:
-    out = np.zeros((len(block.shard.leaf_starts) - 1, len(products.pairs)))
-    factored.average_leaves(block.shard, products.statistics, out)
-    return Table(out).spill(block.spilled)
+    every = np.arange(len(block.shard.leaf_starts) - 1, dtype=np.uint32)
+    return _average(block, every, products).spill(block.spilled)
 
 
 def _average_found(block: TreeBlock, leaves: Indices, products: Products) -> Table:
-    out = np.zeros((leaves.size + 1, len(products.pairs)))
-    factored.average_found(block.shard, leaves.reshape(-1), products.statistics, out)
-    return Table(out)
+    """For only the `leaves` that some queries found, which then number the table's lines."""
+    found = np.union1d(leaves, np.uint32(EMPTY_LEAF))
+    leaves[:] = found.searchsorted(leaves)
+    return _average(block, found, products)
 
 
 def find_leaves(queries: Queries, covariates: Covariates, blocks: list[TreeBlock]) -> list[Indices]:
@@ -60,15 +66,15 @@ def find_leaves(queries: Queries, covariates: Covariates, blocks: list[TreeBlock
         assert queries.points is not None
         ranks = covariates.rank(queries.points)
     else:
-        ranks = np.ascontiguousarray(covariates.ranks[:, rows], np.uint32)
+        ranks = covariates.ranks.take(rows, axis=1)
+    packed = pack_ranks(ranks, covariates, np.arange(len(ranks)), by_row=False)
     counts = list(map(len, blocks))
     leaves = np.split(np.zeros((sum(counts), size), np.uint32), np.cumsum(counts[:-1], dtype=int))
-    lists, stack = np.empty((2, size + 1), np.uint32), np.empty((size + 1, 3), np.int64)
-    chosen = np.zeros(0, np.int64) if rows is None else rows
-    levels = find_levels(level_spans(covariates), ranks, blocks[0].places)
-    for block, out in zip(blocks, leaves, strict=True):
-        columns = ranks, levels._replace(places=block.places)
-        route(block.shard, columns, block.sampled, chosen, (lists, stack), out)
+    scratch = np.empty((2, size), np.uint32), np.empty((size + 1, 3), np.int64)
+    nobody = np.zeros((1, size), np.uint8)
+    for block, out in zip(blocks if size else [], leaves, strict=False):
+        skipped = nobody if rows is None else block.drew(rows)
+        route(block.shard, packed, block.places, skipped, scratch, out)
     return leaves
 
 
@@ -132,25 +138,24 @@ class FactoredNeighbourhoods(ForestNeighbourhoods):
     leaf_means: list[Table]
 
     def means(self, products: Products) -> Floats:
-        sums = np.zeros((len(products.pairs), len(self.points)))
+        sums = np.zeros((len(self.points), len(products.pairs)))
         voters = np.zeros(len(self.points), np.uint32)
         for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
             factored.add_leaves(leaves, means.values, sums, voters)
-        return (sums / np.maximum(voters, 1)).T
+        return sums / np.maximum(voters, 1)[:, None]
 
     def linear_variance(self, products: Products, influence: Influence, fitted: int) -> Floats:
         queries = len(self.points)
-        by_term: dict[int, Any] = defaultdict(float)
+        slopes = np.zeros((queries, len(products.pairs)))
         for left, right in influence:
             for (a, b), term in np.ndenumerate(
                 products.position[np.ix_(left.columns, right.columns)]
             ):
-                by_term[int(term)] += left.slopes[:, a] * right.slopes[:, b]
-        terms, slopes = np.array(list(by_term), np.uint32), np.array(list(by_term.values()))
-        sums, work = np.zeros((3, queries)), np.empty((4, queries))
+                slopes[:, term] += left.slopes[:, a] * right.slopes[:, b]
+        sums, listed = np.zeros((3, queries)), np.empty(queries, np.uint32)
         for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
             bags = leaves.reshape(len(leaves) // self.bag_size, self.bag_size, queries)
-            factored.add_bags(bags, means.values, terms, slopes, work, sums)
+            factored.add_bags(bags, means.values, slopes, listed, sums)
         return little_bags_variance(sums, self.bag_size)
 
 

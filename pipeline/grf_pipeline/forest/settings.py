@@ -8,6 +8,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field
 
 from grf_kernels.sampling import Plan
+from grf_kernels.words import MOST_ROWS
 from grf_pipeline.errors import InputError
 from grf_pipeline.tables.sample import Sample
 
@@ -73,6 +74,8 @@ def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> Forest
     )
     if columns == 0:
         raise InputError("A forest needs at least one covariate, and there are none.")
+    if len(sample) > MOST_ROWS:
+        raise InputError(f"A forest takes at most {MOST_ROWS:,} rows. Fit it on a sample.")
     if settings.mtry and settings.mtry > columns:
         raise InputError(f"mtry = {settings.mtry} exceeds the {columns} covariates. Lower it.")
     if settings.equalize_cluster_weights and sample.cluster is None:
@@ -114,7 +117,8 @@ def sampling_plan(settings: ForestSettings, sample: Sample) -> Plan:
 
 def block_edges(settings: ForestSettings, sample: Sample) -> list[int]:
     """Where blocks of bags start and end. More trees only add blocks at the end."""
-    bag_size, cells = settings.bag_size or 1, sample.covariates.ranks.size
+    bag_size, columns = settings.bag_size or 1, len(sample.covariates.names)
+    cells = len(sample) * min(columns, 2 * (settings.mtry or columns))  # that a node reads
     most = min(max(CELLS_PER_BLOCK // cells, 8), 128, MOST_ROWS_PER_BLOCK // len(sample))
     edges, bags = [0], settings.n_estimators // bag_size
     while edges[-1] < bags:

@@ -9,7 +9,8 @@ import pandas as pd
 
 from grf_kernels.records import EMPTY_LEAF, LEAF, Shard
 from grf_pipeline.errors import InputError
-from grf_pipeline.forest.blocks import TreeBlock, level_spans
+from grf_pipeline.forest.blocks import TreeBlock
+from grf_pipeline.forest.covariates import level_spans
 from grf_pipeline.forest.routing import find_leaves
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.tables.covariates import Covariates

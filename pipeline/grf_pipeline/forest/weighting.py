@@ -18,6 +18,7 @@ from grf_pipeline.weightings.base import Weighting
 from grf_pipeline.weightings.neighbourhoods import Products
 
 LEAVES_PER_TASK = 40_000_000  # queries × trees
+FEW_QUERIES = 100
 MOST_MEANS_ON_DEMAND = 20_000_000
 MOST_FACTORED_STATISTICS = 64  # past this, M·statistics outweighs the forest many times
 
@@ -48,7 +49,7 @@ class ForestWeighting(Weighting):
             return averaged[2]
         leaves_per_tree = len(self.blocks[0].shard.leaf_starts) / len(self.blocks[0])
         cells = queries * sum(map(len, self.blocks)) * len(products.pairs)
-        if queries < leaves_per_tree and cells <= MOST_MEANS_ON_DEMAND:
+        if queries < max(leaves_per_tree, FEW_QUERIES) and cells <= MOST_MEANS_ON_DEMAND:
             return products
         averaged = self._averaged = None  # free the old means first
         means = backend.keep(average_leaves, self.blocks, products)

@@ -9,18 +9,41 @@ from typing import Any
 import numpy as np
 
 from grf_kernels.grow import Pending, Workspace
-from grf_kernels.records import Labels, Options, Search, Sorted, Training
+from grf_kernels.records import Labels, Search, Sorted, Training
+from grf_pipeline.execution import Shared
 from grf_pipeline.solvers.base import Splitting
 from grf_pipeline.spill import ALIGNMENT
 
-_idle: weakref.WeakKeyDictionary[Any, list[Workspace]] = weakref.WeakKeyDictionary()
+
+class Buffers:
+    def __init__(self) -> None:
+        self._held: dict[str, Any] = {}
+
+    def get(self, name: str, dtype: Any, *shape: int) -> Any:
+        """Zeros, or what an earlier task left. Aligned, so that vectors stay in cache lines."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if name not in self._held or len(self._held[name]) < size:
+            raw = np.zeros(size + ALIGNMENT, np.uint8)
+            self._held[name] = raw[-raw.ctypes.data % ALIGNMENT :]
+        return self._held[name][:size].view(dtype).reshape(shape)
+
+    def fill(self, **fields: tuple[Any, ...]) -> dict[str, Any]:
+        return {name: self.get(name, *form) for name, form in fields.items()}
 
 
-def _zeros(dtype: Any, *shape: int) -> Any:
-    """Aligned, so that a vector does not straddle two cache lines."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+_idle: weakref.WeakKeyDictionary[Shared, list[Buffers]] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def borrow_buffers(owner: Shared) -> Iterator[Buffers]:
+    """They are freed when `owner` is."""
+    idle = _idle.setdefault(owner, [])
+    try:
+        buffers = idle.pop()
+    except IndexError:
+        buffers = Buffers()
+    yield buffers
+    idle.append(buffers)
 
 
 def _stride(rows: int) -> int:
@@ -28,58 +51,43 @@ def _stride(rows: int) -> int:
     return (rows // 32 + 2) * 32 + 16
 
 
-def _allocate(
-    training: Training, options: Options, splitting: Splitting, sizes: tuple[int, int, int]
+def arrange(
+    buffers: Buffers, training: Training, splitting: Splitting, sizes: tuple[int, int, int]
 ) -> Workspace:
-    (columns, everyone), (growing, honest, levels) = training.ranks.shape, sizes
-    rows, outputs = _stride(growing), splitting.outputs
-    labels = Labels(
-        values=_zeros(float, splitting.values.shape[1], rows),
-        weights=np.ones(rows),
-        pseudo=_zeros(float, outputs, rows),
-        settings=splitting.settings,
-        work=np.zeros(splitting.work[0] + splitting.work[1] * rows),
+    """For trees of at most `sizes` growing rows, honest rows and levels of a category."""
+    columns, rows, outputs = len(training.tied), _stride(sizes[0]), splitting.outputs
+    labels = buffers.fill(
+        values=(float, splitting.values.shape[1], rows),
+        weights=(float, rows),
+        pseudo=(float, outputs, rows),
+        work=(float, splitting.work[0] + splitting.work[1] * rows),
     )
-    tree = Sorted(
-        lines=_zeros(np.uint32, columns, rows),
-        keys=_zeros(np.uint32, columns, rows),
-        numbers=np.arange(rows, dtype=np.uint32),
-        training_row=_zeros(np.uint32, rows),
-        sources=_zeros(np.uint32, rows),
-        scratch=_zeros(np.uint32, 3, rows),
-        table=_zeros(np.uint32, max(everyone, 2 * rows)),
-        marks=_zeros(np.uint32, *training.order.shape),
-        honest=_zeros(np.uint32, 2, _stride(honest)),
+    tree = buffers.fill(
+        lines=(np.uint32, columns, rows),
+        keys=(np.uint32, columns, rows),
+        training_row=(np.uint32, rows),
+        sources=(np.uint32, rows),
+        scratch=(np.uint32, 3, rows),
+        table=(np.uint32, max(len(training.weights), 2 * rows)),
+        marks=(np.uint32, *training.order.shape),
+        honest=(np.uint32, 2, _stride(sizes[1])),
     )
-    search = Search(
-        columns=np.zeros(columns, np.uint32),
-        bounds=np.zeros(2 * columns, np.int64),
-        balance=np.zeros((len(options.balanced), 3)),
-        rows=_zeros(np.uint32, rows),
-        gains=_zeros(float, 2, rows),
-        words=_zeros(np.uint32, outputs, rows),
-        shares=_zeros(np.float32, rows),
-        tables=_zeros(np.float32, 3, rows),
-        level_sums=np.zeros((5, levels + 2)),
+    search = buffers.fill(
+        columns=(np.uint32, columns),
+        bounds=(np.int64, 2 * columns),
+        balance=(float, len(splitting.balanced), 3),
+        rows=(np.uint32, rows),
+        gains=(float, 2, rows),
+        words=(np.uint32, outputs, rows),
+        shares=(np.float32, rows),
+        tables=(np.float32, 3, rows),
+        level_sums=(float, 5, sizes[2] + 2),
     )
-    stack = np.empty((rows, len(Pending._fields)), np.int64)
-    return Workspace(labels, tree, search, stack, np.zeros((rows, 3)))
-
-
-@contextmanager
-def workspace(
-    forest: Any, training: Training, splitting: Splitting, sizes: tuple[int, int, int]
-) -> Iterator[Workspace]:
-    """For trees of at most `sizes` growing rows, honest rows and levels. It lives with `forest`."""
-    idle = _idle.setdefault(forest, [])
-    try:
-        space: Any = idle.pop()
-    except IndexError:
-        space = None
-    if space and (
-        len(space.stack) < _stride(sizes[0]) or space.tree.honest.shape[1] < _stride(sizes[1])
-    ):
-        space = None
-    space = space or _allocate(training, forest.options, splitting, sizes)
-    yield space
-    idle.append(space)
+    labels["weights"].fill(1.0)
+    return Workspace(
+        Labels(settings=splitting.settings, **labels),
+        Sorted(numbers=np.arange(rows, dtype=np.uint32), **tree),
+        Search(**search),
+        buffers.get("stack", np.int64, rows, len(Pending._fields)),
+        buffers.get("summaries", float, rows, 3),
+    )

@@ -134,6 +134,11 @@ def to_numbers(column: pd.Series) -> Floats:
     return _parse(column)
 
 
+def are_plain_numbers(frame: pd.DataFrame) -> bool:
+    """If so, the columns can be read together, which is far quicker when there are many."""
+    return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes))
+
+
 def as_numbers(frame: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({name: to_numbers(frame[name]) for name in frame}, index=frame.index)
 

@@ -1,5 +1,6 @@
 """Covariates as dense ranks. Forests use their order alone, so units cannot matter."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,15 +9,38 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
+from grf_kernels.ranks import rank_densely
 from grf_kernels.records import MISSING
 from grf_pipeline.errors import InputError
 from grf_pipeline.execution import Threads
 from grf_pipeline.spill import LARGE, Bulky, to_disk
 from grf_pipeline.tables import kinds
-from grf_pipeline.tables.columns import as_frame, require_finite, select, to_numbers
+from grf_pipeline.tables.columns import (
+    are_plain_numbers,
+    as_frame,
+    require_finite,
+    select,
+    to_numbers,
+)
 
 MOST_COVARIATES = 20_000
-FEWEST_CELLS_FOR_THREADS = 200_000
+CELLS_PER_TASK = 200_000
+
+
+def _encode_columns(part: tuple[pd.DataFrame, Any], large: bool) -> list[tuple[Any, ...]]:
+    """Fill some columns' ranks, and return the levels, kind and labels of each."""
+    frame, ranks = part
+    read: list[tuple[kinds.Kind, Floats, list[str]]]
+    if are_plain_numbers(frame):
+        read = [("number", values, []) for values in frame.to_numpy(np.float64).T]
+    else:
+        read = [kinds.read_covariate(column) for _, column in frame.items()]
+    found, distinct = [], np.empty(len(frame))
+    for (kind, values, labels), out in zip(read, ranks, strict=True):
+        own = np.array(values, order="C")
+        levels = distinct[: rank_densely(own, own.argsort(), out, distinct)].copy()
+        found.append((to_disk(levels) if large else levels, kind, labels))
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,23 +58,12 @@ class Covariates(Bulky):
     def encode(cls, frame: pd.DataFrame, threads: int = 1) -> "Covariates":
         if frame.shape[1] > MOST_COVARIATES:
             raise InputError(f"There are over {MOST_COVARIATES:,} covariates. Choose fewer.")
-        ranks, large = (
-            np.empty(frame.shape[::-1], np.min_scalar_type(len(frame))),
-            frame.size > LARGE,
-        )
-        columns = [column for _, column in frame.items()]
-
-        def encode_column(index: int) -> tuple[Any, ...]:
-            kind, values, labels = kinds.read_covariate(columns[index])
-            distinct, positions = np.unique(values, return_inverse=True)
-            levels = distinct[~np.isnan(distinct)]
-            ranks[index] = np.where(positions < len(levels), positions + 1, MISSING)
-            return to_disk(levels) if large else levels, kind, labels
-
-        if frame.size < FEWEST_CELLS_FOR_THREADS:
-            found = list(map(encode_column, range(len(columns))))
-        else:
-            found = list(Threads(threads).map("", encode_column, range(len(columns))))
+        ranks = np.empty(frame.shape[::-1], np.min_scalar_type(len(frame)))
+        large, step = frame.size > LARGE, max(1, CELLS_PER_TASK // max(len(frame), 1))
+        groups = [slice(start, start + step) for start in range(0, len(ranks), step)]
+        parts = [(frame.iloc[:, group], ranks[group]) for group in groups]
+        encoded = Threads(threads).map("", _encode_columns, parts, large)
+        found = list(itertools.chain.from_iterable(encoded))
         levels, own_kinds, labels = ([part[field] for part in found] for field in range(3))
         ranks = ranks.astype(np.min_scalar_type(max(map(len, levels), default=0)), copy=False)
         made = cls(list(frame.columns), frame.attrs["named"], ranks, levels, own_kinds, labels)
@@ -67,7 +80,7 @@ class Covariates(Bulky):
             return True
         seen = np.zeros(len(self.levels[column]) + 1, bool)
         seen[ranks] = True
-        return np.count_nonzero(seen[MISSING + 1 :]) < len(ranks)
+        return int(np.count_nonzero(seen[MISSING + 1 :])) < len(ranks)
 
     def take(self, rows: Counts) -> "Covariates":
         return replace(self, ranks=np.ascontiguousarray(self.ranks[:, rows]))
@@ -110,6 +123,8 @@ class Covariates(Bulky):
                 f"X has {frame.shape[1]} features, but the model is expecting {len(self.names)} "
                 "features as input. Pass a table with one row per query and the same columns."
             )
+        if set(self.kinds) == {"number"} and are_plain_numbers(frame):
+            return np.array(frame, np.float64, order="F")
         values = np.empty((len(frame), len(self.names)), order="F")
         for column in range(len(self.names)):
             values[:, column] = self.read(column, frame.iloc[:, column])

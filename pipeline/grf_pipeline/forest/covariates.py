@@ -1,0 +1,72 @@
+"""The covariates in the forms that the grower and the router read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from grf_kernels.arrays import Counts, Flags, Floats, Indices
+from grf_kernels.presort import sort_by_rank
+from grf_kernels.ranks import pack
+from grf_kernels.records import Ranks, Training
+from grf_pipeline.solvers.base import Splitting
+from grf_pipeline.spill import Bulky
+from grf_pipeline.tables.covariates import Covariates
+
+MOST_BYTES_BY_ROW = 2**31  # vectors of positions have 32 bits
+PADDING = 3  # ranks are read four bytes at a time
+
+
+def level_spans(covariates: Covariates) -> Counts:
+    """Each covariate's part of a tree's `places`, (p, 2). It is empty unless categorical."""
+    sizes = np.zeros(len(covariates.names), np.int64)
+    for column in covariates.categorical:
+        sizes[column] = len(covariates.levels[column]) + 1
+    return np.column_stack([np.cumsum(sizes) - sizes, np.cumsum(sizes)])
+
+
+def count_bits(covariates: Covariates, columns: Counts) -> Counts:
+    """Of each column's ranks. A new value may rank one above all the levels."""
+    return np.array([(len(covariates.levels[column]) + 1).bit_length() for column in columns])
+
+
+def pack_ranks(ranks: Any, covariates: Covariates, columns: Counts, by_row: bool) -> Ranks:
+    """`ranks` has a line for each of `columns`."""
+    widths, rows = (count_bits(covariates, columns) + 7) // 8, ranks.shape[1]
+    offsets, size = np.cumsum(widths) - widths, rows * int(widths.sum())
+    by_row, spans = by_row and size < MOST_BYTES_BY_ROW, level_spans(covariates)[columns]
+    layout = np.column_stack([widths, rows * offsets, size + offsets, spans[:, 0], np.diff(spans)])
+    cells = np.zeros(size * (1 + by_row) + PADDING, np.uint8)
+    packed = Ranks(cells, layout, rows, int(widths.sum()) * by_row)
+    pack(ranks, packed)
+    return packed
+
+
+@dataclass(frozen=True, eq=False)
+class SortedCovariates(Bulky):
+    """The covariates that may be split on."""
+
+    columns: Counts  # their positions among all the covariates
+    spans: Counts  # `level_spans` of all the covariates
+    ranks: Ranks
+    tied: Flags
+    ordered: Flags
+    order: Indices
+
+    @classmethod
+    def of(cls, covariates: Covariates, columns: Counts, ordered: Flags) -> "SortedCovariates":
+        whole = len(columns) == len(covariates.names)
+        ranks = covariates.ranks if whole else covariates.ranks[columns]
+        tied = np.array([covariates.has_ties(column) for column in columns])
+        order = np.empty((np.count_nonzero(ordered), ranks.shape[1]), np.uint32)
+        for line, out in zip(np.flatnonzero(ordered), order, strict=True):
+            starts = np.zeros(len(covariates.levels[columns[line]]) + 2, np.uint32)
+            sort_by_rank(ranks[line], starts, out)
+        packed = pack_ranks(ranks, covariates, columns, by_row=True)
+        made = cls(columns, level_spans(covariates), packed, tied, ordered, order)
+        return made.spill(covariates.spilled)
+
+    def training(self, splitting: Splitting, weights: Floats) -> Training:
+        lines = np.arange(len(self.columns), dtype=np.uint32)
+        sorting = lines[self.ordered], lines[~self.ordered], self.order
+        return Training(self.ranks, self.tied, *sorting, splitting.values, weights, splitting.visit)
