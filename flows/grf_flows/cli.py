@@ -1,6 +1,8 @@
 """The `grf` command. Heavy imports wait until the arguments are parsed."""
 
 import argparse
+import functools
+import gc
 import logging
 import os
 import signal
@@ -59,15 +61,24 @@ def _work(command: str, arguments: dict[str, Any]) -> list[str]:
     return _run_job(command, arguments)
 
 
-def _run_job(command: str, arguments: dict[str, Any]) -> list[str]:
-    from grf_flows.progress import showing_progress
+@functools.cache
+def _jobs() -> dict[str, Any]:
+    """Imports make many lasting objects. Searching them for garbage takes a third of the time."""
+    gc.disable()
     from grf_flows.run import Run
     from grf_flows.scoring import Prediction
     from grf_flows.study import StudyJob
 
+    gc.freeze()
+    gc.enable()
+    return {"run": Run, "predict": Prediction, "study": StudyJob}
+
+
+def _run_job(command: str, arguments: dict[str, Any]) -> list[str]:
+    from grf_flows.progress import showing_progress
+
     direct = arguments.pop("direct")
-    jobs: dict[str, Any] = {"run": Run, "predict": Prediction, "study": StudyJob}
-    job = jobs[command](**arguments)  # a bad config is refused before Prefect starts
+    job = _jobs()[command](**arguments)  # a bad config is refused before Prefect starts
     with showing_progress():
         if direct:
             job.execute()
@@ -82,6 +93,7 @@ def _run_job(command: str, arguments: dict[str, Any]) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
+    _jobs()
     from grf_pipeline.errors import ClusterError, InputError
 
     try:

@@ -13,8 +13,10 @@ from typing import Any
 
 from grf_pipeline.errors import ClusterError
 from grf_pipeline.execution import Backend, Shared, Submit, Threads, count_threads
+from grf_pipeline.spill import allowance
 from grf_pipeline.version import code_version
 
+WORKER_SHARE = 0.2  # of a worker's memory limit, for trees and leaf means that are not spilled
 PATIENCE = 600.0  # seconds without any worker; a job queue can be slow to start them
 patience = contextvars.ContextVar("patience", default=PATIENCE)
 
@@ -25,10 +27,12 @@ def mismatch(name: object, theirs: object, ours: str) -> ClusterError:
 
 def _guarded(version: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """Every task checks its worker, since workers may join at any time."""
-    if version != code_version():
-        from distributed import get_worker
+    from distributed import get_worker
 
-        raise mismatch(f"Worker {get_worker().name}", code_version(), version)
+    worker = get_worker()
+    if version != code_version():
+        raise mismatch(f"Worker {worker.name}", code_version(), version)
+    allowance.limit = max(allowance.limit, WORKER_SHARE * (worker.memory_manager.memory_limit or 0))
     return contextvars.Context().run(function, *arguments)
 
 

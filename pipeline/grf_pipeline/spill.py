@@ -5,6 +5,7 @@ import functools
 import mmap
 import pickle
 import tempfile
+import weakref
 from typing import IO, Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from grf_kernels.arrays import Bytes
 from grf_pipeline.execution import Shared
 
 ALIGNMENT = 64
+MAPPED_DISCOUNT = 8
 LARGE = 50_000_000  # cells of a table, or rows × trees of a forest: above this, spill
 
 
@@ -53,15 +55,45 @@ def to_disk(value: Any) -> Any:
     return pickle.loads(shell, buffers=[data[start:end] for start, end in spans])
 
 
+def arrays_in(value: Any) -> list[Any]:
+    if isinstance(value, tuple | list):
+        return [array for part in value for array in arrays_in(part)]
+    return [value] if isinstance(value, np.ndarray) else []
+
+
+class Allowance:
+    """Bytes of large objects that may stay in private memory. Each copy avoided saves time."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit, self._held = limit, dict[int, int]()
+
+    def admit(self, arrays: list[Any]) -> bool:
+        """If there is room, count the arrays for as long as they live."""
+        if sum(array.nbytes for array in arrays) + sum(self._held.copy().values()) > self.limit:
+            return False
+        for array in arrays:
+            self._held[id(array)] = array.nbytes
+            weakref.finalize(array, self._held.pop, id(array), None)
+        return True
+
+
+allowance = Allowance(48e6)  # a few blocks on their way to a checkpoint
+
+
 class Bulky(Shared):
-    """Once spilled, it goes to disk again wherever it arrives."""
+    """If `large`, it goes to disk in any process whose allowance is used up."""
 
-    spilled = False
+    large = False
 
-    def spill(self, wanted: bool) -> Self:
-        if wanted:
-            self.__setstate__(self.__dict__ | {"spilled": True})
+    def spill(self, large: bool) -> Self:
+        self.__setstate__(self.__dict__ | {"large": large})
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(to_disk(state) if state.get("spilled") else state)
+        spilled = state.get("large") and not allowance.admit(arrays_in(list(state.values())))
+        self.__dict__.update(to_disk(state) if spilled else state)
+
+    def __sizeof__(self) -> int:
+        """Dask limits its messages by this. It must not spill what the system can page out."""
+        size = sum(array.nbytes for array in arrays_in(list(vars(self).values())))
+        return size // MAPPED_DISCOUNT if self.large else size

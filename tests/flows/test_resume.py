@@ -118,6 +118,7 @@ def test_a_second_run_at_one_output_is_refused(grf):
 
 def test_spilling_to_disk_changes_no_bit(grf, client, monkeypatch):
     grf("run", CONFIG, output__path="../calm", **SETTINGS)
+    monkeypatch.setattr("grf_pipeline.spill.allowance.limit", 0)
     for module in ("forest.weighting", "tables.covariates"):
         monkeypatch.setattr(f"grf_pipeline.{module}.LARGE", 0)
     grf("run", CONFIG, dask__address=client.scheduler.address, **SETTINGS)

@@ -38,7 +38,7 @@ class TreeBlock(Bulky):
     @classmethod
     def restore(cls, state: dict[str, Any], large: bool) -> "TreeBlock":
         block = cls(Shard(*map(state.get, Shard._fields)), state["sampled"], state["places"])  # type: ignore[arg-type]
-        block.__dict__["spilled"] = large
+        block.__dict__["large"] = large
         return block
 
 

@@ -64,7 +64,7 @@ class SortedCovariates(Bulky):
             sort_by_rank(ranks[line], starts, out)
         packed = pack_ranks(ranks, covariates, columns, by_row=True)
         made = cls(columns, level_spans(covariates), packed, tied, ordered, order)
-        return made.spill(covariates.spilled)
+        return made.spill(covariates.large)
 
     def training(self, splitting: Splitting, weights: Floats) -> Training:
         lines = np.arange(len(self.columns), dtype=np.uint32)

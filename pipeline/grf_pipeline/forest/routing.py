@@ -15,6 +15,7 @@ from grf_kernels.route import route
 from grf_pipeline.execution import Shared
 from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.covariates import pack_ranks
+from grf_pipeline.forest.workspace import Buffers, borrow_buffers
 from grf_pipeline.spill import Bulky
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
@@ -49,7 +50,7 @@ def _average(block: TreeBlock, leaves: Indices, products: Products) -> Table:
 
 def average_leaves(block: TreeBlock, products: Products) -> Table:
     every = np.arange(len(block.shard.leaf_starts) - 1, dtype=np.uint32)
-    return _average(block, every, products).spill(block.spilled)
+    return _average(block, every, products).spill(block.large)
 
 
 def _average_found(block: TreeBlock, leaves: Indices, products: Products) -> Table:
@@ -59,7 +60,9 @@ def _average_found(block: TreeBlock, leaves: Indices, products: Products) -> Tab
     return _average(block, found, products)
 
 
-def find_leaves(queries: Queries, covariates: Covariates, blocks: list[TreeBlock]) -> list[Indices]:
+def find_leaves(
+    queries: Queries, covariates: Covariates, blocks: list[TreeBlock], buffers: Buffers
+) -> list[Indices]:
     """Q: for each block, the leaf of each query in each tree, (trees, queries)."""
     rows, size = queries.rows, len(queries)
     if rows is None:
@@ -69,10 +72,13 @@ def find_leaves(queries: Queries, covariates: Covariates, blocks: list[TreeBlock
         ranks = covariates.ranks.take(rows, axis=1)
     packed = pack_ranks(ranks, covariates, np.arange(len(ranks)), by_row=False)
     counts = list(map(len, blocks))
-    leaves = np.split(np.zeros((sum(counts), size), np.uint32), np.cumsum(counts[:-1], dtype=int))
+    leaves = np.split(
+        buffers.get("leaves", np.uint32, sum(counts), size), np.cumsum(counts[:-1], dtype=int)
+    )
     scratch = np.empty((2, size), np.uint32), np.empty((size + 1, 3), np.int64)
     nobody = np.zeros((1, size), np.uint8)
     for block, out in zip(blocks if size else [], leaves, strict=False):
+        out.fill(EMPTY_LEAF)
         skipped = nobody if rows is None else block.drew(rows)
         route(block.shard, packed, block.places, skipped, scratch, out)
     return leaves
@@ -165,25 +171,35 @@ def find_neighbourhoods(
     frame: ForestFrame,
     blocks: list[TreeBlock],
     leaf_means: list[Table] | Products,
+    batch: Shared,
 ) -> Iterator[Neighbourhoods]:
     """Route all the queries together, which is cheapest; then form α a few rows at a time.
 
     With `leaf_means`, or the products from which to make those that are needed, α is not formed.
+    The tasks of one `batch` share their buffers.
     """
-    leaves = find_leaves(queries, covariates, blocks)
     points = np.empty((len(queries), 0)) if queries.points is None else queries.points
-    whole = ForestNeighbourhoods(
-        points, frame.units, blocks=blocks, leaves=leaves, bag_size=frame.bag_size
-    )
+    with borrow_buffers(batch) as buffers:
+        leaves = find_leaves(queries, covariates, blocks, buffers)
+        whole = ForestNeighbourhoods(
+            points, frame.units, blocks=blocks, leaves=leaves, bag_size=frame.bag_size
+        )
+        yield from _divide(whole, leaf_means)
+
+
+def _divide(
+    whole: ForestNeighbourhoods, leaf_means: list[Table] | Products
+) -> Iterator[Neighbourhoods]:
+    blocks, leaves, points = whole.blocks, whole.leaves, whole.points
     if isinstance(leaf_means, Products):
         pairs = zip(blocks, leaves, strict=True)
         leaf_means = [_average_found(block, found, leaf_means) for block, found in pairs]
     if leaf_means:
         yield FactoredNeighbourhoods(**vars(whole), leaf_means=leaf_means)
         return
-    members = np.zeros(len(queries), np.int64)
+    members = np.zeros(len(points), np.int64)
     for block, found in zip(blocks, leaves, strict=True):
         alpha.count_members(block.shard, found, members)
     trees = sum(map(len, leaves))
-    for span in split_by_entries(np.minimum(members, len(frame.units)) + trees):
+    for span in split_by_entries(np.minimum(members, len(whole.units)) + trees):
         yield replace(whole, points=points[span], first=span.start)

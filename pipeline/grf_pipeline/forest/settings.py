@@ -13,8 +13,9 @@ from grf_pipeline.errors import InputError
 from grf_pipeline.tables.sample import Sample
 
 MOST_TREES = 1_000_000
-CELLS_PER_BLOCK = 26_000_000  # rows × covariates × trees: about a fifth of a second
+CELLS_PER_BLOCK = 26_000_000  # rows × covariates × trees: about a tenth of a second
 SMALL_BLOCK = 1_300_000  # cells; in a smaller block, setting up would be most of the work
+LARGE_TREE = 10_000_000  # cells; past this, small blocks are needed to keep many cores busy
 MOST_ROWS_PER_BLOCK = 64_000_000  # rows × trees: bounds a task's memory and its 32-bit offsets
 LARGEST_NUISANCE_FRACTION = 0.7  # leaves every row out of some of 50 trees, bar 2 in 10⁸
 Tunable = Literal[
@@ -119,7 +120,11 @@ def block_edges(settings: ForestSettings, sample: Sample) -> list[int]:
     """Where blocks of bags start and end. More trees only add blocks at the end."""
     bag_size, columns = settings.bag_size or 1, len(sample.covariates.names)
     cells = len(sample) * min(columns, 2 * (settings.mtry or columns))  # that a node reads
-    most = min(max(CELLS_PER_BLOCK // cells, 8), 128, MOST_ROWS_PER_BLOCK // len(sample))
+    most = min(
+        max(CELLS_PER_BLOCK // cells, 16 if cells < LARGE_TREE else 8),
+        128,
+        MOST_ROWS_PER_BLOCK // len(sample),
+    )
     edges, bags = [0], settings.n_estimators // bag_size
     while edges[-1] < bags:
         trees = min(most, max(SMALL_BLOCK // cells, 16, edges[-1] * bag_size // 4))

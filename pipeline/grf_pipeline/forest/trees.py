@@ -13,6 +13,7 @@ from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.covariates import level_spans
 from grf_pipeline.forest.routing import find_leaves
 from grf_pipeline.forest.weighting import ForestWeighting
+from grf_pipeline.forest.workspace import Buffers
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
 
@@ -35,7 +36,7 @@ def _first_leaves(shard: Shard) -> Any:
 
 def leaf_indices(forest: ForestWeighting, queries: Queries) -> Any:
     """(queries, trees): each query's leaf, counted from 0 within its tree, or NO_LEAF."""
-    found = find_leaves(queries, forest.sample.covariates, forest.blocks)
+    found = find_leaves(queries, forest.sample.covariates, forest.blocks, Buffers())
     return np.vstack(
         [
             np.where(leaves == EMPTY_LEAF, NO_LEAF, leaves - _first_leaves(block.shard)[:, None])

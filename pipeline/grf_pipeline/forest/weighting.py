@@ -8,7 +8,7 @@ import numpy as np
 from grf_kernels.arrays import Floats
 from grf_kernels.records import LEAF
 from grf_pipeline.errors import fields_of
-from grf_pipeline.execution import Backend
+from grf_pipeline.execution import Backend, Shared
 from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.routing import ForestFrame, average_leaves, find_neighbourhoods
 from grf_pipeline.forest.settings import ForestSettings, block_edges
@@ -60,7 +60,14 @@ class ForestWeighting(Weighting):
         means = []
         if products is not None and len(products.pairs) <= MOST_FACTORED_STATISTICS:
             means = self._leaf_means(products, queries, backend)
-        return find_neighbourhoods, self.sample.covariates, self._frame, self.blocks, means
+        return (
+            find_neighbourhoods,
+            self.sample.covariates,
+            self._frame,
+            self.blocks,
+            means,
+            Shared(),
+        )
 
     def entries_per_query(self) -> float:
         sizes = np.diff(self.blocks[0].shard.leaf_starts).astype(float)

@@ -1,4 +1,4 @@
-"""The grower's buffers. Tasks of one forest hand them on, as fresh pages cost more than reuse."""
+"""The kernels' buffers. Tasks of one batch hand them on, as fresh pages cost more than reuse."""
 
 import math
 import weakref
