@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from designs import heading, show
@@ -37,8 +38,8 @@ def private_bytes(process):
     return 1024 * int(found[1]) if found else 0
 
 
-def command(name, folder, *arguments, out="out", entry=("-m", "grf_flows"), **settings):
-    """Run `grf`, and show its row."""
+def run_command(folder, *arguments, out="out", entry=("-m", "grf_flows"), **settings):
+    """Run `grf`, and return its seconds and its peak private memory."""
     shutil.rmtree(folder / out, ignore_errors=True)
     pairs = [
         f"--set={key.replace('__', '.')}={json.dumps(value)}" for key, value in settings.items()
@@ -50,10 +51,12 @@ def command(name, folder, *arguments, out="out", entry=("-m", "grf_flows"), **se
             peak = max(peak, private_bytes(process))
             time.sleep(0.05)
     assert process.returncode == 0
-    seconds, manifest = (
-        time.perf_counter() - started,
-        json.loads((folder / out / "manifest.json").read_text()),
-    )
+    return time.perf_counter() - started, peak
+
+
+def command(name, folder, *arguments, out="out", **settings):
+    seconds, peak = run_command(folder, *arguments, out=out, **settings)
+    manifest = json.loads((folder / out / "manifest.json").read_text())
     stages = ", ".join(f"{stage} {own:.1f}" for stage, own in manifest["seconds"].items())
     size = sum(file.stat().st_size for file in (folder / out).rglob("*"))
     show(name, f"{seconds:.1f}", peak / 1e9, size / 1e9, stages)
@@ -106,20 +109,23 @@ def scoring(folder):
     )
 
 
+@contextmanager
+def worker_processes(count):
+    """Yield the address of a cluster whose workers have one thread each."""
+    private = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=count, threads_per_worker=1, **private) as cluster,
+        Client(cluster) as client,
+    ):
+        client.run(warm_up)
+        yield cluster.scheduler_address
+
+
 def workers(folder):
     write_data(folder / "data", 200_000, 20)
-    private = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     for count in (1, 2):
-        with (
-            LocalCluster(n_workers=count, threads_per_worker=1, **private) as cluster,
-            Client(cluster) as client,
-        ):
-            client.run(warm_up)
-            name, address = (
-                f"200,000 × 20, 1,000 trees, {count} worker(s)",
-                cluster.scheduler_address,
-            )
-            command(name, folder, forest__n_estimators=1000, dask__address=address)
+        with worker_processes(count) as address:
+            command(f"200,000 × 20, {count} worker(s)", folder, dask__address=address)
 
 
 def warm_up():
