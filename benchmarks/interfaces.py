@@ -17,6 +17,7 @@ from scale import run_command, worker_processes
 
 import grf_pipeline as grf
 from grf_pipeline.estimators.build import from_sections
+from grf_pipeline.tables.columns import as_numbers
 from grf_pipeline.tables.files import Source
 
 TREES = {1000: 2000, 300_000: 64}
@@ -30,7 +31,7 @@ MOMENTS = {  # each one's design, and its roles besides the outcome y
     "linear": ("linear", {"regressors": ["r1", "r2"]}),
     "survival": ("survival", {"event": "d"}),
     "causal_survival": ("causal_survival", {"treatment": "w", "event": "d"}),
-    "logistic": ("causal", {"outcome": "w", "regressors": "y"}),
+    "logistic": ("linear", {"outcome": "w", "regressors": "r1"}),
     "huber": ("linear", {"regressors": "r1"}),
 }
 CASES = [(name, "forest", *size) for name in MOMENTS for size in ((1000, 50), (300_000, 5))]
@@ -45,7 +46,7 @@ SUMMARIES = {
     "checks": lambda forest, X: forest.diagnose(),
     "importance": lambda forest, X: forest.importance(),
     "curve": lambda forest, X: forest.along("x0"),
-    "policy tree": lambda forest, X: forest.policy_tree(),
+    "policy tree of depth 1": lambda forest, X: forest.policy_tree(1),
     "heterogeneity test, with refits": lambda forest, X: forest.heterogeneity_test(),
     "calibration, groups and gain": lambda forest, X: (
         forest.calibration_test(),
@@ -82,10 +83,12 @@ def time_uses(rows, columns, folder):
     table = simulate("causal", rows, columns, seed=3)[0]
     X, forest = table.filter(regex="^x"), grf.CausalForest(n_estimators=TREES[rows])
     table.to_csv(path := folder / "data.csv", index=False, float_format="%.7g")
-    found = {"read CSV": timed(Source(str(path), [], [], None, False).read)}
+    found = {"read CSV": timed(lambda: as_numbers(Source(path, []).read()))}
     found["pandas' fastest CSV reader"] = timed(pd.read_csv, path, engine="pyarrow")
     found["fit and estimate"] = timed(lambda: forest.fit(X, table.y, treatment=table.w).estimate())
     found |= {name: timed(use, forest, X) for name, use in SUMMARIES.items()}
+    if rows * columns**2 < 1e8:  # the exact search grows with this
+        found["policy tree of depth 2"] = timed(forest.policy_tree)
     found["save"] = timed(forest.save, folder / "model")
     found["load and score one row"] = timed(lambda: grf.load(folder / "model").estimate(X[:1]))
     found["score another row"] = timed(forest.estimate, X[1:2])

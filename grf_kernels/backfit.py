@@ -1,8 +1,8 @@
 """Bayesian backfitting of a sum of piecewise-linear terms, each of which may be absent.
 
 A term has K coefficients: its values at the knots, then one for blank inputs. Its prior is a
-mixture of M normals. Given the other terms, its posterior is a mixture of normals too, and a
-sweep replaces each term by that posterior's mean.
+mixture of M = 1 + S × R normals: absence, then S shapes at R strengths. Given the other terms, its
+posterior is a mixture of normals too, and a sweep replaces each term by that posterior's mean.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 
 from grf_kernels.arrays import Bytes, Floats, Singles
 from grf_kernels.jit import kernel, step
+from grf_kernels.moments.matrices import dot
 
 
 class Basis(NamedTuple):
@@ -23,7 +24,8 @@ class Basis(NamedTuple):
 class Terms(NamedTuple):
     gram: Floats  # (T, K, K): of the centred basis, under the curvatures
     mass: Floats  # (T, K): each coefficient's share of the curvature
-    covariance: Floats  # (T, M, K, K): of the posterior, under each prior
+    axes: Floats  # (T, S, K, K): for each shape, the lines along which the posterior is independent
+    variances: Floats  # (T, S, R, K): the posterior's along those, for each strength
     log_odds: Floats  # (T, M): each prior's log weight, less its Occam factor
     noise: Floats  # (T): the variance of a score, per unit of curvature
 
@@ -90,18 +92,20 @@ def _gather(basis: Basis, term: int, scores: Floats, terms: Terms, fit: Fit) -> 
 
 
 @step
-def _weigh(term: int, terms: Terms, fit: Fit, means: Floats) -> None:
-    """Fill each prior's posterior mean and weight."""
-    evidence, weights, highest, total = fit.evidence[term], fit.weights[term], -np.inf, 0.0
-    for prior in range(len(weights)):
-        weights[prior] = terms.log_odds[term, prior]
-        for first in range(len(evidence)):
-            mean = 0.0
-            for second in range(len(evidence)):
-                mean += terms.covariance[term, prior, first, second] * evidence[second]
-            means[prior, first] = mean
-            weights[prior] += mean * evidence[first] / 2
-        highest = max(highest, weights[prior])
+def _weigh(term: int, terms: Terms, fit: Fit, pulls: Floats) -> None:
+    """Fill each prior's weight, and `pulls` (S, K): the evidence along each shape's axes."""
+    axes, variances, weights = terms.axes[term], terms.variances[term], fit.weights[term]
+    weights[0] = highest = terms.log_odds[term, 0]
+    for shape, pull in enumerate(pulls):
+        for axis in range(len(pull)):
+            pull[axis] = dot(axes[shape, axis], fit.evidence[term], len(pull))
+        for strength, own in enumerate(variances[shape]):
+            prior, explained = 1 + shape * variances.shape[1] + strength, 0.0
+            for axis in range(len(pull)):
+                explained += own[axis] * pull[axis] * pull[axis]
+            weights[prior] = terms.log_odds[term, prior] + explained / 2
+            highest = max(highest, weights[prior])
+    total = 0.0
     for prior in range(len(weights)):
         weights[prior] = np.exp(weights[prior] - highest)
         total += weights[prior]
@@ -109,20 +113,33 @@ def _weigh(term: int, terms: Terms, fit: Fit, means: Floats) -> None:
         weights[prior] /= total
 
 
+@step
+def _add_mean(term: int, terms: Terms, weights: Floats, pulls: Floats, out: Floats) -> None:
+    strengths = terms.variances.shape[2]
+    for shape in range(len(pulls)):
+        for axis in range(len(out)):
+            variance = 0.0
+            for strength in range(strengths):
+                weight = weights[1 + shape * strengths + strength]
+                variance += weight * terms.variances[term, shape, strength, axis]
+            for index in range(len(out)):
+                out[index] += variance * pulls[shape, axis] * terms.axes[term, shape, axis, index]
+
+
 @kernel
-def sweep(basis: Basis, terms: Terms, rows: tuple[Floats, Floats], fit: Fit, means: Floats) -> None:
+def sweep(basis: Basis, terms: Terms, rows: tuple[Floats, Floats], fit: Fit, work: Floats) -> None:
     """Update every term. `rows` is the scores, which stay current, and minus their slopes.
 
-    `means` (M + 1, K) is scratch.
+    `work` (S + 1, K) is scratch.
     """
-    (scores, slopes), change = rows, means[-1]
+    (scores, slopes), pulls, change = rows, work[:-1], work[-1]
     for term in range(len(fit.values)):
         _gather(basis, term, scores, terms, fit)
-        _weigh(term, terms, fit, means)
+        _weigh(term, terms, fit, pulls)
         for index in range(len(change)):
             change[index] = -fit.values[term, index]
-            for prior in range(len(means) - 1):
-                change[index] += fit.weights[term, prior] * means[prior, index]
+        _add_mean(term, terms, fit.weights[term], pulls, change)
+        for index in range(len(change)):
             fit.values[term, index] += change[index]
         for row in range(len(scores)):
             scores[row] -= slopes[row] * _at(basis, term, row, change)

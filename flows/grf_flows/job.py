@@ -32,19 +32,13 @@ PACKAGES = (
 )
 
 
-def _without_secrets(value: Any) -> Any:
-    """A cluster's options and a URL's password may be credentials, and a manifest gets shared."""
+def _without_passwords(value: Any) -> Any:
+    """A manifest gets shared, and a URL may hold credentials before its host or in its query."""
     if isinstance(value, dict):
-        private = "cluster" in value and "timeout" in value
-        return {
-            key: sorted(part) if private and key == "options" else _without_secrets(part)
-            for key, part in value.items()
-        }
-    return (
-        re.sub(r"(://)[^/]*@|\?.*", r"\1", value)
-        if isinstance(value, str) and is_url(value)
-        else value
-    )
+        return {key: _without_passwords(part) for key, part in value.items()}
+    if isinstance(value, str) and is_url(value):
+        return re.sub(r"(://)[^/]*@|\?.*", r"\1", value)
+    return value
 
 
 class Job(ABC):
@@ -98,6 +92,10 @@ class Job(ABC):
                 clock = time.perf_counter()
                 drive(stage)
                 seconds[stage.__name__] = round(time.perf_counter() - clock, 3)
+            # A cluster's options may be credentials, so only their names are listed.
+            self.manifest["config"]["dask"] = vars(self.dask) | {
+                "options": sorted(self.dask.options)
+            }
             versions = {name: importlib.metadata.version(name) for name in PACKAGES}
             self.manifest |= {
                 "started": self.started.isoformat(timespec="seconds"),
@@ -107,7 +105,7 @@ class Job(ABC):
                 "warnings": self.warnings,
             }
             text = json.dumps(
-                _without_secrets(self.manifest), indent=2, ensure_ascii=False, default=str
+                _without_passwords(self.manifest), indent=2, ensure_ascii=False, default=str
             )
             (self.folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
         self.published()

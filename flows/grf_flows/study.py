@@ -35,7 +35,7 @@ class StudyJob(Job):
                 raise InputError("A study resumes from its output, so output.path must be local.")
             self.study = Study(settings, folder, Path(output.path), output.points)
         super().__init__(output.path, dask)
-        self.manifest["config"] = settings | {"output": vars(output), "dask": vars(dask)}
+        self.manifest["config"] = settings | {"output": vars(output)}
         self.manifest["fits_computed"] = self.study.to_compute
 
     def stages(self) -> list[Stage]:

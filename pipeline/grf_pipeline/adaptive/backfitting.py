@@ -68,6 +68,17 @@ def _shapes(x: Floats, mass: Floats) -> Floats:
     return shapes
 
 
+def _diagonalise(shapes: Floats, precision: Floats) -> tuple[Floats, Floats]:
+    """Each shape's axes (T, S, K, K), and the data's precision over each prior's along them.
+
+    One eigendecomposition for each shape serves all its strengths.
+    """
+    jitter = 1e-13 * np.einsum("tsaa->ts", shapes) + 1e-300  # shapes are singular
+    root = np.linalg.cholesky(shapes + jitter[:, :, None, None] * np.eye(SIZE))
+    gains, turn = np.linalg.eigh(root.mT @ precision[:, None] @ root)
+    return turn.mT @ root.mT, gains.clip(0)[:, :, None] * STRENGTHS[:, None]
+
+
 @dataclass
 class Group:
     """Terms that share a prior, which is learnt from them all."""
@@ -112,29 +123,20 @@ class Group:
         shapes = project[:, None] @ _shapes(x, mass) @ project[:, None].mT
         sizes = np.einsum("tab,tsab->ts", gram, shapes)
         shapes *= (noise[:, None] / np.where(sizes > 1e-9 * whole, sizes, np.inf))[:, :, None, None]
-        # One eigendecomposition for each shape serves all its strengths.
-        spectrum, axes = np.linalg.eigh(shapes)
-        root = axes * np.sqrt(spectrum.clip(0))[:, :, None, :]
-        gains, turn = np.linalg.eigh(root.mT @ (gram / noise[:, None, None])[:, None] @ root)
-        root, gains = (root @ turn)[:, :, None], gains.clip(0)[:, :, None] * STRENGTHS[:, None]
-        covariance = (root * (STRENGTHS[:, None] / (1 + gains))[:, :, :, None, :]) @ root.mT
-        covariance = np.pad(
-            covariance.reshape(count, SHAPES * len(STRENGTHS), SIZE, SIZE),
-            ((0, 0), (1, 0), (0, 0), (0, 0)),
-        )
-        occam = np.pad(
-            np.log1p(gains).sum(axis=3).reshape(count, SHAPES * len(STRENGTHS)) / 2,
-            ((0, 0), (1, 0)),
-        )
+        axes, gains = _diagonalise(shapes, gram / noise[:, None, None])
+        occam = np.log1p(gains).sum(axis=3).reshape(count, SHAPES * len(STRENGTHS)) / 2
+        occam = np.pad(occam, ((0, 0), (1, 0)))
         present = min(expected / max(count, 1), 0.5)
         strength = np.tile(STRENGTHS**-0.25, SHAPES)
         guess = np.append(1 - present, present * strength / strength.sum())
-        terms = Terms(gram, mass, covariance, np.log(guess) - occam, noise)
+        terms = Terms(
+            gram, mass, axes, STRENGTHS[:, None] / (1 + gains), np.log(guess) - occam, noise
+        )
         fit = Fit(np.zeros((count, SIZE)), np.zeros((count, SIZE)), np.zeros(occam.shape))
         return cls(basis, terms, fit, occam, guess)
 
     def sweep(self, scores: Floats, slopes: Floats) -> None:
-        scratch = np.empty((len(self.guess) + 1, SIZE))
+        scratch = np.empty((SHAPES + 1, SIZE))
         backfit.sweep(self.basis, self.terms, (scores, slopes), self.fit, scratch)
         # Each term's prior learns from the others only, so that noise cannot vouch for itself.
         others = self.fit.weights.sum(axis=0) - self.fit.weights
@@ -146,10 +148,12 @@ class Group:
 
     def posterior(self) -> Floats:
         """Each coefficient's mean and variance, (2, T, K)."""
-        means = np.einsum("tmab,tb->tma", self.terms.covariance, self.fit.evidence)
-        within = np.einsum("tmaa->tma", self.terms.covariance)
-        spread = within + (means - self.fit.values[:, None]) ** 2
-        return np.array([self.fit.values, np.einsum("tm,tma->ta", self.fit.weights, spread)])
+        axes, variances, values = self.terms.axes, self.terms.variances, self.fit.values
+        means = variances * (axes @ self.fit.evidence[:, None, :, None]).mT @ axes
+        spread = variances @ axes**2 + (means - values[:, None, None]) ** 2
+        absent, present = np.split(self.fit.weights, [1], axis=1)
+        mixed = np.einsum("tsr,tsra->ta", present.reshape(spread.shape[:3]), spread)
+        return np.array([values, absent * values**2 + mixed])
 
     @property
     def presence(self) -> Floats:

@@ -53,11 +53,12 @@ def _pose(ranks: Indices, rewards: Floats) -> _Problem:
     return _Problem(orderings, np.array(keys, np.uint32), rewards)
 
 
-def _best_of_prefixes(problem: _Problem, depth: int) -> Floats:
-    """For each i, the most that rows 0..i earn under a tree of depth 0 or 1."""
-    best = problem.rewards.cumsum(axis=1).max(axis=0)
-    for keys in np.ascontiguousarray(problem.keys) if depth else ():
-        for first, second in itertools.combinations(np.ascontiguousarray(problem.rewards), 2):
+def _best_of_prefixes(problem: _Problem, rows: Counts, depth: int) -> Floats:
+    """For each i, the most that rows[:i + 1] earn under a tree of depth 0 or 1."""
+    rewards = problem.rewards.take(rows, axis=1)
+    best = rewards.cumsum(axis=1).max(axis=0)
+    for keys in problem.keys.take(rows, axis=1) if depth else ():
+        for first, second in itertools.combinations(rewards, 2):
             segments = np.zeros((2 << int(keys.max()).bit_length(), 3))
             raise_to_best_split(keys, first, second, segments, best)
     return best
@@ -67,9 +68,7 @@ def _best_cut(ordering: int, problem: _Problem, depth: int) -> tuple[float, int]
     """The most that a tree with this root ordering earns, and the last key that it sends left."""
     order = np.argsort(problem.keys[ordering], kind="stable")
     keys = problem.keys[ordering, order]
-    left, right = (
-        _best_of_prefixes(problem.part(rows), depth - 1) for rows in (order, order[::-1])
-    )
+    left, right = (_best_of_prefixes(problem, rows, depth - 1) for rows in (order, order[::-1]))
     values = np.where(keys[:-1] < keys[1:], left[:-1] + right[-2::-1], -np.inf)
     return (values.max(), int(keys[values.argmax()])) if len(values) else (-np.inf, 0)
 

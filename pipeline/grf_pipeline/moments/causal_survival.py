@@ -24,6 +24,7 @@ class CausalSurvival(CausalSurvivalOptions, Causal):
     required = single = ("outcome", "treatment", "event")
     optional = ()
     forest_only = True
+    refinable = False
 
     def check(self, sample: Sample) -> None:
         if self.horizon is None:

@@ -1,9 +1,8 @@
 """The report of a run or a prediction: the answer, the warnings, then the evidence."""
 
-import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -25,96 +24,90 @@ QUANTITIES = {
     "autoc": "AUTOC",
     "qini": "Qini",
 }
-# A result's title, its explanation, and whether to draw it and to list it.
+
+
+class Topic(NamedTuple):
+    title: str
+    text: str
+    drawn: bool = True
+    listed: bool = True
+
+
 SECTIONS = {
-    "coefficients": (
+    "coefficients": Topic(
         "Coefficients",
         "Standard errors are robust, and clustered if there are clusters.",
-        False,
-        True,
+        drawn=False,
     ),
-    "averages": (
+    "averages": Topic(
         "Average effects",
         "Doubly robust averages, and for comparison what ignoring the covariates gives.",
-        True,
-        True,
     ),
-    "levels": (
+    "levels": Topic(
         "Outcome under each arm",
         "The mean outcome if everyone were in that arm. Lift is the effect over the baseline.",
-        False,
-        True,
+        drawn=False,
     ),
-    "heterogeneity": (
+    "heterogeneity": Topic(
         "Does the effect vary?",
         "Each fold is ranked by a forest on earlier folds. The curve is how far the effect "
         "among the top-ranked share exceeds the average; AUTOC is its area. "
         "P-values are one-sided.",
-        True,
-        True,
     ),
-    "groups": (
+    "groups": Topic(
         "Effect by predicted group",
         "Groups are quantiles of held-out predictions, from lowest to highest.",
-        True,
-        True,
     ),
-    "calibration": (
+    "calibration": Topic(
         "Calibration",
         "Both coefficients are 1 if the out-of-bag estimates are right on average (mean) "
         "and in their spread (differential). P-values are one-sided.",
-        False,
-        True,
+        drawn=False,
     ),
-    "projection": (
+    "projection": Topic(
         "Best linear projection",
         "The linear function of these columns that is closest to the effect.",
-        False,
-        True,
+        drawn=False,
     ),
-    "priority": (
+    "priority": Topic(
         "Your own ranking",
         "How far the effect among the top-ranked share exceeds the average.",
-        True,
-        True,
     ),
-    "policy": (
+    "policy": Topic(
         "Whom to treat",
         "The rule was learnt on half of the data. Values are net gains per row on the other half.",
-        False,
-        True,
+        drawn=False,
     ),
-    "gain": (
+    "gain": Topic(
         "Gain against budget",
         "Rows are treated in order of held-out effect per unit of cost. Gain is before cost.",
-        True,
-        False,
+        listed=False,
     ),
-    "importance": (
+    "importance": Topic(
         "What the trees split on",
         "Shares of the splits in the top four levels. They describe the forest, not causes.",
-        True,
-        False,
+        listed=False,
     ),
-    "refit importance": (
+    "refit importance": Topic(
         "What each covariate adds",
         "The share of the estimates' variance that changes when a forest is grown without it.",
-        True,
-        False,
+        listed=False,
     ),
-    "along": (
+    "along": Topic(
         "Along one covariate",
         "The other covariates are held at their medians. The band is a pointwise 95% interval.",
-        True,
-        False,
+        listed=False,
     ),
-    "tuning": (
+    "tuning": Topic(
         "Tuning trials",
         "Loss is relative to a constant, and lower is better.",
-        False,
-        True,
+        drawn=False,
     ),
-    "checks": ("Checks", "", False, True),
+    "checks": Topic(
+        "Checks",
+        "",
+        drawn=False,
+    ),
 }
 
 
@@ -159,10 +152,14 @@ def headline(analysis: Analysis) -> list[str]:
     return sentences
 
 
+def _in_words(table: pd.DataFrame) -> pd.DataFrame:
+    words = [QUANTITIES.get(name, name.replace("_", " ")) for name in table["quantity"]]
+    return table.assign(quantity=words)
+
+
 def _readable(table: pd.DataFrame) -> pd.DataFrame:
     if "quantity" in table:
-        table = table.assign(
-            quantity=[QUANTITIES.get(name, name.replace("_", " ")) for name in table["quantity"]],
+        table = _in_words(table).assign(
             p_value=[
                 "< 0.001" if p < 0.001 else "" if pd.isna(p) else f"{p:.3f}"
                 for p in table["p_value"]
@@ -179,10 +176,10 @@ def _readable(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _section(name: str, result: Any) -> Section:
-    title, text, drawn, listed = SECTIONS.get(name, (f"Effect {name}", "", True, True))
+    title, text, drawn, listed = SECTIONS.get(name, Topic(f"Effect {name}", ""))
     table = _readable(result.table) if listed else None
-    if name == "averages":
-        result = type(result)(table.rename(columns={"95% from": "ci_low", "to": "ci_high"}))  # type: ignore[union-attr]
+    if name == "averages":  # its figure is labelled by quantity
+        result = type(result)(_in_words(result.table))
     figure = picture([result.plot], 1) if drawn else None
     return Section(title, text, table, figure, getattr(result, "rules", []))
 
@@ -199,9 +196,9 @@ def _sections(analysis: Analysis, facts: dict[str, Any]) -> Iterator[Section]:
         "checks",
     ]:
         if name == "estimates" and "coefficients" not in found:
-            draw = functools.partial(figures.distribution, analysis.estimates)
+            figure = picture([lambda ax: figures.distribution(analysis.estimates, ax=ax)], 1)
             text = " ".join([*_spread(analysis.estimates), "Part of any spread is noise."])
-            yield Section("Estimates by row", text, figure=picture([lambda ax: draw(ax=ax)], 1))  # noqa: B023
+            yield Section("Estimates by row", text, figure=figure)
         elif name == "balance" and name in found:
             panels = [
                 lambda ax: figures.overlap(analysis.estimator, ax=ax),

@@ -1,5 +1,6 @@
 """Turn the tables and columns that users pass into numbers or labels, or say what is wrong."""
 
+import contextlib
 import unicodedata
 from dataclasses import dataclass
 from typing import Any
@@ -106,6 +107,8 @@ def _plain_digits(words: pd.Series) -> pd.Series:
 
 def _parse(column: pd.Series) -> Floats:
     text = pa.array(column.astype("str"), pa.large_string(), from_pandas=True)
+    with contextlib.suppress(pa.ArrowInvalid):  # most columns need no cleaning
+        return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
     text = pc.if_else(pc.is_in(text, pa.array(MISSING_WORDS)), None, text)
     try:

@@ -1,7 +1,6 @@
 """Delimited text as people save it. Every cell is read as text; numbers are parsed later."""
 
 import csv
-import functools
 import io
 import itertools
 from collections.abc import Collection, Iterator
@@ -117,6 +116,15 @@ def _with_decimal_point(column: Any, decimal: str) -> Any:
     return pc.if_else(numeric, pc.replace_substring(plain, decimal, "."), column)
 
 
+def _without_empty_rows(columns: list[Any]) -> list[Any]:
+    filled = pc.not_equal(columns[0], "")
+    for column in columns[1:]:
+        if pc.all(filled).as_py():
+            return columns
+        filled = pc.or_(filled, pc.not_equal(column, ""))
+    return [column.filter(filled) for column in columns]
+
+
 def _chunks(text: IO[str]) -> Iterator[bytes]:
     """Whole lines, which end outside quotes."""
     chunk = ""
@@ -138,13 +146,13 @@ def read_delimited(
     for body in _chunks(text):
         parsed = _parse(body, len(header), delimiter, rows)
         cells, rows = [pc.utf8_trim_whitespace(column) for column in parsed], rows + len(parsed)
-        filled = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in cells))
+        cells = _without_empty_rows(cells)
         columns: dict[str, Any] = {}
         for name, column in zip(header, cells, strict=True):
             if name in columns:
                 raise InputError(f"Column {name!r} appears more than once. Rename or drop one.")
             if name and name != "Unnamed: 0":  # row numbers, as R and pandas write them
-                columns[name] = column.filter(filled)
+                columns[name] = column
         if decimal or delimiter != "," or b'"' in body:
             numeric = {name: own for name, own in columns.items() if spelling(name) not in exempt}
             mark = decimal or _decimal_mark(numeric, delimiter, proof)
