@@ -11,8 +11,8 @@ import time
 
 from grf_flows.cli import main
 from grf_flows.job import Job
-from grf_pipeline.cluster import InProcessCluster
-from grf_pipeline.spill import Bulky
+from grf_pipeline.backends.cluster import InProcessCluster
+from grf_pipeline.disk.spill import Bulky
 
 BYTES_PER_SECOND = 25e9 / 8
 batches, whole = [], []

@@ -10,7 +10,7 @@ from designs import draw, write_pair
 from jobs import HERE, parser, run_grf, timed
 
 from grf_flows.study import StudyJob
-from grf_pipeline.execution import Threads
+from grf_pipeline.backends.base import Threads
 
 CAUSAL = """designs = ["table1"]
 replications = 200

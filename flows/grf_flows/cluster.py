@@ -10,9 +10,9 @@ import dask.config
 from distributed import Client, LocalCluster
 
 from grf_flows.config import DaskSection
-from grf_pipeline.cluster import mismatch, patience
+from grf_pipeline.backends.base import count_threads
+from grf_pipeline.backends.cluster import mismatch, patience
 from grf_pipeline.errors import ClusterError, InputError
-from grf_pipeline.execution import count_threads
 from grf_pipeline.version import code_version
 
 LOOPBACK = "127.0.0.1"

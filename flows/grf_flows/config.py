@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from grf_pipeline.analysis import AnalysisSettings
-from grf_pipeline.cluster import PATIENCE
+from grf_pipeline.backends.cluster import PATIENCE
+from grf_pipeline.disk.locations import anchor
 from grf_pipeline.errors import InputError, blaming, checked
-from grf_pipeline.locations import anchor
+from grf_pipeline.outputs.analysis import AnalysisSettings
 
 Names = str | list[str] | None
 Known = float | str | list[float] | list[str] | None

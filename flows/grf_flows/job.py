@@ -14,9 +14,9 @@ from typing import Any, ClassVar
 
 from grf_flows.cluster import dask_client
 from grf_flows.config import DaskSection
+from grf_pipeline.disk.locations import is_url
+from grf_pipeline.disk.publish import MANIFEST, check_replaceable, publishing
 from grf_pipeline.feedback import collecting
-from grf_pipeline.locations import is_url
-from grf_pipeline.publish import MANIFEST, check_replaceable, publishing
 from grf_pipeline.version import code_version
 
 Stage = Callable[[], None]

@@ -12,17 +12,17 @@ import pandas as pd
 from grf_flows.config import DataSection, read_run_config
 from grf_flows.job import Stage
 from grf_flows.scoring import RUN_FILE, QueryFile, ScoringJob, kept_rows
-from grf_pipeline import storage
-from grf_pipeline.analysis import COLUMN_KEYS
-from grf_pipeline.checkpoints import resuming
+from grf_pipeline.backends.base import count_threads
+from grf_pipeline.disk import storage
+from grf_pipeline.disk.checkpoints import resuming
+from grf_pipeline.disk.locations import is_url
+from grf_pipeline.disk.needs import Needs, require_memory
 from grf_pipeline.errors import InputError, blaming, suggest
 from grf_pipeline.estimators.build import from_sections
 from grf_pipeline.estimators.forest import Forest
-from grf_pipeline.execution import count_threads
-from grf_pipeline.exports import Identities, are_integers, check_id_name
 from grf_pipeline.feedback import announce, warn
-from grf_pipeline.locations import is_url
-from grf_pipeline.needs import Needs, require_memory
+from grf_pipeline.outputs.analysis import COLUMN_KEYS
+from grf_pipeline.outputs.exports import Identities, are_integers, check_id_name
 from grf_pipeline.tables.columns import column_names, find_column, select, spelling
 from grf_pipeline.tables.files import Source, fingerprint, stored_bytes
 from grf_pipeline.tables.kinds import to_text

@@ -12,13 +12,19 @@ import pandas as pd
 from grf_flows.config import read_predict_config
 from grf_flows.job import Job, Stage
 from grf_kernels.arrays import Counts
-from grf_pipeline.analysis import Analysis
+from grf_pipeline.disk.locations import anchor
 from grf_pipeline.errors import InputError, blaming
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.estimators.build import load, model_folder
-from grf_pipeline.exports import EstimateWriter, Identities, RowFiles, are_integers, check_id_name
 from grf_pipeline.feedback import collecting, report_progress, reporting_to, warn
-from grf_pipeline.locations import anchor
+from grf_pipeline.outputs.analysis import Analysis
+from grf_pipeline.outputs.exports import (
+    EstimateWriter,
+    Identities,
+    RowFiles,
+    are_integers,
+    check_id_name,
+)
 from grf_pipeline.report import run as report
 from grf_pipeline.report.page import number
 from grf_pipeline.tables.columns import select, spelling

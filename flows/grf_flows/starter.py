@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from grf_pipeline.disk.locations import anchor
 from grf_pipeline.errors import InputError
-from grf_pipeline.locations import anchor
 from grf_pipeline.tables.files import Source
 from grf_pipeline.tables.kinds import read_covariate
 

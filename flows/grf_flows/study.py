@@ -6,9 +6,9 @@ from pathlib import Path
 
 from grf_flows.config import dask_section, read_toml, section_with_path
 from grf_flows.job import Job, Stage
-from grf_pipeline.cluster import Cluster
+from grf_pipeline.backends.cluster import Cluster
+from grf_pipeline.disk.locations import is_url
 from grf_pipeline.errors import InputError, blaming
-from grf_pipeline.locations import is_url
 from grf_pipeline.report import study as report
 from grf_pipeline.studies.study import Study
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from grf_flows.run import Run
-from grf_pipeline.publish import publishing
+from grf_pipeline.disk.publish import publishing
 from outputs import same_output, snapshot
 
 CONFIG, OUT = "conf/quickstart.toml", Path("runs/quickstart")
@@ -34,7 +34,7 @@ sabotaged.__name__ = name
 setattr(pkgutil.resolve_name(owner), name, sabotaged)
 sys.exit(main(sys.argv[5:]))
 """
-PUT = "grf_pipeline.checkpoints:Checkpoints", "put"
+PUT = "grf_pipeline.disk.checkpoints:Checkpoints", "put"
 
 
 def reuse():
@@ -62,9 +62,9 @@ def is_in_group(process, group):
     [
         (("grf_flows.run:Run", "read", 1, signal.SIGKILL.value), False),
         ((*PUT, 4, signal.SIGKILL.value), True),
-        (("grf_pipeline.exports:RowFiles", "append", 1, signal.SIGKILL.value), True),
+        (("grf_pipeline.outputs.exports:RowFiles", "append", 1, signal.SIGKILL.value), True),
         (("grf_flows.run:Run", "write_report", 1, signal.SIGKILL.value), True),
-        (("grf_pipeline.publish", "_move_in", 1, signal.SIGKILL.value), True),
+        (("grf_pipeline.disk.publish", "_move_in", 1, signal.SIGKILL.value), True),
         ((*PUT, 4, signal.SIGINT.value), True),
         ((*PUT, 4, "disk"), True),
     ],
@@ -92,7 +92,7 @@ def test_nothing_is_reused_after_a_change(grf, monkeypatch, change):
         data = pd.read_csv("data/tutoring.csv")
         data.assign(score=data.score + (data.index == 7)).to_csv("data/tutoring.csv", index=False)
     if change == "code":
-        monkeypatch.setattr("grf_pipeline.checkpoints.code_version", lambda: "edited")
+        monkeypatch.setattr("grf_pipeline.disk.checkpoints.code_version", lambda: "edited")
     grf("run", CONFIG, **SETTINGS, **{"forest__mtry": 2} if change == "config" else {})
     assert reuse()["reused"] == 0
 
@@ -118,7 +118,7 @@ def test_a_second_run_at_one_output_is_refused(grf):
 
 def test_spilling_to_disk_changes_no_bit(grf, client, monkeypatch):
     grf("run", CONFIG, output__path="../calm", **SETTINGS)
-    monkeypatch.setattr("grf_pipeline.spill.allowance.limit", 0)
+    monkeypatch.setattr("grf_pipeline.disk.spill.allowance.limit", 0)
     for module in ("forest.weighting", "tables.covariates"):
         monkeypatch.setattr(f"grf_pipeline.{module}.LARGE", 0)
     grf("run", CONFIG, dask__address=client.scheduler.address, **SETTINGS)
@@ -128,7 +128,7 @@ def test_spilling_to_disk_changes_no_bit(grf, client, monkeypatch):
 @pytest.mark.parametrize("lacking", ["memory", "disk"])
 def test_what_cannot_fit_is_refused_at_once(grf, monkeypatch, lacking):
     if lacking == "memory":
-        monkeypatch.setattr("grf_pipeline.needs.memory_limit", lambda: 3e8)
+        monkeypatch.setattr("grf_pipeline.disk.needs.memory_limit", lambda: 3e8)
     else:
         monkeypatch.setattr(
             "shutil.disk_usage", lambda path: psutil.disk_usage(path)._replace(free=1e6)

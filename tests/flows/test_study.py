@@ -10,7 +10,7 @@ from pandas.testing import assert_frame_equal
 
 from browser import rendered
 from grf_flows.study import StudyJob
-from grf_pipeline.execution import Threads
+from grf_pipeline.backends.base import Threads
 from grf_pipeline.studies.study import Study
 
 CONFIG = """

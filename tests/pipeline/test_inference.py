@@ -20,7 +20,7 @@ from grf_pipeline import (
     InstrumentalForest,
     MultiArmCausalForest,
 )
-from grf_pipeline.execution import Threads
+from grf_pipeline.backends.base import Threads
 from grf_pipeline.inference import Effects
 from grf_pipeline.inference.policy import best_tree
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from grf_pipeline import CausalForest
-from grf_pipeline.storage import FORMAT_VERSION
+from grf_pipeline.disk.storage import FORMAT_VERSION
 
 folder = Path(__file__).with_name(f"format_{FORMAT_VERSION}")
 folder.mkdir()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from grf_pipeline.execution import Backend
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.solvers.base import Solution

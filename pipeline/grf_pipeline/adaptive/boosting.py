@@ -9,7 +9,7 @@ import numpy as np
 from grf_kernels.arrays import Floats
 from grf_pipeline.adaptive.base import Refinement
 from grf_pipeline.adaptive.line import Line, with_outcomes
-from grf_pipeline.execution import Backend
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.forest.growth import Grower
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.moments.base import Moment

@@ -12,8 +12,8 @@ import numpy as np
 from grf_kernels.arrays import Counts
 from grf_pipeline.adaptive.base import Refinement
 from grf_pipeline.adaptive.line import Line
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.errors import InputError
-from grf_pipeline.execution import Backend
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.inference.importance import split_frequency
 from grf_pipeline.solvers.base import Solution, Solvable, Status, standardise

@@ -11,9 +11,9 @@ from grf_pipeline.adaptive.correction import LinearCorrection, usable_columns
 from grf_pipeline.adaptive.line import Line, is_single
 from grf_pipeline.adaptive.stack import Stack
 from grf_pipeline.adaptive.tuning import tune
-from grf_pipeline.checkpoints import checkpoints
+from grf_pipeline.backends.base import Backend
+from grf_pipeline.disk.checkpoints import checkpoints
 from grf_pipeline.errors import InputError, fields_of
-from grf_pipeline.execution import Backend
 from grf_pipeline.forest.growth import Grower
 from grf_pipeline.forest.settings import TUNABLE, ForestSettings
 from grf_pipeline.forest.weighting import ForestWeighting

@@ -18,7 +18,7 @@ from grf_pipeline.adaptive.backfitting import Diverged
 from grf_pipeline.adaptive.base import Refinement
 from grf_pipeline.adaptive.line import Line, total, with_outcomes
 from grf_pipeline.adaptive.trend import FOLDS, Trends
-from grf_pipeline.execution import Backend
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.solvers.base import Equations, Solution

@@ -16,7 +16,7 @@ from grf_pipeline.adaptive.backfitting import (
     make_basis,
 )
 from grf_pipeline.adaptive.line import Line
-from grf_pipeline.execution import Backend, Shared
+from grf_pipeline.backends.base import Backend, Shared
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries

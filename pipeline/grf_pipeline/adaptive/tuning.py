@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from grf_pipeline.adaptive.line import Line
+from grf_pipeline.backends.base import Backend, Shared, Threads
 from grf_pipeline.errors import InputError
-from grf_pipeline.execution import Backend, Shared, Threads
 from grf_pipeline.forest.growth import Grower
 from grf_pipeline.forest.settings import TUNABLE, ForestSettings, resolve
 from grf_pipeline.solvers.base import Equations

@@ -16,18 +16,19 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from grf_kernels.arrays import Floats
-from grf_pipeline import results, storage
-from grf_pipeline.checkpoints import checkpoints
-from grf_pipeline.cluster import choose_backend
+from grf_pipeline.backends.base import Backend, count_threads
+from grf_pipeline.backends.cluster import choose_backend
+from grf_pipeline.disk import storage
+from grf_pipeline.disk.checkpoints import checkpoints
+from grf_pipeline.disk.locations import anchor
+from grf_pipeline.disk.publish import publishing
 from grf_pipeline.errors import InputError, checked, fields_of
 from grf_pipeline.estimators.inputs import build_sample
-from grf_pipeline.execution import Backend, count_threads
 from grf_pipeline.feedback import collecting, warn
 from grf_pipeline.inference import diagnostics as checks
 from grf_pipeline.inference.results import Curve, Table
-from grf_pipeline.locations import anchor
 from grf_pipeline.moments.base import Moment
-from grf_pipeline.publish import publishing
+from grf_pipeline.outputs import estimates
 from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.tables.oddities import Oddities
@@ -209,7 +210,7 @@ class Estimator(RunSettings, BaseEstimator, ABC):
             found = self._remember(name, functools.partial(self._solve_out_of_bag, errors))
         else:
             found = self._solve(queries, errors)
-        results.warn_of_status(results.count_status(results.settle_status(found)))
+        estimates.warn_of_status(estimates.count_status(estimates.settle_status(found)))
         return found
 
     def warn_of_errors(self) -> None:
@@ -225,11 +226,11 @@ class Estimator(RunSettings, BaseEstimator, ABC):
 
     def estimate(self, X: Any = None) -> pd.DataFrame:
         """Estimates with standard errors and 95% intervals, a row per query and parameter."""
-        return results.estimates_table(self.solution(X), self.parameters_)
+        return estimates.estimates_table(self.solution(X), self.parameters_)
 
     def diagnostics(self, X: Any = None) -> pd.DataFrame:
         """A row per query. With instruments: first_stage_f, and j_statistic and j_p_value."""
-        return results.diagnostics_table(self.solution(X))
+        return estimates.diagnostics_table(self.solution(X))
 
     def cdf(self, values: Any, X: Any = None) -> Floats:
         """P(Y ≤ value | x) under the same weights: (queries, values)."""

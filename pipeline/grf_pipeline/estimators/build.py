@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from grf_pipeline import storage
+from grf_pipeline.disk import storage
+from grf_pipeline.disk.locations import Location, anchor, is_url, open_location
 from grf_pipeline.errors import InputError, checked, field_names, fields_of, suggest
 from grf_pipeline.estimators.base import Estimator, RunSettings
 from grf_pipeline.estimators.forests import FORESTS, MomentForest
 from grf_pipeline.estimators.local_gmm import LocalGMM, LocalSettings
 from grf_pipeline.forest.settings import ForestSettings
-from grf_pipeline.locations import Location, anchor, is_url, open_location
 from grf_pipeline.moments import CustomMoment, make_moment
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.user_code import is_reference, load_model, load_reference

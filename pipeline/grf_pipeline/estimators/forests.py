@@ -21,7 +21,7 @@ from grf_pipeline.moments.instrumental import InstrumentalOptions
 from grf_pipeline.moments.multi_arm import MultiArmOptions
 from grf_pipeline.moments.quantile import QuantileOptions
 from grf_pipeline.moments.survival import SurvivalOptions
-from grf_pipeline.results import likeliest
+from grf_pipeline.outputs.estimates import likeliest
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

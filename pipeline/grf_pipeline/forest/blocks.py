@@ -8,11 +8,11 @@ import numpy as np
 from grf_kernels import grow, sampling
 from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
 from grf_kernels.records import COLUMN, Options, Shard
-from grf_pipeline.execution import Shared
+from grf_pipeline.backends.base import Shared
+from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.forest.covariates import SortedCovariates
 from grf_pipeline.forest.workspace import Buffers, arrange, borrow_buffers
 from grf_pipeline.solvers.base import Splitting
-from grf_pipeline.spill import Bulky
 
 
 @dataclass(frozen=True, eq=False)

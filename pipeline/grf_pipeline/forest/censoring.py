@@ -15,9 +15,9 @@ import pandas as pd
 
 from grf_kernels.arrays import Counts, Flags, Floats
 from grf_kernels.moments.survival import Targets
-from grf_pipeline.checkpoints import checkpoints
+from grf_pipeline.backends.base import Backend
+from grf_pipeline.disk.checkpoints import checkpoints
 from grf_pipeline.errors import InputError
-from grf_pipeline.execution import Backend
 from grf_pipeline.feedback import warn
 from grf_pipeline.forest.nuisances import NuisanceForests
 from grf_pipeline.forest.settings import ForestSettings

@@ -9,8 +9,8 @@ from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.presort import sort_by_rank
 from grf_kernels.ranks import pack
 from grf_kernels.records import Ranks, Training
+from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.solvers.base import Splitting
-from grf_pipeline.spill import Bulky
 from grf_pipeline.tables.covariates import Covariates
 
 MOST_BYTES_BY_ROW = 2**31  # vectors of positions have 32 bits

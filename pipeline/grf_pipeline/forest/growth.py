@@ -11,8 +11,8 @@ import scipy.special
 
 from grf_kernels.arrays import Counts, Words
 from grf_kernels.records import Options
-from grf_pipeline.checkpoints import checkpoints
-from grf_pipeline.execution import Backend
+from grf_pipeline.backends.base import Backend
+from grf_pipeline.disk.checkpoints import checkpoints
 from grf_pipeline.forest.blocks import Recipe, TreeBlock, grow_block
 from grf_pipeline.forest.covariates import SortedCovariates, count_bits
 from grf_pipeline.forest.settings import ForestSettings, block_edges, sampling_plan

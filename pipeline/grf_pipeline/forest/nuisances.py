@@ -11,9 +11,9 @@ from sklearn.utils.validation import has_fit_parameter
 
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.adaptive.fit import Fitted, fit_forest
-from grf_pipeline.checkpoints import checkpoints
+from grf_pipeline.backends.base import Backend, Shared
+from grf_pipeline.disk.checkpoints import checkpoints
 from grf_pipeline.errors import InputError, fields_of
-from grf_pipeline.execution import Backend, Shared
 from grf_pipeline.forest.growth import Grower
 from grf_pipeline.forest.settings import ForestSettings, default_mtry
 from grf_pipeline.moments.mean import Mean

@@ -12,11 +12,11 @@ from grf_kernels import alpha, factored
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.records import EMPTY_LEAF
 from grf_kernels.route import route
-from grf_pipeline.execution import Shared
+from grf_pipeline.backends.base import Shared
+from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.covariates import pack_ranks
 from grf_pipeline.forest.workspace import Buffers, borrow_buffers
-from grf_pipeline.spill import Bulky
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.neighbourhoods import (

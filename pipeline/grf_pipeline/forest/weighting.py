@@ -7,12 +7,12 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_kernels.records import LEAF
+from grf_pipeline.backends.base import Backend, Shared
+from grf_pipeline.disk.spill import LARGE
 from grf_pipeline.errors import fields_of
-from grf_pipeline.execution import Backend, Shared
 from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.routing import ForestFrame, average_leaves, find_neighbourhoods
 from grf_pipeline.forest.settings import ForestSettings, block_edges
-from grf_pipeline.spill import LARGE
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Weighting
 from grf_pipeline.weightings.neighbourhoods import Products

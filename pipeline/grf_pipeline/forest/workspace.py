@@ -10,9 +10,9 @@ import numpy as np
 
 from grf_kernels.grow import Pending, Workspace
 from grf_kernels.records import Labels, Search, Sorted, Training
-from grf_pipeline.execution import Shared
+from grf_pipeline.backends.base import Shared
+from grf_pipeline.disk.spill import ALIGNMENT
 from grf_pipeline.solvers.base import Splitting
-from grf_pipeline.spill import ALIGNMENT
 
 
 class Buffers:

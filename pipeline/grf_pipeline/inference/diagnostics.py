@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.execution import Backend
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.inference.contrast import Arms
 from grf_pipeline.inference.population import Population

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from grf_kernels.arrays import Floats
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.errors import InputError
-from grf_pipeline.execution import Backend
 from grf_pipeline.forest.nuisances import NuisanceForests
 from grf_pipeline.forest.settings import ForestSettings, resolve
 from grf_pipeline.forest.weighting import ForestWeighting

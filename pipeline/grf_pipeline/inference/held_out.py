@@ -7,8 +7,8 @@ import pandas as pd
 
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.adaptive.fit import fit_forest
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.errors import blaming
-from grf_pipeline.execution import Backend
 from grf_pipeline.forest.growth import Grower
 from grf_pipeline.forest.settings import ForestSettings, resolve
 from grf_pipeline.forest.weighting import ForestWeighting

@@ -6,7 +6,7 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_kernels.records import COLUMN, LEAF, LEFT, RIGHT
-from grf_pipeline.execution import Backend, Shared, Threads
+from grf_pipeline.backends.base import Backend, Shared, Threads
 from grf_pipeline.forest.growth import Grower
 from grf_pipeline.forest.settings import ForestSettings
 from grf_pipeline.forest.weighting import ForestWeighting

@@ -10,7 +10,7 @@ import numpy as np
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.policy import raise_to_best_split
 from grf_kernels.records import MISSING, TOLERANCE
-from grf_pipeline.execution import Backend, Shared
+from grf_pipeline.backends.base import Backend, Shared
 from grf_pipeline.forest.trees import conditions, describe_split
 from grf_pipeline.inference.population import Population
 from grf_pipeline.inference.results import Estimates, row

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from grf_pipeline.analysis import Analysis
+from grf_pipeline.outputs.analysis import Analysis
 from grf_pipeline.report import figures
 from grf_pipeline.report.page import Section, number, picture, write_page
 

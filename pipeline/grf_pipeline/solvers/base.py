@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.grow import no_criterion, no_score
-from grf_pipeline.execution import Shared
+from grf_pipeline.backends.base import Shared
 from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products
 
 Z_95 = float(scipy.special.ndtri(0.975))

@@ -14,11 +14,11 @@ import numpy as np
 from sklearn.base import clone
 
 from grf_kernels.arrays import Floats
+from grf_pipeline.backends.base import Shared
 from grf_pipeline.errors import InputError
 from grf_pipeline.estimators.base import Estimator
-from grf_pipeline.execution import Shared
 from grf_pipeline.feedback import collecting
-from grf_pipeline.results import interval_of
+from grf_pipeline.outputs.estimates import interval_of
 
 Nuisances = Literal["estimated", "known", "none"]
 Record = dict[str, Any]

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from grf_pipeline.execution import Backend
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.studies.plan import Plan
 from grf_pipeline.studies.replication import POINT_COLUMNS, Cell, Method, run_batch
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from grf_pipeline.execution import Backend
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.feedback import warn
 from grf_pipeline.studies import performance
 from grf_pipeline.studies.plan import make_plan

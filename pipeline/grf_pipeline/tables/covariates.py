@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.ranks import rank_densely
 from grf_kernels.records import MISSING
+from grf_pipeline.backends.base import Threads
+from grf_pipeline.disk.spill import LARGE, Bulky, to_disk
 from grf_pipeline.errors import InputError
-from grf_pipeline.execution import Threads
-from grf_pipeline.spill import LARGE, Bulky, to_disk
 from grf_pipeline.tables import kinds
 from grf_pipeline.tables.columns import (
     are_plain_numbers,

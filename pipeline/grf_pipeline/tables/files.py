@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet
 
+from grf_pipeline.disk.locations import Location, open_location
 from grf_pipeline.errors import InputError, blaming
-from grf_pipeline.locations import Location, open_location
 from grf_pipeline.tables.columns import spelling
 from grf_pipeline.tables.delimited import read_delimited
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from grf_kernels.arrays import Counts
-from grf_pipeline.execution import Backend
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.solvers.base import Equations
 from grf_pipeline.solvers.linear import LinearEquations, Variables
 from grf_pipeline.weightings.base import Queries

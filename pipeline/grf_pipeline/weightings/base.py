@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.execution import Backend
+from grf_pipeline.backends.base import Backend
 from grf_pipeline.solvers.base import Solution, Solvable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products

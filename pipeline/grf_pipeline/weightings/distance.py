@@ -10,7 +10,7 @@ import scipy.sparse
 from scipy.spatial import KDTree
 
 from grf_kernels.arrays import Counts, Floats, Indices
-from grf_pipeline.execution import Backend, Shared
+from grf_pipeline.backends.base import Backend, Shared
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
 from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products, split_by_entries

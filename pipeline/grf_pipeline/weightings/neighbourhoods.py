@@ -13,7 +13,7 @@ from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_kernels.entries import Form
 from grf_kernels.factored import Statistics
-from grf_pipeline.execution import Shared
+from grf_pipeline.backends.base import Shared
 
 ENTRIES_PER_BLOCK = 2_000_000  # of α, held at once by one task
 

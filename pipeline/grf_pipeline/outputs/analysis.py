@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from grf_pipeline import results
 from grf_pipeline.errors import InputError, field_names
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.estimators.effect_forest import EffectForest
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.estimators.forests import RegressionForest
-from grf_pipeline.exports import Identities, Overview, RowFiles
 from grf_pipeline.feedback import warn
 from grf_pipeline.inference.results import COLUMNS, Estimates, Table, row
+from grf_pipeline.outputs import estimates
+from grf_pipeline.outputs.exports import Identities, Overview, RowFiles
 from grf_pipeline.tables.columns import as_numbers, column_names, finite_columns, select
 
 COLUMN_KEYS = ("by", "projection", "priority", "cost")
@@ -175,7 +175,7 @@ class Analysis:
             scores = self.estimator.scores()
             with RowFiles(folder) as files:
                 for span, who in training.blocks(scores.shape[1]):
-                    table = results.by_parameter(len(who.rows), list(scores))
+                    table = estimates.by_parameter(len(who.rows), list(scores))
                     files.append("scores", who.label(table.assign(score=np.ravel(scores[span]))))
         tables = {
             name: self.found.get(name)

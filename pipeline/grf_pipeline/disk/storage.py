@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from grf_pipeline.disk.spill import append_aligned, map_file
 from grf_pipeline.errors import InputError
-from grf_pipeline.spill import append_aligned, map_file
 
 FORMAT_VERSION = 1
 DESCRIPTION, ARRAYS = "model.json", "arrays.bin"

@@ -16,9 +16,9 @@ from typing import Any
 
 import joblib
 
-from grf_pipeline import storage
+from grf_pipeline.backends.base import Shared
+from grf_pipeline.disk import storage
 from grf_pipeline.errors import InputError, fields_of
-from grf_pipeline.execution import Shared
 from grf_pipeline.version import code_version
 
 State = dict[str, Any]  # plain values and arrays, as storage.py keeps them

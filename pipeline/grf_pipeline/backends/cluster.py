@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from grf_pipeline.backends.base import Backend, Shared, Submit, Threads, count_threads
+from grf_pipeline.disk.spill import allowance
 from grf_pipeline.errors import ClusterError
-from grf_pipeline.execution import Backend, Shared, Submit, Threads, count_threads
-from grf_pipeline.spill import allowance
 from grf_pipeline.version import code_version
 
 WORKER_SHARE = 0.2  # of a worker's memory limit, for trees and leaf means that are not spilled

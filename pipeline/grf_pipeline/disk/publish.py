@@ -14,8 +14,8 @@ from typing import Any
 import locket
 import platformdirs
 
+from grf_pipeline.disk.locations import Location, is_url, open_location
 from grf_pipeline.errors import InputError
-from grf_pipeline.locations import Location, is_url, open_location
 
 INVENTORY, MANIFEST = ".grf-pipeline.json", "manifest.json"
 _LITTER = {".DS_Store", "Thumbs.db", INVENTORY}

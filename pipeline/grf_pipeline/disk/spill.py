@@ -11,7 +11,7 @@ from typing import IO, Any, Self
 import numpy as np
 
 from grf_kernels.arrays import Bytes
-from grf_pipeline.execution import Shared
+from grf_pipeline.backends.base import Shared
 
 ALIGNMENT = 64
 MAPPED_DISCOUNT = 8

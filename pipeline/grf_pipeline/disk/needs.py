@@ -7,9 +7,9 @@ from pathlib import Path
 
 from distributed.system import memory_limit
 
+from grf_pipeline.disk.spill import LARGE
 from grf_pipeline.errors import InputError
 from grf_pipeline.forest.settings import ForestSettings
-from grf_pipeline.spill import LARGE
 
 INTERPRETER = 500e6
 BYTES_PER_ROW = 330  # roles, nuisances, statistics and scores

@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from grf_kernels.arrays import Counts
-from grf_pipeline import results
 from grf_pipeline.errors import InputError
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.feedback import collecting, warn
 from grf_pipeline.inference.diagnostics import outside_range
+from grf_pipeline.outputs import estimates
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.tables.oddities import Oddities
 from grf_pipeline.weightings.base import Queries
@@ -96,7 +96,7 @@ class Overview:
         self._sums = np.zeros((2, len(self._parameters)))
 
     def add(self, solution: Solution, table: pd.DataFrame) -> None:
-        self._row_status += results.count_status(solution)
+        self._row_status += estimates.count_status(solution)
         self._sums += (
             np.nansum(solution.estimate, axis=0),
             np.isfinite(solution.estimate).sum(axis=0),
@@ -115,7 +115,7 @@ class Overview:
         return dict(zip(self._parameters, means, strict=True))
 
     def warn(self) -> None:
-        results.warn_of_status(self._row_status)
+        estimates.warn_of_status(self._row_status)
         for message in (*self.oddities.warnings(), outside_range(self.outside, self.rows).concern):
             if message:
                 warn(message)
@@ -152,12 +152,12 @@ class EstimateWriter:
                 first += alpha.shape[0]
 
     def _write_block(self, solution: Solution, who: Identities) -> None:
-        table = results.estimates_table(solution, self.estimator.parameters_)
+        table = estimates.estimates_table(solution, self.estimator.parameters_)
         self.overview.add(solution, table)
         self.files.append("estimates", who.label(table))
         if solution.diagnostics:
-            self.files.append("diagnostics", who.label(results.diagnostics_table(solution)))
+            self.files.append("diagnostics", who.label(estimates.diagnostics_table(solution)))
         if self.estimator.sample_.roles["outcome"].labels:
-            labels = results.likeliest(solution.estimate, self.estimator.parameters_)
+            labels = estimates.likeliest(solution.estimate, self.estimator.parameters_)
             table = pd.DataFrame({"row": np.arange(len(labels)), "label": pd.array(labels, "str")})
             self.files.append("labels", who.label(table))

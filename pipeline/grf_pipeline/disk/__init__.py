@@ -1,0 +1,1 @@
+"""What reaches disk, and how."""

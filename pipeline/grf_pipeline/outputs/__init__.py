@@ -1,0 +1,1 @@
+"""The tables of a fit, and the files of a run."""
