@@ -11,6 +11,7 @@ from grf_kernels.alpha import Sparse, Tally, add, drain
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_kernels.jit import kernel, step
 from grf_kernels.records import TOLERANCE, Labels
+from grf_kernels.views import line, part
 
 TIME, EVENT = range(2)  # the columns of the values; the tree's rows are numbered in time order
 
@@ -18,22 +19,24 @@ TIME, EVENT = range(2)  # the columns of the values; the tree's rows are numbere
 @kernel
 def relabel_survival(labels: Labels, rows: Indices, score: object) -> float:
     """ρᵢ = eventᵢ − Σ_{t ≤ timeᵢ} h(t), whose sum over a child is the log-rank numerator."""
-    values, weights, pseudo = labels.values, labels.weights, labels.pseudo[0]
+    first, size = rows[0], len(rows)
+    times, events = line(labels.values, TIME, first, size), line(labels.values, EVENT, first, size)
+    weights, pseudo = part(labels.weights, first, size), line(labels.pseudo, 0, first, size)
     total = 0.0
-    for row in rows:
-        total += weights[row]
-    at_risk, cumulative, energy, start, jumps = total, 0.0, 0.0, 0, 0
-    while start < len(rows):
-        end, events, leaving = start, 0.0, 0.0
-        while end < len(rows) and values[TIME, rows[end]] == values[TIME, rows[start]]:
-            events += weights[rows[end]] * values[EVENT, rows[end]]
-            leaving += weights[rows[end]]
-            end += 1
-        cumulative += events / max(at_risk, leaving) if events > 0 else 0.0
-        for row in rows[start:end]:
-            pseudo[row] = weights[row] * (values[EVENT, row] - cumulative)
-            energy += pseudo[row] * pseudo[row]
-        at_risk, start, jumps = at_risk - leaving, end, jumps + (events > 0)
+    for weight in weights:
+        total += weight
+    at_risk, cumulative, failing, leaving, jumps = total, 0.0, 0.0, 0.0, 0
+    for row in range(size):
+        failing, leaving = failing + weights[row] * events[row], leaving + weights[row]
+        pseudo[row] = -1.0  # until the last row of its time
+        if row == size - 1 or times[row + 1] != times[row]:
+            pseudo[row] = cumulative = cumulative + failing / max(at_risk, leaving, 1e-300)
+            at_risk, jumps, failing, leaving = at_risk - leaving, jumps + (failing > 0), 0.0, 0.0
+    energy = 0.0
+    for row in range(size - 1, -1, -1):
+        cumulative = pseudo[row] if pseudo[row] >= 0 else cumulative
+        pseudo[row] = weights[row] * (events[row] - cumulative)
+        energy += pseudo[row] * pseudo[row]
     return energy if jumps > 1 and energy > (TOLERANCE * total) ** 2 / len(rows) else 0.0
 
 

@@ -269,3 +269,19 @@ def test_the_imbalance_penalty_is_charged_on_counts_or_spreads(causal):
                 )
         cuts.append(max(gains, key=gains.get))
         assert forest.tree_table(0).threshold[0] == cuts[-1]
+
+
+@pytest.mark.parametrize("levels", [2, 300, 70_000])
+@pytest.mark.parametrize("outcomes", [1, 4])
+def test_sorting_on_demand_grows_the_same_trees(monkeypatch, levels, outcomes):
+    """Large nodes sort bit by bit, in two rounds if ranks are long; small ones by a network."""
+    random = np.random.default_rng(levels)
+    X = random.integers(0, levels, (160_000, 3)).astype(float)
+    X[random.random(len(X)) < 0.1, 0] = np.nan
+    y, found = random.normal(size=(len(X), outcomes)) + X[:, [1]] / levels, []
+    for on_demand in (False, True):
+        monkeypatch.setattr("grf_pipeline.forest.growth.sorts_on_demand", lambda *_, b=on_demand: b)
+        forest = RegressionForest(n_estimators=2, adaptive=False).fit(X, y)
+        found.append(forest.apply(X[:5000]))
+    np.testing.assert_array_equal(*found)
+    assert len(np.unique(found[0])) >= min(levels, 100)

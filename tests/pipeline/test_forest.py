@@ -1,5 +1,7 @@
 """Forests against NumPy twins built from their exported trees, and against known truth."""
 
+import threading
+
 import numpy as np
 import pandas as pd
 import polars
@@ -12,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.estimator_checks import check_estimator
 
+from grf_kernels import alpha
 from grf_kernels.sampling import FILLS, GROWS, SAMPLED
 from grf_pipeline import (
     CausalForest,
@@ -378,3 +381,11 @@ def test_arrow_and_polars_tables_are_read_like_pandas():
     for other in (pa.table(table), polars.from_pandas(table)):
         forest.fit(other.select(columns), other["y"], treatment=other["w"])
         np.testing.assert_array_equal(forest.predict(), expected)
+
+
+def test_threads_form_their_weights_at_the_same_time(monkeypatch):
+    meeting, assemble = threading.Barrier(2, timeout=30), alpha.assemble
+    monkeypatch.setattr(alpha, "assemble", lambda *given: (meeting.wait(), assemble(*given)))
+    X = np.random.default_rng(0).random((400, 2))
+    forest = RegressionForest(n_estimators=60, adaptive=False, n_jobs=2).fit(X, X[:, 0])
+    np.testing.assert_allclose(forest.weights().sum(axis=1), 1)

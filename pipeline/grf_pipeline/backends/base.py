@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, TypeVar
 
 import joblib
@@ -19,6 +20,13 @@ Result = TypeVar("Result")
 Submit = Callable[[Any], Any]  # an item to its future
 
 TASKS_AHEAD = 4  # per worker: enough to keep it busy, few enough to bound unread results
+
+
+def per_task(make: Callable[[Any], Result]) -> "cached_property[Result]":
+    """A cached property without the lock that Python 3.11 shares among all instances."""
+    made = cached_property(make)
+    vars(made)["lock"] = nullcontext()
+    return made
 
 
 class Shared:

@@ -35,7 +35,9 @@ def pack_ranks(ranks: Any, covariates: Covariates, columns: Counts, by_row: bool
     widths, rows = (count_bits(covariates, columns) + 7) // 8, ranks.shape[1]
     offsets, size = np.cumsum(widths) - widths, rows * int(widths.sum())
     by_row, spans = by_row and size < MOST_BYTES_BY_ROW, level_spans(covariates)[columns]
-    layout = np.column_stack([widths, rows * offsets, size + offsets, spans[:, 0], np.diff(spans)])
+    codes = spans[:, 1] - spans[:, 0]
+    places = np.where(codes > 0, spans[:, 0], 0), codes
+    layout = np.column_stack([widths, rows * offsets, size + offsets, *places])
     cells = np.zeros(size * (1 + by_row) + PADDING, np.uint8)
     packed = Ranks(cells, layout, rows, int(widths.sum()) * by_row)
     pack(ranks, packed)

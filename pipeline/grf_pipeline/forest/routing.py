@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import scipy.sparse
@@ -12,7 +11,7 @@ from grf_kernels import alpha, factored
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.records import EMPTY_LEAF
 from grf_kernels.route import route
-from grf_pipeline.backends.base import Shared
+from grf_pipeline.backends.base import Shared, per_task
 from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.covariates import pack_ranks
@@ -109,7 +108,7 @@ class ForestNeighbourhoods(Neighbourhoods):
     bag_size: int
     first: int = 0
 
-    @cached_property
+    @per_task
     def _spans(self) -> alpha.Spans:
         shape, tree = (len(self.points), sum(map(len, self.leaves))), 0
         spans = alpha.Spans(np.empty(shape, np.int64), np.empty(shape, np.uint32))
@@ -118,7 +117,7 @@ class ForestNeighbourhoods(Neighbourhoods):
             tree += len(leaves)
         return spans
 
-    @cached_property
+    @per_task
     def alpha(self) -> scipy.sparse.csr_array:
         rows, queries = len(self.units), len(self.points)
         room = int(np.minimum(self._spans.size.sum(axis=1), rows).sum())

@@ -13,7 +13,7 @@ from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_kernels.entries import Form
 from grf_kernels.factored import Statistics
-from grf_pipeline.backends.base import Shared
+from grf_pipeline.backends.base import Shared, per_task
 
 ENTRIES_PER_BLOCK = 2_000_000  # of α, held at once by one task
 
@@ -64,11 +64,11 @@ class Neighbourhoods:
     small_sample: bool = True
     whole_sample: bool = False
 
-    @cached_property
+    @per_task
     def alpha(self) -> scipy.sparse.csr_array:
         return self.given
 
-    @cached_property
+    @per_task
     def sparse(self) -> Sparse:
         alpha = self.alpha
         rows = alpha.indices.astype(np.int32, copy=False)
