@@ -2,7 +2,8 @@
 
 Each batch of tasks is replayed, in order, on that many idle cores. The client's own time between
 batches is serial, and a batch cannot end before the client has stored its results. Each machine of
-64 cores must also fetch the whole forest and its leaf means. Start-up is left out.
+64 cores must also fetch the whole forest and its leaf means, and the run cannot end before the
+model is written. Start-up is left out.
 """
 
 import heapq
@@ -11,11 +12,12 @@ import time
 
 from grf_flows.cli import main
 from grf_flows.job import Job
-from grf_pipeline.backends.cluster import InProcessCluster
+from grf_pipeline.backends.base import Backend
+from grf_pipeline.disk import storage
 from grf_pipeline.disk.spill import Bulky
 
 BYTES_PER_SECOND = 25e9 / 8
-batches, whole = [], []
+batches, whole, saving = [], [], {}
 
 
 def weight(value):
@@ -49,7 +51,23 @@ def watched_map(self, label, function, items, *common):
 def timed_execute(self):
     started = time.perf_counter()
     plain_execute(self)
-    whole.append(time.perf_counter() - started)
+    whole.extend([time.perf_counter() - started, time.perf_counter()])
+
+
+def timed_write(folder, state):
+    started, busy, first = time.perf_counter(), time.thread_time(), len(batches)
+    plain_write(folder, state)
+    if folder.name == "model":
+        saving.update(started=started, seconds=time.thread_time() - busy, first=first)
+
+
+def wait_for_saving(cores):
+    """The model is written beside the last stages, which may end sooner."""
+    later = batches[saving["first"] :]
+    beside = (
+        whole[1] - saving["started"] + sum(seconds_on(cores, own) - own["wall"] for own in later)
+    )
+    return max(0, saving["seconds"] - beside)
 
 
 def seconds_on(cores, batch):
@@ -63,16 +81,19 @@ def seconds_on(cores, batch):
 
 
 if __name__ == "__main__":
-    plain_map, InProcessCluster.map = InProcessCluster.map, watched_map
+    plain_map, Backend.map = Backend.map, watched_map
+    plain_write, storage.write_state = storage.write_state, timed_write
     plain_execute, Job.execute = Job.execute, timed_execute
     status = main(sys.argv[1:])
     serial = whole[0] - sum(batch["wall"] for batch in batches)
     times = {
-        cores: serial + sum(seconds_on(cores, own) for own in batches) for cores in (1, 64, 512)
+        cores: serial + sum(seconds_on(cores, own) for own in batches) + wait_for_saving(cores)
+        for cores in (1, 64, 512)
     }
     moved = sum(batch["bytes"] for batch in batches) / 1e9
     print(
-        f"Serial: {serial:.1f} s of {times[1]:.0f}. Trees and leaf means: {moved:.1f} GB.",
+        f"Serial: {serial:.1f} s of {times[1]:.0f}. Trees and leaf means: {moved:.1f} GB. "
+        f"Saving: {saving['seconds']:.1f} s.",
         file=sys.stderr,
     )
     for cores in (64, 512):
@@ -84,7 +105,7 @@ if __name__ == "__main__":
         if (seconds := seconds_on(64, own)) > 0.2:
             print(
                 f"  {own['name']} × {len(own['tasks'])}: {sum(own['tasks']):.0f} s; "
-                f"on 64 cores {seconds:.1f} s",
+                f"on 64 cores {seconds:.1f} s; client {own['client']:.1f} s",
                 file=sys.stderr,
             )
     sys.exit(status)

@@ -1,6 +1,7 @@
 """The covariates in the forms that the grower and the router read."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.presort import sort_by_rank
 from grf_kernels.ranks import pack
 from grf_kernels.records import Ranks, Training
+from grf_pipeline.backends.base import Threads
 from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.solvers.base import Splitting
 from grf_pipeline.tables.covariates import Covariates
 
 MOST_BYTES_BY_ROW = 2**31  # vectors of positions have 32 bits
+FEWEST_ROWS_FOR_THREADS = 50_000
 PADDING = 3  # ranks are read four bytes at a time
 
 
@@ -56,14 +59,20 @@ class SortedCovariates(Bulky):
     order: Indices
 
     @classmethod
-    def of(cls, covariates: Covariates, columns: Counts, ordered: Flags) -> "SortedCovariates":
+    def of(
+        cls, covariates: Covariates, columns: Counts, ordered: Flags, threads: Threads
+    ) -> "SortedCovariates":
         whole = len(columns) == len(covariates.names)
         ranks = covariates.ranks if whole else covariates.ranks[columns]
-        tied = np.array([covariates.has_ties(column) for column in columns])
         order = np.empty((np.count_nonzero(ordered), ranks.shape[1]), np.uint32)
-        for line, out in zip(np.flatnonzero(ordered), order, strict=True):
-            starts = np.zeros(len(covariates.levels[columns[line]]) + 2, np.uint32)
-            sort_by_rank(ranks[line], starts, out)
+
+        def sort(task: tuple[int, Indices]) -> None:
+            starts = np.zeros(len(covariates.levels[columns[task[0]]]) + 2, np.uint32)
+            sort_by_rank(ranks[task[0]], starts, task[1])
+
+        each: Any = partial(threads.map, "") if ranks.shape[1] >= FEWEST_ROWS_FOR_THREADS else map
+        list(each(sort, list(zip(np.flatnonzero(ordered), order, strict=True))))
+        tied = np.array(list(each(covariates.has_ties, columns.tolist())))
         packed = pack_ranks(ranks, covariates, columns, by_row=True)
         made = cls(columns, level_spans(covariates), packed, tied, ordered, order)
         return made.spill(covariates.large)
