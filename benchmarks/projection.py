@@ -54,9 +54,9 @@ def timed_execute(self):
     whole.extend([time.perf_counter() - started, time.perf_counter()])
 
 
-def timed_write(folder, state):
+def timed_write(folder, state, **options):
     started, busy, first = time.perf_counter(), time.thread_time(), len(batches)
-    plain_write(folder, state)
+    plain_write(folder, state, **options)
     if folder.name == "model":
         saving.update(started=started, seconds=time.thread_time() - busy, first=first)
 
@@ -102,7 +102,7 @@ if __name__ == "__main__":
             file=sys.stderr,
         )
     for own in batches:
-        if (seconds := seconds_on(64, own)) > 0.2:
+        if (seconds := seconds_on(64, own)) > 0.1:
             print(
                 f"  {own['name']} × {len(own['tasks'])}: {sum(own['tasks']):.0f} s; "
                 f"on 64 cores {seconds:.1f} s; client {own['client']:.1f} s",

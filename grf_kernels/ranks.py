@@ -17,6 +17,7 @@ from grf_kernels.views import part
 BYTES, BY_COLUMN, BY_ROW, FIRST_PLACE, PLACES = range(5)  # the fields of Ranks.layout
 SCATTERED = 32  # rows this far apart share no cache lines within a column
 ROWS_PER_TILE = 256
+ROWS_PER_TASK = 256 * ROWS_PER_TILE
 
 
 @kernel
@@ -32,9 +33,9 @@ def rank_densely(values: Floats, order: Counts, ranks: Indices, levels: Floats) 
 
 
 @kernel
-def pack(ranks: Indices, out: Ranks) -> None:
-    """Fill `out.cells` from `ranks` (p, rows)."""
-    for first in range(0, out.rows, ROWS_PER_TILE):
+def pack(first_row: int, ranks: Indices, out: Ranks) -> None:
+    """Fill `out.cells` from `ranks` (p, rows), for up to ROWS_PER_TASK rows."""
+    for first in range(first_row, min(first_row + ROWS_PER_TASK, out.rows), ROWS_PER_TILE):
         for column, own in enumerate(out.layout):
             source = ranks[column, first : first + ROWS_PER_TILE]
             for start, stride in ((own[BY_COLUMN], own[BYTES]), (own[BY_ROW], out.record)):

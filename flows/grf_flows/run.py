@@ -189,7 +189,7 @@ class Run(ScoringJob):
         (folder / RUN_FILE).write_text(json.dumps(run), encoding="utf-8")
         state = self.estimator.state() | {"checkpoints": dict(self.checkpoints.in_use)}
         pool = self.resources.enter_context(ThreadPoolExecutor(1))
-        self._saving = pool.submit(storage.write_state, folder, state)
+        self._saving = pool.submit(storage.write_state, folder, state, link=True)
 
     def summarise(self) -> None:
         self.analysis.run(self.config.analysis, self.columns, self.queries is None)

@@ -247,7 +247,7 @@ def exact_smooth(labels: Labels, rows: Indices, gains: Floats, score: Score) -> 
             balance += 1 / _solve_node(score, problem)
             for readout in range(problem.sizes.readouts):
                 value = _read(problem, readout, problem.work[VECTORS, THETA])
-                distance += side * (value - kept[readout]) ** 2
+                distance += (value - kept[readout]) ** 2 if side else 0.0
                 kept[readout] = value
         gains[position] += distance / balance if 0 < balance < np.inf else -np.inf
 

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import psutil
 import pytest
 
 from grf_flows.run import Run
+from grf_pipeline import load
 from grf_pipeline.disk.publish import publishing
 from outputs import same_output, snapshot
 
@@ -136,3 +138,19 @@ def test_what_cannot_fit_is_refused_at_once(grf, monkeypatch, lacking):
     monkeypatch.setattr(Run, "connect", lambda *_: pytest.fail("work began"))
     status, printed = grf("run", CONFIG)
     assert (status, f"of {lacking}" in printed) == (2, True)
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_a_model_made_of_its_checkpoints_outlives_them(grf, monkeypatch, hard_links):
+    grf("run", CONFIG, output__path="../calm", **SETTINGS)
+    monkeypatch.setattr("grf_pipeline.disk.storage.SMALLEST_PART", 1)
+    if not hard_links:
+        monkeypatch.setattr("os.link", Mock(side_effect=PermissionError))
+    for trees in (100, 200, 200):  # the later runs take their parts from the model before
+        assert grf("run", CONFIG, **SETTINGS | {"forest__n_estimators": trees})[0] == 0
+    assert reuse()["reused"] > 0
+    assert len(list(OUT.glob("model/part*.bin"))) > 3
+    load(OUT).save("copy")
+    assert not list(Path("copy").glob("part*"))
+    for model in (OUT, "copy"):
+        pd.testing.assert_frame_equal(load(model).estimate(), load("calm").estimate())

@@ -28,14 +28,24 @@ def test_a_stored_model_gives_the_estimates_that_it_gave_when_saved(folder):
     [
         ("arrays.bin", lambda data: data[:-1], "damaged .arrays.bin has"),
         ("arrays.bin", lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:], "checksum"),
+        ("part0.bin", lambda data: data[:-1], "damaged .part0.bin has"),
+        ("part0.bin", lambda data: bytes([data[0] ^ 1]) + data[1:], "part0.bin does not match"),
         ("model.json", lambda data: data[:500], "damaged"),
         ("model.json", lambda data: data.replace(b'"bag_size": 2', b'"bag_size": 1'), "checksum"),
-        ("model.json", lambda data: data.replace(b'version": 1', b'version": 99'), "newer"),
+        ("model.json", lambda data: data.replace(b'version": 2', b'version": 99'), "newer"),
     ],
-    ids=["truncated", "flipped bit", "cut description", "edited", "newer"],
+    ids=[
+        "truncated",
+        "flipped bit",
+        "cut part",
+        "altered part",
+        "cut description",
+        "edited",
+        "newer",
+    ],
 )
 def test_a_damaged_or_newer_model_is_refused(tmp_path, name, change, message):
-    model = shutil.copytree(STORED[0] / "model", tmp_path / "model")
+    model = shutil.copytree(STORED[1] / "model", tmp_path / "model")
     (model / name).write_bytes(change((model / name).read_bytes()))
     with pytest.raises(InputError, match=message):
         load(model)

@@ -1,15 +1,17 @@
 """Store a small model in the current format. Run it once per version, and never edit the result."""
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from grf_pipeline import CausalForest
-from grf_pipeline.disk.storage import FORMAT_VERSION
+from grf_pipeline.disk import storage
+from grf_pipeline.disk.checkpoints import resuming
 
-folder = Path(__file__).with_name(f"format_{FORMAT_VERSION}")
-folder.mkdir()
+folder = Path(__file__).with_name(f"format_{storage.FORMAT_VERSION}")
+(folder / "model").mkdir(parents=True)
 random = np.random.default_rng(0)
 X = pd.DataFrame({"x": random.normal(size=200), "kind": random.choice(list("abc"), 200)})
 X["day"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(random.integers(0, 99, 200), "D")
@@ -17,8 +19,10 @@ treated = random.random(200) < 0.5
 y = treated * (2 * X.x + (X.kind == "b")) + random.normal(size=200)
 X["x"] = X.x.mask(X.index % 10 == 0)
 design = {"cluster": X.index // 2, "sample_weight": random.uniform(1, 2, 200)}
-forest = CausalForest(n_estimators=60, min_node_size=2).fit(X, y, treatment=treated, **design)
-forest.save(folder / "model")
+storage.SMALLEST_PART = 10_000  # so that this small model has parts, as a large run's does
+with tempfile.TemporaryDirectory() as kept, resuming(Path(kept), None):
+    forest = CausalForest(n_estimators=60, min_node_size=2).fit(X, y, treatment=treated, **design)
+    storage.write_state(folder / "model", forest.state(), link=True)
 found = {"new_": forest.estimate(X), "oob_": forest.estimate()}
 columns = [table[["estimate", "std_error"]].add_prefix(kind) for kind, table in found.items()]
 pd.concat([X, *columns], axis=1)[:12].to_csv(folder / "expected.csv", index=False)

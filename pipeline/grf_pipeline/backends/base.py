@@ -4,10 +4,11 @@ A task is a pure function of its arguments and results come back in order, so th
 change the time that a job takes but not one bit of its result.
 """
 
+import contextvars
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
@@ -76,12 +77,21 @@ class Backend(ABC):
                 self._cancel(pending)
 
 
+class _Done(Future[Any]):
+    def __init__(self, result: Any) -> None:
+        super().__init__()
+        self.set_result(result)
+
+
 class Threads(Backend):
     def __init__(self, workers: int) -> None:
         self.workers = workers
 
     @contextmanager
     def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
+        if self.workers == 1:  # starting a thread would cost more than a small fit's task
+            yield lambda item: _Done(contextvars.Context().run(function, item, *common))
+            return
         with ThreadPoolExecutor(self.workers, thread_name_prefix="grf") as pool:
             yield lambda item: pool.submit(function, item, *common)
 

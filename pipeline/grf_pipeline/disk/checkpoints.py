@@ -59,7 +59,7 @@ class Checkpoints:
         state = self._inherited.get(key) if key in self._listed else None
         if state is None and self._folder:
             with suppress(InputError):  # absent, or cut short by a crash
-                state = storage.read_state(self._folder / key)["value"]
+                state = storage.read_state(self._folder / key, checkpoint=True)["value"]
         if state is not None:
             self.in_use[key] = state
             self.reused += 1
@@ -72,7 +72,8 @@ class Checkpoints:
             self.computed += 1
             (self._folder / key).mkdir(parents=True)
             storage.write_state(self._folder / key, {"value": state})
-            state = self.in_use[key] = storage.read_state(self._folder / key, False)["value"]
+            stored = storage.read_state(self._folder / key, verify=False, checkpoint=True)
+            state = self.in_use[key] = stored["value"]
         return state
 
     def remember(self, key: str, make: Callable[[], State]) -> State:

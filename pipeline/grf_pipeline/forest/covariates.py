@@ -8,7 +8,7 @@ import numpy as np
 
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.presort import sort_by_rank
-from grf_kernels.ranks import pack
+from grf_kernels.ranks import ROWS_PER_TASK, pack
 from grf_kernels.records import Ranks, Training
 from grf_pipeline.backends.base import Threads
 from grf_pipeline.disk.spill import Bulky
@@ -16,7 +16,6 @@ from grf_pipeline.solvers.base import Splitting
 from grf_pipeline.tables.covariates import Covariates
 
 MOST_BYTES_BY_ROW = 2**31  # vectors of positions have 32 bits
-FEWEST_ROWS_FOR_THREADS = 50_000
 PADDING = 3  # ranks are read four bytes at a time
 
 
@@ -33,7 +32,9 @@ def count_bits(covariates: Covariates, columns: Counts) -> Counts:
     return np.array([(len(covariates.levels[column]) + 1).bit_length() for column in columns])
 
 
-def pack_ranks(ranks: Any, covariates: Covariates, columns: Counts, by_row: bool) -> Ranks:
+def pack_ranks(
+    ranks: Any, covariates: Covariates, columns: Counts, by_row: bool, threads: int = 1
+) -> Ranks:
     """`ranks` has a line for each of `columns`."""
     widths, rows = (count_bits(covariates, columns) + 7) // 8, ranks.shape[1]
     offsets, size = np.cumsum(widths) - widths, rows * int(widths.sum())
@@ -43,7 +44,7 @@ def pack_ranks(ranks: Any, covariates: Covariates, columns: Counts, by_row: bool
     layout = np.column_stack([widths, rows * offsets, size + offsets, *places])
     cells = np.zeros(size * (1 + by_row) + PADDING, np.uint8)
     packed = Ranks(cells, layout, rows, int(widths.sum()) * by_row)
-    pack(ranks, packed)
+    list(Threads(threads).map("", pack, range(0, rows, ROWS_PER_TASK), ranks, packed))
     return packed
 
 
@@ -60,7 +61,7 @@ class SortedCovariates(Bulky):
 
     @classmethod
     def of(
-        cls, covariates: Covariates, columns: Counts, ordered: Flags, threads: Threads
+        cls, covariates: Covariates, columns: Counts, ordered: Flags, threads: int
     ) -> "SortedCovariates":
         whole = len(columns) == len(covariates.names)
         ranks = covariates.ranks if whole else covariates.ranks[columns]
@@ -70,10 +71,11 @@ class SortedCovariates(Bulky):
             starts = np.zeros(len(covariates.levels[columns[task[0]]]) + 2, np.uint32)
             sort_by_rank(ranks[task[0]], starts, task[1])
 
-        each: Any = partial(threads.map, "") if ranks.shape[1] >= FEWEST_ROWS_FOR_THREADS else map
+        threads = threads if ranks.shape[1] > ROWS_PER_TASK else 1
+        each: Any = partial(Threads(threads).map, "") if threads > 1 else map
         list(each(sort, list(zip(np.flatnonzero(ordered), order, strict=True))))
         tied = np.array(list(each(covariates.has_ties, columns.tolist())))
-        packed = pack_ranks(ranks, covariates, columns, by_row=True)
+        packed = pack_ranks(ranks, covariates, columns, by_row=True, threads=threads)
         made = cls(columns, level_spans(covariates), packed, tied, ordered, order)
         return made.spill(covariates.large)
 

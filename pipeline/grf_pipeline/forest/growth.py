@@ -11,7 +11,7 @@ import scipy.special
 
 from grf_kernels.arrays import Counts, Words
 from grf_kernels.records import Options
-from grf_pipeline.backends.base import Backend, Threads, count_threads
+from grf_pipeline.backends.base import Backend, count_threads
 from grf_pipeline.disk.checkpoints import checkpoints
 from grf_pipeline.forest.blocks import Recipe, TreeBlock, grow_block
 from grf_pipeline.forest.covariates import SortedCovariates, count_bits
@@ -83,7 +83,7 @@ class Grower:
         ordered &= not recipe.options.on_demand
         ordered &= ~np.isin(self._columns, covariates.categorical)
         if (key := ordered.tobytes()) not in self._sorted:
-            here = Threads(min(self.backend.workers, count_threads(None)))
+            here = min(self.backend.workers, count_threads(None))
             self._sorted[key] = SortedCovariates.of(covariates, self._columns, ordered, here)
         return self._sorted[key]
 

@@ -114,11 +114,15 @@ class Equations(Solvable):
 
 def standardise(columns: Floats) -> tuple[Floats, Floats, Floats]:
     """Centre and scale each column; return them, C-contiguous, with the means and scales."""
-    lines = np.ascontiguousarray(columns.T)  # so that NumPy sums pairwise
-    means = lines.mean(axis=1)
-    lines = lines - means[:, None]
-    peaks = np.abs(lines).max(axis=1, initial=0.0)
-    peaks[peaks == 0] = 1.0
-    scales = peaks * (lines / peaks[:, None]).std(axis=1)
-    scales[scales == 0] = 1.0
-    return np.ascontiguousarray(lines.T / scales), means, scales
+    out, (means, scales) = np.empty(columns.shape), np.empty((2, columns.shape[1]))
+    line, squares = np.empty((2, len(columns)))  # contiguous, so that NumPy sums pairwise
+    for index, column in enumerate(columns.T):
+        line[:] = column
+        means[index] = line.mean()
+        line -= means[index]
+        peak = max(line.max(), -line.min()) or 1.0  # so that squares cannot overflow
+        drift = np.divide(line, peak, out=squares).mean()  # a constant's mean may be off by a bit
+        variance = np.square(squares, out=squares).mean() - drift**2
+        scales[index] = peak * np.sqrt(max(variance, 0.0)) or 1.0
+        np.divide(line, scales[index], out=out[:, index])
+    return out, means, scales

@@ -62,7 +62,7 @@ class Covariates(Bulky):
         large, step = frame.size > LARGE, max(1, CELLS_PER_TASK // max(len(frame), 1))
         groups = [slice(start, start + step) for start in range(0, len(ranks), step)]
         parts = [(frame.iloc[:, group], ranks[group]) for group in groups]
-        encoded = Threads(threads).map("", _encode_columns, parts, large)
+        encoded = Threads(threads if len(parts) > 1 else 1).map("", _encode_columns, parts, large)
         found = list(itertools.chain.from_iterable(encoded))
         levels, own_kinds, labels = ([part[field] for part in found] for field in range(3))
         ranks = ranks.astype(np.min_scalar_type(max(map(len, levels), default=0)), copy=False)
