@@ -54,10 +54,12 @@ class Case(NamedTuple):
 
 
 CASES = [Case("causal", *size, own) for size in TREES for own in ("continuous", *VALUES, *SETTINGS)]
+CASES = CASES[:-3]  # the largest table takes grf minutes to read, so it has two variants only
 CASES += [
     Case(job, *own)
     for job in OTHERS
     for own in ((1000, 5), (1000, 50, "binary"), (1000, 1000), (300_000, 5, "ten values"))
+    if own[0] == 1000 or "survival" not in job  # grf's survival forest then needs over 24 GB
 ]
 
 

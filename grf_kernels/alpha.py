@@ -9,7 +9,9 @@ from numba.core import cgutils, types
 from numba.cpython.unsafe import numbers
 from numpy.typing import NDArray
 
+from grf_kernels import lanes
 from grf_kernels.arrays import Counts, Floats, Indices, Words
+from grf_kernels.emitter import WIDTH
 from grf_kernels.factored import BAGS, BETWEEN, WITHIN
 from grf_kernels.jit import kernel, step
 from grf_kernels.records import Shard
@@ -39,14 +41,16 @@ class Sparse(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Sums by index that can be read back in index order. Both arrays start and end as zeros."""
+    """Sums by index that can be read back in index order. The arrays start and end as zeros."""
 
     sums: Floats  # (n)
     seen: Words  # (⌈n/64⌉): one bit per index
+    busy: Indices  # whether each word of `seen` has any, so that reading back skips the others
 
 
 def new_tally(size: int) -> Tally:
-    return Tally(np.zeros(size), np.zeros(-(-size // 64), np.uint64))
+    words = -(-size // 64)
+    return Tally(np.zeros(size), np.zeros(words, np.uint64), np.zeros(words + WIDTH, np.uint32))
 
 
 @intrinsic
@@ -75,22 +79,26 @@ def _prefetch(context: Any, address: Any) -> Any:
 def add(tally: Tally, index: int, amount: float) -> None:
     tally.sums[index] += amount
     tally.seen[index >> 6] |= np.uint64(1) << np.uint64(index & 63)
+    tally.busy[index >> 6] = 1
 
 
 @step
 def drain(tally: Tally, indices: NDArray[np.int32], sums: Floats) -> int:
     """Move the tally's entries out in index order; return their number."""
     count = 0
-    for position in range(len(tally.seen)):
-        word = tally.seen[position]
-        if word:
-            tally.seen[position] = 0
-        while word:
-            index = np.uint32(64 * position + np.int64(trailing_zeros(word)))
-            indices[count], sums[count] = index, tally.sums[index]
-            tally.sums[index] = 0.0
-            word &= word - np.uint64(1)
-            count += 1
+    for start in range(0, len(tally.seen), WIDTH):
+        busy = lanes.bits(lanes.read(tally.busy, start) != lanes.integers(0))
+        if busy:
+            lanes.write(tally.busy, start, lanes.integers(0))
+        while busy:
+            position, busy = start + trailing_zeros(busy), busy & busy - 1
+            word, tally.seen[position] = tally.seen[position], 0
+            while word:
+                index = np.uint32(64 * position + np.int64(trailing_zeros(word)))
+                indices[count], sums[count] = index, tally.sums[index]
+                tally.sums[index] = 0.0
+                word &= word - np.uint64(1)
+                count += 1
     return count
 
 

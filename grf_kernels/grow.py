@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import categories, enrol, lanes, partition, presort, records, words
-from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
+from grf_kernels import enrol, lanes, partition, presort, records, words
+from grf_kernels.arrays import Bytes, Counts, Flags, Floats, Indices, Words
+from grf_kernels.categories import order_levels
 from grf_kernels.jit import kernel, kernel_with_callbacks, step, word_sized
 from grf_kernels.ranks import Column, find_column, ranks_of
 from grf_kernels.records import (
@@ -134,39 +135,45 @@ def _label(
 
 
 @step
-def _sort(
-    training: Training, places: Indices, space: Workspace, node: Node, columns: Indices
-) -> None:
-    """Sort the candidates of a node, or some columns of a root."""
+def _view(tied: Flags, space: Workspace, node: Pending, on_demand: bool) -> Node:
+    layout = words.lay_out(len(space.labels.pseudo), node.size)
+    return Node(space.tree.lines, space.tree.keys, tied, node.start, node.size, on_demand, layout)
+
+
+@step
+def _sort(training: Training, places: Indices, space: Workspace, node: Node, drawn: int) -> None:
+    """Sort a node's `drawn` candidates, or the columns that a root could not filter."""
     tree, rows = space.tree, part(space.tree.training_row, node.start, node.size)
     own = line(space.search.words, 0, node.start, node.size)
-    for draw, column in enumerate(columns):
-        index, keys = (
-            draw if node.on_demand else np.int64(column),
-            node.size * training.tied[column],
-        )
+    columns = part(space.search.columns, 0, drawn) if node.on_demand else training.unordered
+    for draw in range(len(columns)):
+        column = word_sized(columns[draw])
+        index, keys = draw if node.on_demand else column, node.size * training.tied[column]
         out = line(tree.lines, index, 0, node.size), line(tree.keys, index, 0, keys)
-        ranks = find_column(training.ranks, places, word_sized(column), node.size)
-        sort_column(ranks, rows, own, tree.scratch, out)
+        sort_column(
+            find_column(training.ranks, places, column, node.size), rows, own, tree.scratch, out
+        )
+
+
+@step
+def _threshold(column: Column, lower: int, upper: int) -> int:
+    """Midway by rank between two training rows; MISSING parts missing from observed."""
+    first = lanes.counting(0) <= lanes.integers(0)
+    ranks = ranks_of(column, lanes.where(first, lanes.integers(lower), lanes.integers(upper)))
+    below, above = lanes.smallest(ranks), lanes.largest(ranks)
+    return MISSING if below == MISSING else (below + above) // 2
 
 
 @step
 def _divide(
-    column: Column, tree: Sorted, node: Pending, chosen: Indices, cut: int, split: Indices
+    column: Column, space: Workspace, node: Pending, chosen: Indices, cut: int, split: Indices
 ) -> tuple[Pending, Pending]:
-    """Complete `split`, whose COLUMN is set, move the honest rows and describe the children.
-
-    The threshold is midway by rank between two rows; MISSING parts missing from observed.
-    """
-    lower, upper = tree.training_row[chosen[cut - 1]], tree.training_row[chosen[cut]]
-    pair = lanes.where(
-        lanes.counting(0) > lanes.integers(0), lanes.integers(upper), lanes.integers(lower)
-    )
-    ranks = ranks_of(column, pair)
-    below, above = lanes.smallest(ranks), lanes.largest(ranks)
-    split[THRESHOLD] = (MISSING if below == MISSING else (below + above) // 2) - (split[COLUMN] & 1)
-    honest = line(tree.honest, 0, node.first, node.members)
-    lefts = partition.apply_split(split, column, honest, tree.honest[1])
+    """Complete `split` from its COLUMN, and move the honest rows. Children start as leaves."""
+    rows, honest = space.tree.training_row, line(space.tree.honest, 0, node.first, node.members)
+    threshold = _threshold(column, rows[chosen[cut - 1]], rows[chosen[cut]])
+    split[THRESHOLD] = threshold - (split[COLUMN] & 1)
+    lefts = partition.apply_split(split, column, honest, space.tree.honest[1])
+    space.summaries[node.start, ENERGY] = space.summaries[node.start + cut, ENERGY] = 0.0
     return (
         Pending(node.start, cut, node.first, lefts, node.slot),
         Pending(node.start + cut, node.size - cut, node.first + lefts, node.members - lefts, ROOT),
@@ -210,6 +217,7 @@ def grow_trees(
         own_places = search.rows[:0] if places is None else places[number]
         usable, fresh, root = len(search.columns), True, True
         while depth:
+            # Relabel the newest children, and bring the sorted lines down to them.
             if fresh and _label(relabel, score, space, options, children) and not on_demand:
                 left, right = children
                 own = line(search.words, 0, left.start, left.size + right.size)
@@ -217,30 +225,19 @@ def grow_trees(
                     presort.partition_lines(tree, training.tied, left.start, left.size, own)
                 elif len(training.ordered):
                     marked = presort.filter_lines(training, roles, (number, marked), tree, own)
+
+            # Search the next node.
             depth -= 1
             top = stack[depth]
             node, winner, cut = Pending(top[0], top[1], top[2], top[3], top[4]), 0, 0
-            summary = summaries[node.start]
-            layout = words.lay_out(len(labels.pseudo), node.size)
-            view = Node(
-                tree.lines, tree.keys, training.tied, node.start, node.size, on_demand, layout
-            )
+            view, summary = _view(training.tied, space, node, on_demand), summaries[node.start]
             if summary[ENERGY] > 0:
                 if places is not None and root:
-                    rows, own_root = tree.training_row[: node.size], (labels, summary[ENERGY])
-                    usable = categories.order_levels(
-                        training.ranks, own_places, rows, own_root, search
-                    )
+                    rows, labelled = tree.training_row[: node.size], (labels, summary[ENERGY])
+                    usable = order_levels(training.ranks, own_places, rows, labelled, search)
                 count = draw_candidates(streams[number], options, part(search.columns, 0, usable))
                 if on_demand or root:
-                    drawn = part(search.columns, 0, count)
-                    _sort(
-                        training,
-                        own_places,
-                        space,
-                        view,
-                        drawn if on_demand else training.unordered,
-                    )
+                    _sort(training, own_places, space, view, count)
                 totals = describe(labels, view, summary, options, search)
                 winner, cut = find_split(
                     criterion, score, labels, view, totals, options, search, count
@@ -249,11 +246,12 @@ def grow_trees(
             if cut == 0:
                 leaves = _add_leaf(shard, number, node, tree.honest, leaves)
                 continue
+
+            # Split it.
             chosen, split = list_rows(view, search, winner)[0], shard.splits[splits]
             split[COLUMN] = 2 * search.columns[winner >> 1] + (winner & 1)
             column = find_column(training.ranks, own_places, split[COLUMN] >> 1, node.members)
-            left, right = children = _divide(column, tree, node, chosen, cut, split)
-            summaries[left.start, ENERGY] = summaries[right.start, ENERGY] = 0.0
+            left, right = children = _divide(column, space, node, chosen, cut, split)
             if fresh := _may_split(left, options) or _may_split(right, options):
                 moved = node.start, chosen, cut
                 partition.renumber(tree, labels, options.weighted, moved, search.gains[1])

@@ -14,7 +14,9 @@ import pytest
 
 from grf_flows.run import Run
 from grf_pipeline import load
+from grf_pipeline.disk.needs import Needs
 from grf_pipeline.disk.publish import publishing
+from grf_pipeline.forest.settings import ForestSettings
 from outputs import same_output, snapshot
 
 CONFIG, OUT = "conf/quickstart.toml", Path("runs/quickstart")
@@ -116,6 +118,12 @@ def test_a_second_run_at_one_output_is_refused(grf):
     with publishing(OUT.resolve(), "run") as (staging, _):
         status, printed = grf("run", CONFIG, **SETTINGS)
         assert (status, "Another run is writing" in printed, staging.exists()) == (2, True, True)
+
+
+def test_wide_data_needs_little_memory_per_thread():
+    """Its nodes sort only their candidates, so a machine with many cores must not refuse it."""
+    wide, narrow = (Needs.of((300_000, p), ForestSettings(), True) for p in (1000, 100))
+    assert wide.per_thread <= narrow.per_thread < 0.3e9
 
 
 def test_spilling_to_disk_changes_no_bit(grf, client, monkeypatch):

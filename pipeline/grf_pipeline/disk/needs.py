@@ -9,7 +9,7 @@ from distributed.system import memory_limit
 
 from grf_pipeline.disk.spill import LARGE
 from grf_pipeline.errors import InputError
-from grf_pipeline.forest.settings import ForestSettings
+from grf_pipeline.forest.settings import ForestSettings, default_mtry, sorts_on_demand
 
 INTERPRETER = 500e6
 BYTES_PER_ROW = 330  # roles, nuisances, statistics and scores
@@ -34,8 +34,8 @@ class Needs:
     """Bytes. Mapped files count as disk, since the system can page them out."""
 
     client: float
-    per_thread: float  # of each worker
-    output: float  # the model, and its checkpoints until the run ends
+    per_thread: float  # of each worker: for growing or for routing, whichever takes more
+    output: float  # the model, most of which starts as checkpoints
     temporary: float
 
     @classmethod
@@ -48,12 +48,17 @@ class Needs:
         members = drawn - growing if settings.honesty else drawn
         leaves = growing / max(1.0, settings.min_node_size * (3 if stabilised else 0.75))
         forest = trees * (4 * members + rows / 8 + BYTES_PER_SPLIT * leaves)
-        cells = rows * columns
+        cells, mtry = rows * columns, settings.mtry or default_mtry(columns)
+        lines = (
+            16 * growing * mtry
+            if sorts_on_demand(columns, mtry)
+            else 4 * cells + 8 * growing * columns
+        )
         spilled = (rows * trees > LARGE) * trees * leaves * BYTES_PER_LEAF_MEANS
         return cls(
             client=INTERPRETER + BYTES_PER_ROW * rows + cells * (12 if cells > LARGE else 28),
-            per_thread=4 * cells + growing * (12 * columns + 200) + 4 * min(rows * trees, 40e6),
-            output=2 * forest + 12 * cells + 100 * rows,
+            per_thread=max(lines + 200 * growing + 8 * rows, 4 * min(rows * trees, 40e6)),
+            output=1.1 * forest + 12 * cells + 100 * rows,
             temporary=spilled + (cells > LARGE) * 16 * cells,
         )
 

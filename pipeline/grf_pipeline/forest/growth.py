@@ -15,7 +15,7 @@ from grf_pipeline.backends.base import Backend, count_threads
 from grf_pipeline.disk.checkpoints import checkpoints
 from grf_pipeline.forest.blocks import Recipe, TreeBlock, grow_block
 from grf_pipeline.forest.covariates import SortedCovariates, count_bits
-from grf_pipeline.forest.settings import ForestSettings, block_edges, sampling_plan
+from grf_pipeline.forest.settings import ForestSettings, block_edges, sampling_plan, sorts_on_demand
 from grf_pipeline.forest.weighting import ForestWeighting, is_large
 from grf_pipeline.solvers.base import Equations, Splitting
 from grf_pipeline.tables.sample import Sample
@@ -25,11 +25,6 @@ def random_words(seed: int, stage: str, count: int) -> Words:
     """Word j is a hash of (seed, stage, j), whatever `count` is."""
     digest = hashlib.sha256(f"{seed}/{stage}".encode()).digest()
     return np.random.Philox(key=int.from_bytes(digest[:16])).random_raw(count)
-
-
-def sorts_on_demand(columns: int, mtry: int) -> bool:
-    """Sorting a column costs a node about as much as keeping three sorted, as measured."""
-    return columns > 3.3 * mtry
 
 
 @dataclass

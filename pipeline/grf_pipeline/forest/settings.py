@@ -59,6 +59,11 @@ def default_mtry(columns: int) -> int:
     return min(math.ceil(math.sqrt(columns) + 20), columns)
 
 
+def sorts_on_demand(columns: int, mtry: int) -> bool:
+    """Sorting a column costs a node about as much as keeping three sorted, as measured."""
+    return columns > 3.3 * mtry
+
+
 def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
     """Fill in the dependent defaults, and refuse what cannot work on this sample."""
     bootstrap, columns = settings.sampling == "bootstrap", len(sample.covariates.names)
