@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from grf_pipeline import InputError, load
+from grf_pipeline.disk.spill import to_disk
 
 STORED = sorted(Path(__file__).parents[1].glob("stored/format_*"))
 
@@ -54,3 +55,11 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path, name, change, message):
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(InputError, match="not a saved model"):
         load(tmp_path)
+
+
+def test_spilling_copies_only_what_is_not_on_disk_yet():
+    mapped, private = to_disk(np.arange(9.0)), np.arange(5)
+    first, second = to_disk([mapped, private])
+    assert np.shares_memory(first, mapped)
+    assert not np.shares_memory(second, private)
+    assert (first.tolist(), second.tolist()) == (list(range(9)), list(range(5)))

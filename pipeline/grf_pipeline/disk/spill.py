@@ -44,15 +44,24 @@ def map_file(file: IO[bytes]) -> Bytes:
     return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
 
 
+def _is_mapped(data: Any) -> bool:
+    while isinstance(data, np.ndarray | memoryview):
+        data = data.base if isinstance(data, np.ndarray) else data.obj
+    return isinstance(data, mmap.mmap)
+
+
 def to_disk(value: Any) -> Any:
     """A copy whose arrays map a nameless temporary file, which not even a kill leaves behind."""
-    buffers: list[pickle.PickleBuffer] = []
+    buffers: list[Any] = []
     shell = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    private = [index for index, buffer in enumerate(buffers) if not _is_mapped(memoryview(buffer))]
     with tempfile.TemporaryFile() as file:
-        spans = [(append_aligned(file, buffer.raw()), file.tell()) for buffer in buffers]
+        spans = [(append_aligned(file, buffers[index].raw()), file.tell()) for index in private]
         file.flush()
         data = map_file(file)
-    return pickle.loads(shell, buffers=[data[start:end] for start, end in spans])
+    for index, (start, end) in zip(private, spans, strict=True):
+        buffers[index] = data[start:end]
+    return pickle.loads(shell, buffers=buffers)
 
 
 def arrays_in(value: Any) -> list[Any]:
