@@ -1,5 +1,6 @@
 """Forests against NumPy twins built from their exported trees, and against known truth."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -26,6 +27,7 @@ from grf_pipeline import (
     QuantileForest,
     RegressionForest,
 )
+from grf_pipeline.backends.base import Scratch, Threads
 from grf_pipeline.forest import blocks
 
 
@@ -389,3 +391,13 @@ def test_threads_form_their_weights_at_the_same_time(monkeypatch):
     X = np.random.default_rng(0).random((400, 2))
     forest = RegressionForest(n_estimators=60, adaptive=False, n_jobs=2).fit(X, X[:, 0])
     np.testing.assert_allclose(forest.weights().sum(axis=1), 1)
+
+
+def test_scratch_memory_neither_travels_nor_outlives_its_tasks():
+    def task(item, scratch):
+        scratch.idle.append(item)
+        return len(scratch.idle), pickle.loads(pickle.dumps(scratch)).idle
+
+    scratch = Scratch()
+    assert list(Threads(1).map("", task, "ab", scratch)) == [(1, []), (2, [])]
+    assert not scratch.idle

@@ -34,6 +34,16 @@ class Shared:
     """Marks an immutable object that many tasks read. It travels to a cluster only once."""
 
 
+class Scratch(Shared):
+    """Memory that the tasks of one `map` hand on to each other, within each process."""
+
+    def __init__(self) -> None:
+        self.idle: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scratch, ()
+
+
 class Backend(ABC):
     workers: int
 
@@ -75,6 +85,10 @@ class Backend(ABC):
                     yield result
             finally:
                 self._cancel(pending)
+                # Reference cycles in Dask would keep this memory until a full collection.
+                for argument in common:
+                    if isinstance(argument, Scratch):
+                        argument.idle.clear()
 
 
 class _Done(Future[Any]):

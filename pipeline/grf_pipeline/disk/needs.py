@@ -57,7 +57,7 @@ class Needs:
         spilled = (rows * trees > LARGE) * trees * leaves * BYTES_PER_LEAF_MEANS
         return cls(
             client=INTERPRETER + BYTES_PER_ROW * rows + cells * (12 if cells > LARGE else 28),
-            per_thread=max(lines + 200 * growing + 8 * rows, 4 * min(rows * trees, 40e6)),
+            per_thread=max(lines + 200 * growing + 8 * rows, 4 * min(rows * trees, 32e6)),
             output=1.1 * forest + 12 * cells + 100 * rows,
             temporary=spilled + (cells > LARGE) * 16 * cells,
         )

@@ -8,7 +8,7 @@ import numpy as np
 from grf_kernels import grow, sampling
 from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
 from grf_kernels.records import COLUMN, Options, Shard
-from grf_pipeline.backends.base import Shared
+from grf_pipeline.backends.base import Scratch, Shared
 from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.forest.covariates import SortedCovariates
 from grf_pipeline.forest.workspace import Buffers, arrange, borrow_buffers
@@ -70,10 +70,15 @@ def _draw_roles(recipe: Recipe, streams: Words, thinning: Words, buffers: Buffer
 
 
 def grow_block(
-    words: Words, covariates: SortedCovariates, splitting: Splitting, recipe: Recipe, large: bool
+    words: Words,
+    covariates: SortedCovariates,
+    splitting: Splitting,
+    recipe: Recipe,
+    scratch: Scratch,
+    large: bool,
 ) -> TreeBlock:
     """`words` has a line per bag: its own stream, then two for each of its trees."""
-    with borrow_buffers(recipe) as buffers:
+    with borrow_buffers(scratch) as buffers:
         return _grow(words, covariates, splitting, recipe, buffers).spill(large)
 
 

@@ -11,7 +11,7 @@ import scipy.special
 
 from grf_kernels.arrays import Counts, Words
 from grf_kernels.records import Options
-from grf_pipeline.backends.base import Backend, count_threads
+from grf_pipeline.backends.base import Backend, Scratch, count_threads
 from grf_pipeline.disk.checkpoints import checkpoints
 from grf_pipeline.forest.blocks import Recipe, TreeBlock, grow_block
 from grf_pipeline.forest.covariates import SortedCovariates, count_bits
@@ -99,7 +99,7 @@ class Grower:
                 blocks[start], start = TreeBlock.restore(state, large), start + bags
             lacking += [(start, end)] * (start < end)
         if lacking:
-            shared = self._covariates(recipe), splitting, recipe, large
+            shared = self._covariates(recipe), splitting, recipe, Scratch(), large
             tasks = [words[start:end] for start, end in lacking]
             grown = self.backend.map(f"Growing the {stage} forest", grow_block, tasks, *shared)
             for (start, _), block in zip(lacking, grown, strict=True):

@@ -11,7 +11,7 @@ from grf_kernels import alpha, factored
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.records import EMPTY_LEAF
 from grf_kernels.route import route
-from grf_pipeline.backends.base import Shared, per_task
+from grf_pipeline.backends.base import Scratch, Shared, per_task
 from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.covariates import pack_ranks
@@ -170,15 +170,14 @@ def find_neighbourhoods(
     frame: ForestFrame,
     blocks: list[TreeBlock],
     leaf_means: list[Table] | Products,
-    batch: Shared,
+    scratch: Scratch,
 ) -> Iterator[Neighbourhoods]:
     """Route all the queries together, which is cheapest; then form α a few rows at a time.
 
     With `leaf_means`, or the products from which to make those that are needed, α is not formed.
-    The tasks of one `batch` share their buffers.
     """
     points = np.empty((len(queries), 0)) if queries.points is None else queries.points
-    with borrow_buffers(batch) as buffers:
+    with borrow_buffers(scratch) as buffers:
         leaves = find_leaves(queries, covariates, blocks, buffers)
         whole = ForestNeighbourhoods(
             points, frame.units, blocks=blocks, leaves=leaves, bag_size=frame.bag_size

@@ -7,7 +7,7 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_kernels.records import LEAF
-from grf_pipeline.backends.base import Backend, Shared
+from grf_pipeline.backends.base import Backend, Scratch
 from grf_pipeline.disk.spill import LARGE
 from grf_pipeline.errors import fields_of
 from grf_pipeline.forest.blocks import TreeBlock
@@ -17,7 +17,7 @@ from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Weighting
 from grf_pipeline.weightings.neighbourhoods import Products
 
-LEAVES_PER_TASK = 40_000_000  # queries × trees
+LEAVES_PER_TASK = 32_000_000  # queries × trees
 FEW_QUERIES = 100
 MOST_MEANS_ON_DEMAND = 20_000_000
 MOST_FACTORED_STATISTICS = 64  # past this, M·statistics outweighs the forest many times
@@ -66,7 +66,7 @@ class ForestWeighting(Weighting):
             self._frame,
             self.blocks,
             means,
-            Shared(),
+            Scratch(),
         )
 
     def entries_per_query(self) -> float:

@@ -1,7 +1,6 @@
 """The kernels' buffers. Tasks of one batch hand them on, as fresh pages cost more than reuse."""
 
 import math
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from grf_kernels.grow import Pending, Workspace
 from grf_kernels.records import Labels, Search, Sorted, Training
-from grf_pipeline.backends.base import Shared
+from grf_pipeline.backends.base import Scratch
 from grf_pipeline.disk.spill import ALIGNMENT
 from grf_pipeline.solvers.base import Splitting
 
@@ -31,19 +30,14 @@ class Buffers:
         return {name: self.get(name, *form) for name, form in fields.items()}
 
 
-_idle: weakref.WeakKeyDictionary[Shared, list[Buffers]] = weakref.WeakKeyDictionary()
-
-
 @contextmanager
-def borrow_buffers(owner: Shared) -> Iterator[Buffers]:
-    """They are freed when `owner` is."""
-    idle = _idle.setdefault(owner, [])
+def borrow_buffers(scratch: Scratch) -> Iterator[Buffers]:
     try:
-        buffers = idle.pop()
+        buffers = scratch.idle.pop()
     except IndexError:
         buffers = Buffers()
     yield buffers
-    idle.append(buffers)
+    scratch.idle.append(buffers)
 
 
 def _stride(rows: int) -> int:
