@@ -36,7 +36,8 @@ MOMENTS = {  # each one's design, and its roles besides the outcome y
 }
 CASES = [(name, "forest", *size) for name in MOMENTS for size in ((1000, 50), (300_000, 5))]
 CASES += [("causal", "forest", *size) for size in ((1000, 5), (1000, 1000), (300_000, 50))]
-CASES += [("linear", own, rows, 5) for own in ("uniform", "knn", "kernel") for rows in TREES]
+CASES += [("linear", "uniform", rows, 5) for rows in TREES]
+CASES += [("linear", own, 1000, 5) for own in ("knn", "kernel")]
 SUMMARIES = {
     "average effect": lambda forest, X: forest.average_effect(),
     "by group": lambda forest, X: forest.average_effect(by=X.x0 > 0.5),
