@@ -93,7 +93,8 @@ def _run_job(command: str, arguments: dict[str, Any]) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
-    _jobs()
+    if arguments["command"] != "init":
+        _jobs()  # before the next line, which imports the library with the collector on
     from grf_pipeline.errors import ClusterError, InputError
 
     try:

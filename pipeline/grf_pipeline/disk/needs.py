@@ -10,6 +10,7 @@ from distributed.system import memory_limit
 from grf_pipeline.disk.spill import LARGE
 from grf_pipeline.errors import InputError
 from grf_pipeline.forest.settings import ForestSettings, default_mtry, sorts_on_demand
+from grf_pipeline.forest.weighting import LEAVES_PER_TASK
 
 INTERPRETER = 500e6
 BYTES_PER_ROW = 330  # roles, nuisances, statistics and scores
@@ -57,7 +58,9 @@ class Needs:
         spilled = (rows * trees > LARGE) * trees * leaves * BYTES_PER_LEAF_MEANS
         return cls(
             client=INTERPRETER + BYTES_PER_ROW * rows + cells * (12 if cells > LARGE else 28),
-            per_thread=max(lines + 200 * growing + 8 * rows, 4 * min(rows * trees, 32e6)),
+            per_thread=max(
+                lines + 200 * growing + 8 * rows, 4 * min(rows * trees, LEAVES_PER_TASK)
+            ),
             output=1.1 * forest + 12 * cells + 100 * rows,
             temporary=spilled + (cells > LARGE) * 16 * cells,
         )

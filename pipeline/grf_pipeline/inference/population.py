@@ -27,15 +27,13 @@ class Population:
     @classmethod
     def _weigh(cls, rows: Counts, weights: Floats, units: Any) -> "Population":
         counted = weights > 0
-        present = np.bincount(units := units[counted]) > 0
-        if (count := int(present.sum())) < 2:
+        distinct, units = np.unique(units[counted], return_inverse=True)
+        if len(distinct) < 2:
             raise InputError(
-                f"These rows come from {count} cluster(s) or row(s) with weight, and a "
+                f"These rows come from {len(distinct)} cluster(s) or row(s) with weight, and a "
                 "standard error needs two or more. Choose a larger group."
             )
-        return cls(
-            rows[counted], weights[counted] / weights.sum(), (present.cumsum() - 1)[units], count
-        )
+        return cls(rows[counted], weights[counted] / weights.sum(), units, len(distinct))
 
     def tilt(self, factor: Any) -> "Population":
         """Multiply the weights by `factor`, which may be a mask."""
