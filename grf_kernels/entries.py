@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.jit import kernel, step
@@ -23,7 +21,7 @@ def average_products(
     """out[query, t] += Σᵢ αᵢsᵢ × columns[i, a] × columns[i, b], where (a, b) = pairs[t]."""
     for query in range(len(out)):
         for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            row = np.uint32(alpha.rows[entry])
+            row = alpha.rows[entry]
             line, weight = columns[row], alpha.weights[entry] * weights[row]
             for pair in range(len(pairs)):
                 out[query, pair] += weight * line[pairs[pair, 0]] * line[pairs[pair, 1]]
@@ -44,7 +42,7 @@ def add_product(
     """out[entry] += sᵢ × the product of two forms, for the entry's query and row i."""
     for query in range(len(alpha.starts) - 1):
         for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            row = np.uint32(alpha.rows[entry])
+            row = alpha.rows[entry]
             left = _evaluate(forms[0], query, columns[row])
             out[entry] += weights[row] * left * _evaluate(forms[1], query, columns[row])
 

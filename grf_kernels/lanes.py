@@ -184,12 +184,6 @@ def total(emit: Emitter, values: Any) -> Any:
 
 
 @operation(lambda mask: types.int64)
-def bits(emit: Emitter, mask: Any) -> Any:
-    """Bit i is lane i."""
-    return emit.ir.zext(emit.ir.bitcast(mask, I16), I64)
-
-
-@operation(lambda mask: types.int64)
 def first_true(emit: Emitter, mask: Any) -> Any:
     """The lowest lane that is set, or 16."""
     found = emit.ir.cttz(emit.ir.bitcast(mask, I16), ir.IntType(1)(0))

@@ -6,14 +6,22 @@ small node's column.
 
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.np import arrayobj
 
 from grf_kernels import lanes
-from grf_kernels.emitter import I64, WIDTH, Emitter, operation
+from grf_kernels.emitter import I32, I64, WIDTH, Emitter, operation
 from grf_kernels.jit import step
 
 _numba: Any = (config, arrayobj)
+
+
+def _array(emit: Emitter, data: Any, size: Any) -> Any:
+    view = emit.context.make_array(emit.result)(emit.context, emit.ir)
+    width = I64(emit.result.dtype.bitwidth // 8)
+    _numba[1].populate_array(view, data, [size], [width], width, meminfo=None)
+    return view._getvalue()
 
 
 def _view(emit: Emitter, array: Any, data: Any, start: Any, size: Any) -> Any:
@@ -23,10 +31,7 @@ def _view(emit: Emitter, array: Any, data: Any, start: Any, size: Any) -> Any:
         for end in (start, size, emit.ir.add(start, size)):
             inside = emit.ir.select(emit.ir.icmp_signed("<", end, I64(0)), limit, end)
             cgutils.do_boundscheck(emit.context, emit.ir, inside, limit)
-    view = emit.context.make_array(emit.result)(emit.context, emit.ir)
-    width, first = I64(emit.result.dtype.bitwidth // 8), emit.ir.gep(data, [start])
-    _numba[1].populate_array(view, first, [size], [width], width, meminfo=None)
-    return view._getvalue()
+    return _array(emit, emit.ir.gep(data, [start]), size)
 
 
 @operation(lambda array, start, size: array)
@@ -43,6 +48,17 @@ def line(emit: Emitter, array: Any, index: Any, start: Any, size: Any) -> Any:
     offset = emit.ir.mul(emit.cast(index, 1), cgutils.unpack_tuple(emit.ir, array.shape)[1])
     data = emit.ir.gep(array.data, [offset])
     return _view(emit, array, data, emit.cast(start, 2), emit.cast(size, 3))
+
+
+@operation(lambda address, size: types.Array(types.uint32, 1, "C"))
+def indices_at(emit: Emitter, address: Any, size: Any) -> Any:
+    return _array(emit, emit.ir.inttoptr(address, I32.as_pointer()), emit.cast(size, 1))
+
+
+@operation(lambda address: types.none)
+def prefetch(emit: Emitter, address: Any) -> None:
+    pointer = emit.ir.inttoptr(address, cgutils.voidptr_t)
+    emit.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
 @step

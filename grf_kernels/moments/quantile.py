@@ -1,4 +1,4 @@
-"""The order-statistic moment ψ = q − 1{Y ≤ θ}.
+"""Splitting for the order-statistic moment ψ = q − 1{Y ≤ θ}.
 
 `Labels.settings` holds the levels q, ascending. The one column of values is Y, and the tree's
 rows are numbered in its order.
@@ -6,7 +6,6 @@ rows are numbered in its order.
 
 import numpy as np
 
-from grf_kernels.alpha import Sparse, Tally, add, drain
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.jit import kernel, step
 from grf_kernels.records import TOLERANCE, Labels
@@ -88,57 +87,3 @@ def exact_quantile(labels: Labels, rows: Indices, gains: Floats, score: object) 
             balance = left_weight * right_weight / (left_weight + right_weight)
             for level in range(levels):
                 gains[position] += balance * (left_cuts[level] - right_cuts[level]) ** 2
-
-
-@kernel
-def distribute(alpha: Sparse, ranks: Indices, weights: Floats, tally: Tally, out: Sparse) -> None:
-    """Each query's distribution function: outcome ranks, ascending, and cumulative shares of αs."""
-    for query in range(len(alpha.starts) - 1):
-        for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            row = np.uint32(alpha.rows[entry])
-            if weights[row] > 0:
-                add(tally, ranks[row], alpha.weights[entry] * weights[row])
-        start = out.starts[query]
-        shares = out.weights[start:]
-        count = drain(tally, out.rows[start:], shares)
-        for entry in range(1, count):
-            shares[entry] += shares[entry - 1]
-        for entry in range(count):
-            shares[entry] /= shares[count - 1]
-        out.starts[query + 1] = start + count
-
-
-@kernel
-def invert(distribution: Sparse, levels: Floats, ranks: Floats, shares: Floats) -> None:
-    """The lowest rank whose cumulative share reaches each of `levels` (queries, k), and that share.
-
-    The outputs are left as they are for a query without neighbours or a level that is NaN.
-    """
-    for query in range(len(levels)):
-        for level in range(levels.shape[1]):
-            low, high = distribution.starts[query], distribution.starts[query + 1] - 1
-            wanted = levels[query, level] * (1 - TOLERANCE)
-            while low < high:
-                middle = (low + high) // 2
-                reached = distribution.weights[middle] >= wanted
-                low, high = (low, middle) if reached else (middle + 1, high)
-            if low == high and not np.isnan(wanted):
-                ranks[query, level] = distribution.rows[low]
-                shares[query, level] = distribution.weights[low]
-
-
-@kernel
-def influence(
-    alpha: Sparse, ranks: Indices, weights: Floats, found: tuple[Floats, Floats], out: Floats
-) -> None:
-    """out[k, entry] = sᵢ(1{Yᵢ ≤ θₖ} − F̂(θₖ)) / Σαs, where `found` is what `invert` wrote."""
-    for query in range(len(alpha.starts) - 1):
-        start, end, total = alpha.starts[query], alpha.starts[query + 1], 0.0
-        rows = alpha.rows[start:end].view(np.uint32)
-        for position in range(len(rows)):
-            total += alpha.weights[start + position] * weights[rows[position]]
-        for level in range(len(out)):
-            rank, share, line = found[0][query, level], found[1][query, level], out[level, start:]
-            for position in range(len(rows)):
-                row = rows[position]
-                line[position] = weights[row] * ((ranks[row] <= rank) - share) * (1 / total)

@@ -270,7 +270,7 @@ def solve_smooth(score: Score, data: Data, alpha: Sparse, out: Results) -> None:
     """Solve at each query."""
     for query in range(len(out.status)):
         start, end = alpha.starts[query], alpha.starts[query + 1]
-        rows, total = alpha.rows[start:end].view(np.uint32), 0.0
+        rows, total = alpha.rows[start:end], 0.0
         problem = _pose(data.values, rows, data.settings, data.work)
         for position in range(len(rows)):
             problem.weights[position] = (

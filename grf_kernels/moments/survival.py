@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels.alpha import Sparse, Tally, add, drain
+from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_kernels.jit import kernel, step
 from grf_kernels.records import TOLERANCE, Labels
+from grf_kernels.tally import Tally, add, drain
 from grf_kernels.views import line, part
 
 TIME, EVENT = range(2)  # the columns of the values; the tree's rows are numbered in time order
@@ -59,7 +60,7 @@ def tabulate(alpha: Sparse, data: Data, tally: Tally, out: Sparse) -> None:
     """Each query's occupied slots, ascending, with the weight αs in that slot or a later one."""
     for query in range(len(alpha.starts) - 1):
         for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            row = np.uint32(alpha.rows[entry])
+            row = alpha.rows[entry]
             if data.weights[row] > 0:
                 add(tally, data.slots[row], alpha.weights[entry] * data.weights[row])
         start = out.starts[query]
@@ -127,5 +128,5 @@ def influence(
                 expected += pull * hazard
             by_slot[slot] = expected - pull
         for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            row = np.uint32(alpha.rows[entry])
+            row = alpha.rows[entry]
             out[entry] = data.weights[row] * by_slot[data.slots[row]]

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import joblib
 
+from grf_pipeline.backends.buffers import Buffers
 from grf_pipeline.feedback import report_progress
 
 Result = TypeVar("Result")
@@ -38,7 +39,16 @@ class Scratch(Shared):
     """Memory that the tasks of one `map` hand on to each other, within each process."""
 
     def __init__(self) -> None:
-        self.idle: list[Any] = []
+        self.idle: list[Buffers] = []
+
+    @contextmanager
+    def borrow(self) -> Iterator[Buffers]:
+        try:
+            buffers = self.idle.pop()
+        except IndexError:
+            buffers = Buffers()
+        yield buffers
+        self.idle.append(buffers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scratch, ()

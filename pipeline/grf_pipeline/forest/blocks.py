@@ -9,9 +9,10 @@ from grf_kernels import grow, sampling
 from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
 from grf_kernels.records import COLUMN, Options, Shard
 from grf_pipeline.backends.base import Scratch, Shared
+from grf_pipeline.backends.buffers import Buffers
 from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.forest.covariates import SortedCovariates
-from grf_pipeline.forest.workspace import Buffers, arrange, borrow_buffers
+from grf_pipeline.forest.workspace import arrange
 from grf_pipeline.solvers.base import Splitting
 
 
@@ -78,7 +79,7 @@ def grow_block(
     large: bool,
 ) -> TreeBlock:
     """`words` has a line per bag: its own stream, then two for each of its trees."""
-    with borrow_buffers(scratch) as buffers:
+    with scratch.borrow() as buffers:
         return _grow(words, covariates, splitting, recipe, buffers).spill(large)
 
 

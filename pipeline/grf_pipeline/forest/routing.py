@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import scipy.sparse
@@ -9,13 +10,14 @@ import scipy.special
 
 from grf_kernels import alpha, factored
 from grf_kernels.arrays import Floats, Indices
+from grf_kernels.emitter import WIDTH
 from grf_kernels.records import EMPTY_LEAF
 from grf_kernels.route import route
 from grf_pipeline.backends.base import Scratch, Shared, per_task
+from grf_pipeline.backends.buffers import Buffers
 from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.covariates import pack_ranks
-from grf_pipeline.forest.workspace import Buffers, borrow_buffers
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.neighbourhoods import (
@@ -107,30 +109,42 @@ class ForestNeighbourhoods(Neighbourhoods):
     leaves: list[Indices]
     bag_size: int
     first: int = 0
+    merged: bool = True
+
+    def unmerged(self) -> Self:
+        return replace(self, merged=False)
 
     @per_task
     def _spans(self) -> alpha.Spans:
         shape, tree = (len(self.points), sum(map(len, self.leaves))), 0
-        spans = alpha.Spans(np.empty(shape, np.int64), np.empty(shape, np.uint32))
+        spans = alpha.Spans(
+            **self.buffers.fill(address=(np.int64, *shape), size=(np.uint32, *shape))
+        )
         for block, leaves in zip(self.blocks, self.leaves, strict=True):
             alpha.locate(block.shard, leaves, self.first, tree, spans)
             tree += len(leaves)
         return spans
 
     @per_task
-    def alpha(self) -> scipy.sparse.csr_array:
-        rows, queries = len(self.units), len(self.points)
-        room = int(np.minimum(self._spans.size.sum(axis=1), rows).sum())
+    def sparse(self) -> alpha.Sparse:
+        rows, sizes, starts = len(self.units), self._spans.size, np.zeros(len(self.points) + 1, int)
+        room = int(np.minimum(sizes.sum(axis=1), rows).sum())
+        room += alpha.TERMS_IN_CACHE + int(sizes.max(initial=0)) + WIDTH
         out = alpha.Sparse(
-            np.zeros(queries + 1, np.int64), np.empty(room, np.int32), np.empty(room)
+            starts, **self.buffers.fill(rows=(np.uint32, room), weights=(float, room))
         )
-        alpha.assemble(self._spans, alpha.new_tally(rows), out)
-        used = out.starts[-1]
-        parts = (out.weights[:used], out.rows[:used], out.starts.astype(np.int32))
-        return scipy.sparse.csr_array(parts, shape=(queries, rows))
+        alpha.assemble(self._spans, self.merged, self.tally(rows), out)
+        return alpha.Sparse(starts, out.rows[: starts[-1]], out.weights[: starts[-1]])
+
+    @property
+    def alpha(self) -> scipy.sparse.csr_array:
+        starts, rows, weights = self.sparse
+        parts = weights.copy(), rows.astype(np.int32), starts.astype(np.int32)
+        return scipy.sparse.csr_array(parts, shape=(len(self.points), len(self.units)))
 
     def variance(self, influence: Floats, fitted: int) -> Floats:
-        sums, dense = np.zeros((len(influence), 3, len(self.points))), np.empty(len(self.units))
+        sums = np.zeros((len(influence), 3, len(self.points)))
+        dense = self.buffers.get("influence by row", float, len(self.units))
         for line, out in zip(influence, sums, strict=True):
             alpha.add_entry_bags(self._spans, self.bag_size, self.sparse, line, dense, out)
         return np.column_stack([little_bags_variance(out, self.bag_size) for out in sums])
@@ -177,10 +191,15 @@ def find_neighbourhoods(
     With `leaf_means`, or the products from which to make those that are needed, α is not formed.
     """
     points = np.empty((len(queries), 0)) if queries.points is None else queries.points
-    with borrow_buffers(scratch) as buffers:
+    with scratch.borrow() as buffers:
         leaves = find_leaves(queries, covariates, blocks, buffers)
         whole = ForestNeighbourhoods(
-            points, frame.units, blocks=blocks, leaves=leaves, bag_size=frame.bag_size
+            points,
+            frame.units,
+            buffers=buffers,
+            blocks=blocks,
+            leaves=leaves,
+            bag_size=frame.bag_size,
         )
         yield from _divide(whole, leaf_means)
 

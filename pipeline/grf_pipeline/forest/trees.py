@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.records import EMPTY_LEAF, LEAF, Shard
+from grf_pipeline.backends.buffers import Buffers
 from grf_pipeline.errors import InputError
 from grf_pipeline.forest.blocks import TreeBlock
 from grf_pipeline.forest.covariates import level_spans
 from grf_pipeline.forest.routing import find_leaves
 from grf_pipeline.forest.weighting import ForestWeighting
-from grf_pipeline.forest.workspace import Buffers
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
 

@@ -1,43 +1,11 @@
-"""The kernels' buffers. Tasks of one batch hand them on, as fresh pages cost more than reuse."""
-
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+"""The grower's buffers."""
 
 import numpy as np
 
 from grf_kernels.grow import Pending, Workspace
 from grf_kernels.records import Labels, Search, Sorted, Training
-from grf_pipeline.backends.base import Scratch
-from grf_pipeline.disk.spill import ALIGNMENT
+from grf_pipeline.backends.buffers import Buffers
 from grf_pipeline.solvers.base import Splitting
-
-
-class Buffers:
-    def __init__(self) -> None:
-        self._held: dict[str, Any] = {}
-
-    def get(self, name: str, dtype: Any, *shape: int) -> Any:
-        """Zeros, or what an earlier task left. Aligned, so that vectors stay in cache lines."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if name not in self._held or len(self._held[name]) < size:
-            raw = np.zeros(size + ALIGNMENT, np.uint8)
-            self._held[name] = raw[-raw.ctypes.data % ALIGNMENT :]
-        return self._held[name][:size].view(dtype).reshape(shape)
-
-    def fill(self, **fields: tuple[Any, ...]) -> dict[str, Any]:
-        return {name: self.get(name, *form) for name, form in fields.items()}
-
-
-@contextmanager
-def borrow_buffers(scratch: Scratch) -> Iterator[Buffers]:
-    try:
-        buffers = scratch.idle.pop()
-    except IndexError:
-        buffers = Buffers()
-    yield buffers
-    scratch.idle.append(buffers)
 
 
 def _stride(rows: int) -> int:

@@ -4,9 +4,8 @@ import functools
 
 import numpy as np
 
-from grf_kernels import alpha
 from grf_kernels.arrays import Floats
-from grf_kernels.moments import quantile
+from grf_kernels.moments import distribution, quantile
 from grf_pipeline.solvers.base import (
     Z_95,
     Callbacks,
@@ -33,10 +32,15 @@ class QuantileEquations(Equations):
         self, outcome: Floats, weights: Floats, levels: list[float], regression_splits: bool
     ) -> None:
         self.parameters = [f"q{level:.10g}" for level in levels]
-        self.levels, self.weights = np.array(levels), weights
-        self.regression_splits = regression_splits
+        self.levels, self.regression_splits = np.array(levels), regression_splits
         self.distinct, ranks = np.unique(outcome, return_inverse=True)
         self.ranks = ranks.astype(np.uint32)
+        shift = ((len(self.distinct) - 1) // distribution.BANDS).bit_length()
+        bands, unequal = (
+            (ranks >> shift).astype(np.uint8),
+            weights if np.ptp(weights) else weights[:0],
+        )
+        self.outcomes = distribution.Outcomes(self.ranks, shift, bands, unequal)
 
     def _split_levels(self) -> Floats:
         picks = np.linspace(0, len(self.levels) - 1, MOST_SPLIT_LEVELS).round().astype(int)
@@ -60,10 +64,17 @@ class QuantileEquations(Equations):
         below = self.ranks[:, None] <= np.quantile(self.ranks, self._split_levels())
         return below.astype(float), np.empty((len(below), 0))
 
-    def _invert(self, distribution: alpha.Sparse, levels: Floats) -> tuple[Floats, Floats, Floats]:
+    def _invert(self, local: Neighbourhoods, levels: Floats) -> tuple[Floats, Floats, Floats]:
         """Quantiles at `levels` (q, k): their values, their ranks and the shares they reach."""
-        ranks, shares = np.full(levels.shape, np.nan), np.full(levels.shape, np.nan)
-        quantile.invert(distribution, np.ascontiguousarray(levels), ranks, shares)
+        size, (ranks, shares) = len(self.distinct), np.full((2, *levels.shape), np.nan)
+        work = distribution.Work(
+            local.tally(size),
+            np.empty(distribution.BANDS + 1),
+            np.empty(distribution.BANDS, np.uint32),
+            np.empty(np.diff(local.sparse.starts).max(initial=0), np.uint32),
+            **local.buffers.fill(ranks=(np.uint32, size), reached=(float, size)),
+        )
+        distribution.invert(local.sparse, self.outcomes, levels, work, (ranks, shares))
         values = self.distinct[np.nan_to_num(ranks).astype(int)]
         return np.where(np.isnan(ranks), np.nan, values), ranks, shares
 
@@ -73,24 +84,21 @@ class QuantileEquations(Equations):
         Its interval is Woodruff's, F̂⁻¹(q ± 1.96σ) for the standard error σ of F̂ at the estimate,
         which needs no density. The standard error is half the width of F̂⁻¹(q ± σ).
         """
-        sparse = local.sparse
-        distribution = alpha.Sparse(*map(np.zeros_like, sparse))
-        tally = alpha.new_tally(len(self.distinct))
-        quantile.distribute(sparse, self.ranks, self.weights, tally, distribution)
-        levels = np.tile(self.levels, (len(local.points), 1))
-        estimate, ranks, shares = self._invert(distribution, levels)
+        local, levels = local.unmerged(), np.tile(self.levels, (len(local.points), 1))
+        estimate, ranks, shares = self._invert(local, levels)
         status = np.where(np.isnan(estimate[:, 0]), Status.NO_NEIGHBOURS, Status.OK)
         solution = Solution(estimate, status.astype(np.uint8))
         if errors:
-            influence = np.empty((len(self.levels), len(sparse.rows)))
-            quantile.influence(sparse, self.ranks, self.weights, (ranks, shares), influence)
-            margin = np.sqrt(local.variance(influence, fitted=1))
-            # F̂ is 1 at the largest neighbour whatever the sample, so its spread says nothing there.
-            margin[(shares == 1) & (np.diff(distribution.starts) > 1)[:, None]] = np.nan
-            low, below, above, high = (
-                self._invert(distribution, levels + multiple * margin)[0]
-                for multiple in (-Z_95, -1, 1, Z_95)
+            influence = local.buffers.get(
+                "influence", float, len(self.levels), len(local.sparse.rows)
             )
+            distribution.influence(local.sparse, self.outcomes, (ranks, shares), influence)
+            margin = np.sqrt(local.variance(influence, fitted=1))
+            shifted = [levels + multiple * margin for multiple in (-Z_95, -1, 1, Z_95)]
+            found = self._invert(local, np.hstack([*shifted, 0 * levels[:, :1]]))[0]
+            # F̂ is 1 at the largest neighbour whatever the sample, so its spread says nothing there.
+            blank = np.where((shares == 1) & (estimate > found[:, -1:]), np.nan, 1.0)
+            low, below, above, high = (part * blank for part in np.hsplit(found[:, :-1], 4))
             solution.interval = np.stack([low, high], axis=-1)
             solution.std_error = (above - below) / 2
         return solution

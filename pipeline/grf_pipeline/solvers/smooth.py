@@ -100,7 +100,7 @@ class SmoothEquations(Equations):
         """The whole-sample solution, and each row's influence on it."""
         rows = len(self.weights)
         alpha = Sparse(
-            np.array([0, rows]), np.arange(rows, dtype=np.int32), np.full(rows, 1 / rows)
+            np.array([0, rows]), np.arange(rows, dtype=np.uint32), np.full(rows, 1 / rows)
         )
         found = self._run(alpha, np.eye(len(self.start)), errors=True)
         if found.status[0] == smooth.SINGULAR:

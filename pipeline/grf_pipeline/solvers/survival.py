@@ -55,9 +55,10 @@ class SurvivalEquations(Equations):
 
     def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
         """Standard errors are from the curve's influence function. Intervals stay in range."""
+        local = local.unmerged()
         table = alpha.Sparse(*map(np.empty_like, local.sparse))
         table.starts[0] = 0
-        survival.tabulate(local.sparse, self.data, alpha.new_tally(2 * len(self.data.times)), table)
+        survival.tabulate(local.sparse, self.data, local.tally(2 * len(self.data.times)), table)
         order = np.argsort(self.targets.times, kind="stable")
         found = np.full((len(local.points), len(order)), np.nan)
         ascending = survival.Targets(self.targets.times[order], self.targets.areas[order])

@@ -1,9 +1,9 @@
 """A block of queries under some weighting: their α, local means and variances."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
@@ -13,9 +13,11 @@ from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_kernels.entries import Form
 from grf_kernels.factored import Statistics
+from grf_kernels.tally import Tally
 from grf_pipeline.backends.base import Shared, per_task
+from grf_pipeline.backends.buffers import Buffers
 
-ENTRIES_PER_BLOCK = 2_000_000  # of α, held at once by one task
+ENTRIES_PER_BLOCK = 500_000  # of α, held at once by one task
 
 
 # An influence term of a linear moment: sᵢ times a sum of products of two linear forms.
@@ -63,15 +65,31 @@ class Neighbourhoods:
     given: scipy.sparse.csr_array = None
     small_sample: bool = True
     whole_sample: bool = False
+    buffers: Buffers = field(default_factory=Buffers)  # the next block may overwrite them
 
-    @per_task
+    def unmerged(self) -> Self:
+        """For a solve that only sums over `sparse`: rows may repeat there, in any order."""
+        return self
+
+    def tally(self, size: int) -> Tally:
+        return Tally(
+            **self.buffers.fill(
+                sums=(float, size),
+                fine=(np.uint8, size),
+                middle=(np.uint8, size // 16 + 1),
+                coarse=(np.uint8, size // 256 + 1),
+                listed=(np.uint32, 2, size // 16 + 1),
+            )
+        )
+
+    @property
     def alpha(self) -> scipy.sparse.csr_array:
         return self.given
 
     @per_task
     def sparse(self) -> Sparse:
         alpha = self.alpha
-        rows = alpha.indices.astype(np.int32, copy=False)
+        rows = alpha.indices.astype(np.uint32)
         return Sparse(alpha.indptr.astype(np.int64), rows, alpha.data)
 
     def per_entry(self, values: Floats) -> Floats:
@@ -88,7 +106,7 @@ class Neighbourhoods:
 
     def expand(self, products: Products, influences: list[Influence]) -> Floats:
         """Evaluate influence terms at every entry: (k, entries)."""
-        out = np.zeros((len(influences), self.alpha.nnz))
+        out = np.zeros((len(influences), len(self.sparse.rows)))
         for line, influence in zip(out, influences, strict=True):
             for forms in influence:
                 entries.add_product(self.sparse, products.columns, products.weights, forms, line)
