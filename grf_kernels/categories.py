@@ -11,6 +11,7 @@ from grf_kernels.arrays import Floats, Indices
 from grf_kernels.jit import step
 from grf_kernels.ranks import Column, fetch, find_column
 from grf_kernels.records import TOLERANCE, Labels, Ranks, Search
+from grf_kernels.sorting import sort_by_value
 
 FEW_LEVELS = 8  # ordering these few overfits no more than searching a numeric column does
 TOTAL, WEIGHT, SQUARES, FOURTHS, SCORE = range(5)  # the lines of Search.level_sums
@@ -56,18 +57,10 @@ def _score_levels(labels: Labels, codes: Indices, energy: float, sums: Floats) -
 
 @step
 def _rank(scores: Floats, order: Indices, places: Indices) -> None:
-    """Dense ranks from 1, by Shell's sort. Tied levels share one, so their codes cannot matter."""
+    """Dense ranks from 1. Tied levels share one, so their codes cannot matter."""
     for code in range(len(scores)):
         order[code] = code
-    gap = len(scores)
-    while gap > 1:
-        gap = max(1, gap * 5 // 11)
-        for start in range(gap, len(scores)):
-            code, position = order[start], start
-            while position >= gap and scores[order[position - gap]] > scores[code]:
-                order[position] = order[position - gap]
-                position -= gap
-            order[position] = code
+    sort_by_value(scores, order[: len(scores)])
     place, last = 0, -np.inf
     for code in order[: len(scores)]:
         place += scores[code] > last + TOLERANCE

@@ -8,28 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grf_kernels import lanes
-from grf_kernels.arrays import Bytes, Counts, Floats, Indices
+from grf_kernels.arrays import Bytes, Indices
 from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import kernel, step, word_sized
-from grf_kernels.records import MISSING, Ranks
+from grf_kernels.records import Ranks
 from grf_kernels.views import part
 
 BYTES, BY_COLUMN, BY_ROW, FIRST_PLACE, PLACES = range(5)  # the fields of Ranks.layout
 SCATTERED = 32  # rows this far apart share no cache lines within a column
 ROWS_PER_TILE = 256
 ROWS_PER_TASK = 256 * ROWS_PER_TILE
-
-
-@kernel
-def rank_densely(values: Floats, order: Counts, ranks: Indices, levels: Floats) -> int:
-    """Rank `values` from their ascending `order`; list the distinct ones and count them."""
-    count, last = 0, np.nan
-    for row in order:
-        value = values[row]
-        levels[count] = value
-        count += (value != last) & (not np.isnan(value))
-        ranks[row], last = MISSING if np.isnan(value) else count, value
-    return count
 
 
 @kernel

@@ -5,7 +5,7 @@ one integer: its rank in the high bits, and its position in the low.
 """
 
 from grf_kernels import lanes
-from grf_kernels.arrays import Indices
+from grf_kernels.arrays import Floats, Indices
 from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import step
 from grf_kernels.ranks import Column, fetch
@@ -13,6 +13,20 @@ from grf_kernels.views import bit_length, copy, line
 
 KEYS, ITEMS, SPILL = range(3)  # the lines of the scratch
 LAST = 0xFFFFFFFF
+
+
+@step
+def sort_by_value(values: Floats, order: Indices) -> None:
+    """Shell's sort, for lists that are short or rare."""
+    gap = len(order)
+    while gap > 1:
+        gap = max(1, gap * 5 // 11)
+        for start in range(gap, len(order)):
+            item, position = order[start], start
+            while position >= gap and values[order[position - gap]] > values[item]:
+                order[position] = order[position - gap]
+                position -= gap
+            order[position] = item
 
 
 @step

@@ -7,9 +7,9 @@ change the time that a job takes but not one bit of its result.
 import contextvars
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -81,9 +81,23 @@ class Backend(ABC):
         Arguments that are `Shared`, or lists of such, are not sent again with each task.
         A brief step has no `label`, and shows no progress.
         """
-        pending: deque[Any] = deque()
         report = report_progress if label else lambda *_: None
         report(label, 0, len(items))
+        try:
+            with closing(self._results(function, items, common)) as results:
+                for done, result in enumerate(results, 1):
+                    report(label, done, len(items))
+                    yield result
+        finally:
+            # Reference cycles in Dask would keep this memory until a full collection.
+            for argument in common:
+                if isinstance(argument, Scratch):
+                    argument.idle.clear()
+
+    def _results(
+        self, function: Callable[..., Result], items: Sequence[Any], common: Sequence[Any]
+    ) -> Generator[Result, None, None]:
+        pending: deque[Any] = deque()
         with self._submitter(function, common) as submit:
             try:
                 for done in range(len(items)):
@@ -91,31 +105,25 @@ class Backend(ABC):
                     pending.extend(submit(items[i]) for i in range(done + len(pending), ahead))
                     result = self._collect(pending[0])
                     pending.popleft()
-                    report(label, done + 1, len(items))
                     yield result
             finally:
                 self._cancel(pending)
-                # Reference cycles in Dask would keep this memory until a full collection.
-                for argument in common:
-                    if isinstance(argument, Scratch):
-                        argument.idle.clear()
-
-
-class _Done(Future[Any]):
-    def __init__(self, result: Any) -> None:
-        super().__init__()
-        self.set_result(result)
 
 
 class Threads(Backend):
     def __init__(self, workers: int) -> None:
         self.workers = workers
 
+    def _results(
+        self, function: Callable[..., Result], items: Sequence[Any], common: Sequence[Any]
+    ) -> Generator[Result, None, None]:
+        if min(self.workers, len(items)) > 1:
+            return super()._results(function, items, common)
+        # Starting a thread would cost more than a small fit's task.
+        return (contextvars.Context().run(function, item, *common) for item in items)
+
     @contextmanager
     def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
-        if self.workers == 1:  # starting a thread would cost more than a small fit's task
-            yield lambda item: _Done(contextvars.Context().run(function, item, *common))
-            return
         with ThreadPoolExecutor(self.workers, thread_name_prefix="grf") as pool:
             yield lambda item: pool.submit(function, item, *common)
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 import mmap
+import os
 import pickle
 import tempfile
 import weakref
@@ -42,6 +44,17 @@ def map_file(file: IO[bytes]) -> Bytes:
     if not file.seek(0, 2):
         return np.zeros(0, np.uint8)
     return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+
+
+def allocate(shape: tuple[int, ...], dtype: Any, large: bool) -> Any:
+    """An array to fill. A large one starts in a nameless file, which saves spilling it later."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    # Without reserved blocks, a full disk would kill the process at some later write.
+    if not (large and size and hasattr(os, "posix_fallocate")):
+        return np.empty(shape, dtype)
+    with tempfile.TemporaryFile() as file:
+        os.posix_fallocate(file.fileno(), 0, size)
+        return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), size))
 
 
 def _is_mapped(data: Any) -> bool:

@@ -71,7 +71,7 @@ def find_leaves(
         ranks = covariates.rank(queries.points)
     else:
         ranks = covariates.ranks.take(rows, axis=1)
-    packed = pack_ranks(ranks, covariates, np.arange(len(ranks)), by_row=False)
+    packed = pack_ranks(ranks, covariates, np.arange(len(ranks)), kept=False)
     counts = list(map(len, blocks))
     leaves = np.split(
         buffers.get("leaves", np.uint32, sum(counts), size), np.cumsum(counts[:-1], dtype=int)

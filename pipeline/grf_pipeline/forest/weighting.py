@@ -18,6 +18,7 @@ from grf_pipeline.weightings.base import Weighting
 from grf_pipeline.weightings.neighbourhoods import Products
 
 LEAVES_PER_TASK = 32_000_000  # queries × trees
+RANKS_PER_TASK = 16_000_000  # queries × covariates
 FEW_QUERIES = 100
 MOST_MEANS_ON_DEMAND = 20_000_000
 MOST_FACTORED_STATISTICS = 64  # past this, M·statistics outweighs the forest many times
@@ -75,7 +76,8 @@ class ForestWeighting(Weighting):
         return max(1.0, min(met * self.settings.n_estimators, len(self.sample)))
 
     def rows_per_task(self) -> int:
-        return min(LEAVES_PER_TASK // sum(map(len, self.blocks)), 400_000)
+        ranked = RANKS_PER_TASK // len(self.sample.covariates.names)
+        return min(LEAVES_PER_TASK // sum(map(len, self.blocks)), ranked, 400_000)
 
     def why_no_errors(self) -> str | None:
         if self.settings.sampling == "bootstrap":

@@ -46,10 +46,12 @@ def as_frame(data: Any, stem: str) -> pd.DataFrame:
         if array.ndim not in (1, 2):
             raise InputError(f"{stem} must be a column or a table; it has {array.ndim} dimensions.")
         frame = pd.DataFrame(array, copy=False).infer_objects()
-    named = any(isinstance(name, str) for name in frame.columns)
-    width = frame.shape[1]
-    generic = [stem] if width == 1 and stem != "x" else [f"{stem}{i}" for i in range(width)]
-    frame.columns = pd.Index([str(name) for name in frame.columns] if named else generic)
+    names = frame.columns.tolist()
+    named = any(isinstance(name, str) for name in names)
+    if not named:
+        lone = len(names) == 1 and stem != "x"
+        names = [stem] if lone else [f"{stem}{i}" for i in range(len(names))]
+    frame.columns = pd.Index(list(map(str, names)))
     if frame.columns.has_duplicates:
         repeated = frame.columns[frame.columns.duplicated()][0]
         raise InputError(f"Column {repeated!r} appears more than once. Rename or drop one.")

@@ -2,17 +2,18 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from grf_kernels import encode
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
-from grf_kernels.ranks import rank_densely
 from grf_kernels.records import MISSING
-from grf_pipeline.backends.base import Threads
-from grf_pipeline.disk.spill import LARGE, Bulky, to_disk
+from grf_pipeline.backends.base import Scratch, Threads
+from grf_pipeline.disk.spill import LARGE, Bulky, allocate, to_disk
 from grf_pipeline.errors import InputError
 from grf_pipeline.tables import kinds
 from grf_pipeline.tables.columns import (
@@ -25,21 +26,41 @@ from grf_pipeline.tables.columns import (
 
 MOST_COVARIATES = 20_000
 CELLS_PER_TASK = 200_000
+FEW_LEVELS = 1000  # not worth a file
 
 
-def _encode_columns(part: tuple[pd.DataFrame, Any], large: bool) -> list[tuple[Any, ...]]:
-    """Fill some columns' ranks, and return the levels, kind and labels of each."""
-    frame, ranks = part
-    read: list[tuple[kinds.Kind, Floats, list[str]]]
+def column_groups(columns: int, rows: int) -> list[slice]:
+    """A thread's shares of a table."""
+    step = max(1, CELLS_PER_TASK // max(rows, 1))
+    return [slice(start, start + step) for start in range(0, columns, step)]
+
+
+def _read_columns(frame: pd.DataFrame, values: Floats) -> list[tuple[kinds.Kind, list[str]]]:
+    """Fill `values`, and return each column's kind and labels."""
     if are_plain_numbers(frame):
-        read = [("number", values, []) for values in frame.to_numpy(np.float64).T]
-    else:
-        read = [kinds.read_covariate(column) for _, column in frame.items()]
-    found, distinct = [], np.empty(len(frame))
-    for (kind, values, labels), out in zip(read, ranks, strict=True):
-        own = np.array(values, order="C")
-        levels = distinct[: rank_densely(own, own.argsort(), out, distinct)].copy()
-        found.append((to_disk(levels) if large else levels, kind, labels))
+        values[:] = frame.to_numpy().T
+        return [("number", [])] * len(values)
+    described = []
+    for (_, column), out in zip(frame.items(), values, strict=True):
+        kind, out[:], labels = kinds.read_covariate(column)
+        described.append((kind, labels))
+    return described
+
+
+def _encode_columns(part: tuple[pd.DataFrame, Any], scratch: Scratch, large: bool) -> list[Any]:
+    """Fill some columns' ranks, and return the levels, kind and labels of each."""
+    (frame, ranks), found = part, []
+    with scratch.borrow() as buffers:
+        values, counts = buffers.get("values", float, *ranks.shape), np.empty(len(ranks), np.int64)
+        described, keys = _read_columns(frame, values), buffers.get("keys", np.uint64, *ranks.shape)
+        encode.make_keys(values, keys)
+        keys.sort()
+        encode.rank_densely(
+            values, keys, buffers.get("order", np.uint32, len(frame)), ranks, counts
+        )
+        for levels, count, own in zip(keys.view(float), counts.tolist(), described, strict=True):
+            keep = to_disk if large and count > FEW_LEVELS else np.copy
+            found.append((keep(levels[:count]), *own))
     return found
 
 
@@ -58,29 +79,25 @@ class Covariates(Bulky):
     def encode(cls, frame: pd.DataFrame, threads: int = 1) -> "Covariates":
         if frame.shape[1] > MOST_COVARIATES:
             raise InputError(f"There are over {MOST_COVARIATES:,} covariates. Choose fewer.")
-        ranks = np.empty(frame.shape[::-1], np.min_scalar_type(len(frame)))
-        large, step = frame.size > LARGE, max(1, CELLS_PER_TASK // max(len(frame), 1))
-        groups = [slice(start, start + step) for start in range(0, len(ranks), step)]
-        parts = [(frame.iloc[:, group], ranks[group]) for group in groups]
-        encoded = Threads(threads if len(parts) > 1 else 1).map("", _encode_columns, parts, large)
+        large, shape = frame.size > LARGE, (frame.shape[1], len(frame))
+        ranks = allocate(shape, np.min_scalar_type(len(frame)), large)
+        parts = [(frame.iloc[:, group], ranks[group]) for group in column_groups(*shape)]
+        encoded = Threads(threads).map("", _encode_columns, parts, Scratch(), large)
         found = list(itertools.chain.from_iterable(encoded))
         levels, own_kinds, labels = ([part[field] for part in found] for field in range(3))
-        ranks = ranks.astype(np.min_scalar_type(max(map(len, levels), default=0)), copy=False)
-        made = cls(list(frame.columns), frame.attrs["named"], ranks, levels, own_kinds, labels)
+        if (narrowest := np.min_scalar_type(max(map(len, levels), default=0))) != ranks.dtype:
+            wide, ranks = ranks, allocate(shape, narrowest, large)
+            ranks[:] = wide
+        made = cls(frame.columns.tolist(), frame.attrs["named"], ranks, levels, own_kinds, labels)
         return made.spill(large)
 
-    @property
+    @cached_property
     def categorical(self) -> list[int]:
         return [column for column, kind in enumerate(self.kinds) if kind == "category"]
 
-    def has_ties(self, column: int) -> bool:
-        """Whether rows may share a rank or lack one. A tree may merge a category's levels."""
-        ranks = self.ranks[column]
-        if self.kinds[column] == "category" or len(self.levels[column]) < len(ranks):
-            return True
-        seen = np.zeros(len(self.levels[column]) + 1, bool)
-        seen[ranks] = True
-        return int(np.count_nonzero(seen[MISSING + 1 :])) < len(ranks)
+    @cached_property
+    def level_counts(self) -> Counts:
+        return np.array(list(map(len, self.levels)), np.int64)
 
     def take(self, rows: Counts) -> "Covariates":
         return replace(self, ranks=np.ascontiguousarray(self.ranks[:, rows]))
