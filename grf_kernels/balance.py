@@ -8,7 +8,7 @@ range, found by walking in from both ends.
 from grf_kernels import lanes
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import step
+from grf_kernels.jit import step, word_sized
 from grf_kernels.records import TOLERANCE, Options
 
 MEAN, SQUARES, PEAK = range(3)
@@ -31,8 +31,15 @@ def describe(values: Floats, weights: Floats, weight: float, out: Floats) -> Non
 
 
 @step
-def fewest_rows(node: Floats, options: Options) -> int:
-    """No smaller child can hold its share of the sum of squares."""
+def fewest_rows(values: Floats, node: Floats, options: Options) -> int:
+    """No smaller child can hold its share of the sum of squares. All rows, if no split can do."""
+    lows = lanes.integers(0)
+    for start in range(0, len(values), WIDTH):
+        low = lanes.doubles(-TOLERANCE) > lanes.read(values, start) - lanes.doubles(node[MEAN])
+        lows = lanes.where(low & lanes.inside(values, start), lows + lanes.integers(1), lows)
+    count = word_sized(lanes.total(lows))
+    if min(count, len(values) - count) < 2 * options.min_node_size:
+        return len(values)
     return int(options.min_child_fraction * node[SQUARES] / node[PEAK]) if node[PEAK] > 0 else 0
 
 

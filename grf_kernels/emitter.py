@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, types
 
-WIDTH = 16
+WIDTH, HALF = 16, 8
 
 _api: Any = extending
 I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
@@ -21,11 +21,11 @@ _ELEMENTS = {
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: Any, width: int = WIDTH) -> None:
         element, name = _ELEMENTS[dtype]
         self.dtype, self.real = dtype, isinstance(dtype, types.Float)
-        self.vector, self.suffix = ir.VectorType(element, WIDTH), f"v{WIDTH}{name}"
-        super().__init__(name=f"Lanes({dtype})")
+        self.vector, self.suffix = ir.VectorType(element, width), f"v{width}{name}"
+        super().__init__(name=f"Lanes({dtype}, {width})")
 
 
 INTEGERS, MASK = Lanes(types.uint32), Lanes(types.boolean)
@@ -81,9 +81,15 @@ class Emitter:
     def array(self, value: Any) -> Any:
         return self.context.make_array(self.types[0])(self.context, self.ir, value)
 
-    def inside(self, array: Any, start: Any) -> Any:
+    def inside(self, array: Any, start: Any, width: int = WIDTH) -> Any:
         left = self.ir.sub(self.array(array).nitems, start)
-        return self.first(self.ir.trunc(self.call("llvm.umin.i64", I64, left, I64(WIDTH)), I32))
+        mask = self.first(self.ir.trunc(self.call("llvm.umin.i64", I64, left, I64(WIDTH)), I32))
+        return self.shuffle(mask, mask, range(width))
+
+    def load(self, array: Any, start: Any, lanes: Lanes) -> Any:
+        name, vector = f"llvm.masked.load.{lanes.suffix}.p0", lanes.vector
+        address, mask = self.address(array, start, vector), self.inside(array, start, vector.count)
+        return self.call(name, vector, address, I32(1), mask, vector(None))
 
     def address(self, array: Any, start: Any, vector: Any) -> Any:
         return self.ir.bitcast(self.ir.gep(self.array(array).data, [start]), vector.as_pointer())

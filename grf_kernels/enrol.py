@@ -10,6 +10,8 @@ from grf_kernels.records import Labels, Sorted, Training
 from grf_kernels.sampling import COPY, FILLS, GROWS
 from grf_kernels.views import take
 
+ROWS_PER_TILE = 128  # whose values stay in cache from one column to the next
+
 
 @step
 def _list_rows(roles: Bytes, role: int, copies: int, out: Indices, count: int) -> int:
@@ -34,8 +36,10 @@ def enrol_growing_rows(
     if not len(training.visit):
         count = _list_rows(roles, word_sized(GROWS), word_sized(0), tree.training_row, count)
     rows = tree.training_row[:count]
-    for column in range(len(labels.values)):
-        take(training.values[:, column], rows, labels.values[column])
+    for start in range(0, count, ROWS_PER_TILE):
+        tile = rows[start : start + ROWS_PER_TILE]
+        for column in range(len(labels.values)):
+            take(training.values[:, column], tile, labels.values[column, start:])
     for local in range(count if weighted else 0):
         labels.weights[local] = training.weights[rows[local]] * (1 + roles[rows[local]] // COPY)
     return count

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from grf_kernels import lanes
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.emitter import WIDTH
+from grf_kernels.emitter import HALF, WIDTH
 from grf_kernels.jit import kernel, step
 from grf_kernels.records import EMPTY_LEAF, Shard
 from grf_kernels.views import line
@@ -57,11 +57,11 @@ def add_leaves(leaves: Indices, means: Floats, out: Floats, voters: Indices) -> 
     size = means.shape[1]
     for first in range(0, len(leaves), TREES_PER_TILE):
         trees = leaves[first : first + TREES_PER_TILE]
-        for start in range(0, size, WIDTH):
+        for start in range(0, size, HALF):
             for query in range(len(out)):
-                sums = lanes.load(line(out, query, 0, size), start)
+                sums = lanes.load_half(line(out, query, 0, size), start)
                 for tree in range(len(trees)):
-                    sums = sums + lanes.load(line(means, trees[tree, query], 0, size), start)
+                    sums = sums + lanes.load_half(line(means, trees[tree, query], 0, size), start)
                 lanes.store(line(out, query, 0, size), start, sums)
     for tree in leaves:
         for query in range(len(tree)):
@@ -94,9 +94,9 @@ def add_bags(leaves: Indices, means: Floats, slopes: Floats, listed: Indices, ou
             total, squares, own = 0.0, 0.0, line(slopes, query, 0, size)
             for tree in range(len(bag)):
                 leaf = line(means, bag[tree, query], 0, size)
-                terms = lanes.load(own, 0) * lanes.load(leaf, 0)
-                for start in range(WIDTH, size, WIDTH):
-                    terms = terms + lanes.load(own, start) * lanes.load(leaf, start)
+                terms = lanes.load_half(own, 0) * lanes.load_half(leaf, 0)
+                for start in range(HALF, size, HALF):
+                    terms = terms + lanes.load_half(own, start) * lanes.load_half(leaf, start)
                 influence = lanes.total(terms)
                 total, squares = total + influence, squares + influence * influence
             out[BETWEEN, query] += total * total

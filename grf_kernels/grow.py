@@ -222,7 +222,8 @@ def grow_trees(
                 left, right = children
                 own = line(search.words, 0, left.start, left.size + right.size)
                 if not root:
-                    presort.partition_lines(tree, training.tied, left.start, left.size, own)
+                    parent = left.start, left.size, smallest_child(word_sized(0), options)
+                    presort.partition_lines(tree, training.tied, parent, own)
                 elif len(training.ordered):
                     marked = presort.filter_lines(training, roles, (number, marked), tree, own)
 
@@ -236,12 +237,13 @@ def grow_trees(
                     rows, labelled = tree.training_row[: node.size], (labels, summary[ENERGY])
                     usable = order_levels(training.ranks, own_places, rows, labelled, search)
                 count = draw_candidates(streams[number], options, part(search.columns, 0, usable))
-                if on_demand or root:
-                    _sort(training, own_places, space, view, count)
                 totals = describe(labels, view, summary, options, search)
-                winner, cut = find_split(
-                    criterion, score, labels, view, totals, options, search, count
-                )
+                if 2 * totals.smallest_child <= node.size:
+                    if on_demand or root:
+                        _sort(training, own_places, space, view, count)
+                    winner, cut = find_split(
+                        criterion, score, labels, view, totals, options, search, count
+                    )
             fresh = root = False
             if cut == 0:
                 leaves = _add_leaf(shard, number, node, tree.honest, leaves)

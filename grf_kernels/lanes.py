@@ -15,6 +15,7 @@ from numba.core import types
 
 from grf_kernels.emitter import (
     DOUBLES,
+    HALF,
     I16,
     I32,
     I64,
@@ -74,18 +75,20 @@ def _widened(array: Any, where: Any) -> Lanes:
 @operation(_widened)
 def load(emit: Emitter, array: Any, start: Any) -> Any:
     """array[start:start + 16], with zeros past the end. Bytes are widened."""
-    own = Lanes(emit.types[0].dtype)
-    name, address = f"llvm.masked.load.{own.suffix}.p0", emit.address(array, start, own.vector)
-    found = emit.call(
-        name, own.vector, address, I32(1), emit.inside(array, start), own.vector(None)
-    )
+    found = emit.load(array, start, own := Lanes(emit.types[0].dtype))
     return found if own == emit.result else emit.ir.zext(found, INTEGERS.vector)
+
+
+@operation(lambda array, start: Lanes(array.dtype, HALF))
+def load_half(emit: Emitter, array: Any, start: Any) -> Any:
+    """`load` for eight lanes, which suits short lists of doubles."""
+    return emit.load(array, start, emit.result)
 
 
 @operation(lambda array, start, values: types.none)
 def store(emit: Emitter, array: Any, start: Any, values: Any) -> None:
     """array[start:start + 16] = values, dropping lanes past the end."""
-    emit.store(array, start, values, emit.inside(array, start))
+    emit.store(array, start, values, emit.inside(array, start, values.type.count))
 
 
 @operation(lambda array, start: Lanes(array.dtype))

@@ -80,8 +80,29 @@ def _partition(words: Indices, keys: Indices, cut: int, lines: tuple[Indices, In
 
 
 @step
-def partition_lines(tree: Sorted, tied: Flags, start: int, cut: int, words: Indices) -> None:
-    """Divide a parent's span of every line between its children, whose `words` replace its own."""
+def _is_spent(keys: Indices, fewest: int) -> bool:
+    """Whether too few rows differ from the rest to make a child.
+
+    If so the keys become constant, so that no descendant reads the column's words.
+    """
+    last = len(keys) - 1
+    if keys[0] == keys[last]:
+        return True
+    if keys[0] != keys[last + 1 - fewest] and keys[fewest - 1] != keys[last]:
+        return False
+    keys.fill(keys[0])
+    return True
+
+
+@step
+def partition_lines(
+    tree: Sorted, tied: Flags, parent: tuple[int, int, int], words: Indices
+) -> None:
+    """Divide a parent's span of every line between its children, whose `words` replace its own.
+
+    `parent` is its start, its left child's size and the fewest rows that any child may have.
+    """
+    start, cut, fewest = parent
     size, layout = len(words), lay_out(word_sized(1), len(words))
     table, new_words = part(tree.table, 0, size), line(tree.scratch, 0, 0, size)
     for position in range(size):
@@ -89,7 +110,7 @@ def partition_lines(tree: Sorted, tied: Flags, start: int, cut: int, words: Indi
     for column in range(len(tied)):
         own = line(tree.lines, column, start, size)
         keys = line(tree.keys, column, start, size if tied[column] else 0)
-        if len(keys) and keys[0] == keys[size - 1]:  # so no descendant will read its words
+        if len(keys) and _is_spent(keys, fewest):
             continue
         old_keys = line(tree.scratch, 1, 0, len(keys))
         for first in range(0, size, WIDTH):

@@ -12,25 +12,48 @@ from grf_kernels.arrays import Bytes, Indices
 from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import kernel, step, word_sized
 from grf_kernels.records import Ranks
-from grf_kernels.views import part
+from grf_kernels.views import line, part
 
 BYTES, BY_COLUMN, BY_ROW, FIRST_PLACE, PLACES = range(5)  # the fields of Ranks.layout
 SCATTERED = 32  # rows this far apart share no cache lines within a column
-ROWS_PER_TILE = 256
-ROWS_PER_TASK = 256 * ROWS_PER_TILE
+ROWS_PER_TILE = 128
+
+
+@step
+def _narrow(ranks: Indices, width: int, stride: int, cells: Bytes) -> None:
+    for row in range(len(ranks)):
+        for byte in range(width):
+            cells[np.uint64(row * stride + byte)] = ranks[row] >> 8 * byte
+
+
+@step
+def _pack(ranks: Indices, width: int, stride: int, cells: Bytes) -> None:
+    """A `stride` of 0 means `width`. Given as constants, the two let the loops be vectorised."""
+    one = word_sized(1)
+    if width == 1:
+        _narrow(ranks, one, stride or one, cells)
+    elif width == 2:
+        _narrow(ranks, 2 * one, stride or 2 * one, cells)
+    elif width == 3:
+        _narrow(ranks, 3 * one, stride or 3 * one, cells)
+    else:
+        _narrow(ranks, width, stride or width, cells)
 
 
 @kernel
-def pack(first_row: int, ranks: Indices, out: Ranks) -> None:
-    """Fill `out.cells` from `ranks` (p, rows), for up to ROWS_PER_TASK rows."""
-    for first in range(first_row, min(first_row + ROWS_PER_TASK, out.rows), ROWS_PER_TILE):
+def pack_by_column(columns: tuple[int, int], ranks: Indices, first_row: int, out: Ranks) -> None:
+    """Fill this span of `out`'s columns from ranks[:, first_row:]."""
+    for column in range(*columns):
+        own, source = out.layout[column], line(ranks, column, first_row, out.rows)
+        _pack(source, own[BYTES], word_sized(0), out.cells[own[BY_COLUMN] :])
+
+
+@kernel
+def pack_by_row(rows: tuple[int, int], ranks: Indices, out: Ranks) -> None:
+    for first in range(rows[0], rows[1], ROWS_PER_TILE):
         for column, own in enumerate(out.layout):
-            source = ranks[column, first : first + ROWS_PER_TILE]
-            for start, stride in ((own[BY_COLUMN], own[BYTES]), (own[BY_ROW], out.record)):
-                for byte in range(own[BYTES] if stride else 0):
-                    cells = out.cells[start + first * stride + byte :]
-                    for row in range(len(source)):
-                        cells[np.uint32(row * stride)] = source[row] >> 8 * byte
+            source = line(ranks, column, first, min(ROWS_PER_TILE, rows[1] - first))
+            _pack(source, own[BYTES], out.record, out.cells[own[BY_ROW] + first * out.record :])
 
 
 class Column(NamedTuple):

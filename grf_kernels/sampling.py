@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import lanes
 from grf_kernels.arrays import Bytes, Counts, Indices, Words
-from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import kernel, step
 from grf_kernels.streams import below, shuffle_front
 
@@ -92,10 +90,9 @@ def thin_clusters(streams: Words, starts: Indices, rows: Indices, quota: int, ro
 def count_roles(roles: Bytes, out: Counts) -> None:
     """out[:, tree] = how many rows grow it, and how many fill its leaves, with their copies."""
     for tree in range(len(roles)):
-        growing = filling = lanes.integers(0)
-        for start in range(0, roles.shape[1], WIDTH):
-            own, zero, one = lanes.load(roles[tree], start), lanes.integers(0), lanes.integers(1)
-            growing = growing + lanes.where(own & lanes.integers(GROWS) != zero, one, zero)
-            drawn = one + (own >> lanes.integers(FLAGS))
-            filling = filling + lanes.where(own & lanes.integers(FILLS) != zero, drawn, zero)
-        out[0, tree], out[1, tree] = lanes.total(growing), lanes.total(filling)
+        growing = filling = np.uint32(0)
+        for row in range(roles.shape[1]):
+            role = roles[tree, row]
+            growing = np.uint32(growing + (role & GROWS) // GROWS)
+            filling = np.uint32(filling + (1 + role // COPY) * (role & FILLS > 0))
+        out[0, tree], out[1, tree] = growing, filling

@@ -29,7 +29,7 @@ def admissible_range(
     """The least and the greatest admissible size of the left child."""
     left = right = smallest
     for end in range(2):
-        inwards, least = rows[:: 1 - 2 * end], smallest
+        inwards, least = rows[:: 1 - 2 * end][: len(rows) - right + 1], smallest
         for index in range(len(options.balanced)):
             values, node = labels.values[options.balanced[index]], described[index]
             least = max(

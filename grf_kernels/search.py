@@ -61,8 +61,7 @@ def describe(
     for index in range(len(options.balanced)):
         values = line(labels.values, options.balanced[index], node.start, node.size)
         balance.describe(values, weights, weight, search.balance[index])
-        smallest = max(smallest, balance.fewest_rows(search.balance[index], options))
-    screen.tabulate_factors(line(search.tables, NODE_FACTORS, 0, node.size), smallest)
+        smallest = max(smallest, balance.fewest_rows(values, search.balance[index], options))
     return Totals(summary, weight, smallest)
 
 
@@ -170,6 +169,7 @@ def find_split(
     candidates: int,
 ) -> tuple[int, int]:
     """The winning ordering and its left child's size, which is 0 if no split gains."""
+    screen.tabulate_factors(line(search.tables, NODE_FACTORS, 0, node.size), totals.smallest_child)
     bounds = part(search.bounds, 0, _screen_candidates(node, candidates, options, search))
     entry = word_sized(2**63 - 1)
     unit = totals.summary[words.QUANTUM] * np.sqrt(screen.MARGIN / totals.weight)

@@ -78,7 +78,7 @@ def _sort_wanted(entries: tuple[Indices, Floats], outcomes: Outcomes, work: Work
     count, reached, band, above = drain(work.tally, work.ranks, work.reached), work.reached, -1, 0.0
     # Counting down from each band's top makes the two passes agree there to the last bit.
     for entry in range(count - 1, -1, -1):
-        later, band = band, np.int64(work.ranks[entry]) >> outcomes.shift
+        later, band = band, word_sized(work.ranks[entry]) >> outcomes.shift
         above *= band == later
         amount, reached[entry] = reached[entry], max(work.below[band + 1] - above, work.below[band])
         above += amount

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from grf_kernels import grow, sampling
-from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
+from grf_kernels.arrays import Bytes, Floats, Indices, Words
 from grf_kernels.records import COLUMN, Options, Shard
 from grf_pipeline.backends.base import Scratch, Shared
 from grf_pipeline.backends.buffers import Buffers
@@ -14,6 +14,7 @@ from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.forest.covariates import SortedCovariates
 from grf_pipeline.forest.workspace import arrange
 from grf_pipeline.solvers.base import Splitting
+from grf_pipeline.weightings.base import Queries
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +26,16 @@ class TreeBlock(Bulky):
     def __len__(self) -> int:
         return len(self.shard.roots)
 
-    def drew(self, rows: Counts) -> Bytes:
-        """Whether each tree drew each of these training rows' units, (trees, rows)."""
-        first, last = rows.min() // 8, rows.max() // 8
-        flags = np.unpackbits(self.sampled[:, first : last + 1], axis=1)
-        if (np.diff(rows) == 1).all():
-            return flags[:, rows[0] % 8 :][:, : len(rows)].copy()
-        return flags.take(rows - 8 * first, axis=1)
+    def drew(self, queries: Queries) -> Bytes:
+        """Whether each tree drew the unit of each of these training rows, (trees, rows)."""
+        rows, span = queries.rows, queries.span
+        assert rows is not None
+        if span is None:
+            return np.ascontiguousarray(
+                self.sampled[:, rows >> 3] & (128 >> rows % 8).astype(np.uint8)
+            )
+        flags = np.unpackbits(self.sampled[:, span.start // 8 : span.stop // 8 + 1], axis=1)
+        return flags[:, span.start % 8 :][:, : len(rows)].copy()
 
     def state(self) -> dict[str, Any]:
         return self.shard._asdict() | {"sampled": self.sampled, "places": self.places}

@@ -1,19 +1,19 @@
 """The covariates in the forms that the grower and the router read."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.encode import find_ties
 from grf_kernels.presort import sort_by_rank
-from grf_kernels.ranks import ROWS_PER_TASK, pack
+from grf_kernels.ranks import pack_by_column, pack_by_row
 from grf_kernels.records import Ranks, Training
 from grf_pipeline.backends.base import Threads
 from grf_pipeline.disk.spill import Bulky, allocate
 from grf_pipeline.solvers.base import Splitting
-from grf_pipeline.tables.covariates import Covariates, column_groups
+from grf_pipeline.tables.covariates import Covariates, divide
+from grf_pipeline.weightings.base import Queries
 
 MOST_BYTES_BY_ROW = 2**31  # vectors of positions have 32 bits
 PADDING = 3  # ranks are read four bytes at a time
@@ -31,19 +31,28 @@ def count_bits(covariates: Covariates, columns: Counts) -> Counts:
     return np.frexp(covariates.level_counts[columns] + 1)[1].astype(np.int64)
 
 
-def pack_ranks(
-    ranks: Any, covariates: Covariates, columns: Counts, kept: bool, threads: int = 1
-) -> Ranks:
-    """`ranks` has a line for each of `columns`. Those `kept` for growing get a copy by row too."""
-    widths, rows = (count_bits(covariates, columns) + 7) // 8, ranks.shape[1]
-    offsets, size = np.cumsum(widths) - widths, rows * int(widths.sum())
-    by_row, spans = kept and size < MOST_BYTES_BY_ROW, level_spans(covariates)[columns]
-    codes = spans[:, 1] - spans[:, 0]
+def _lay_out(covariates: Covariates, columns: Counts, rows: int, by_row: bool) -> Ranks:
+    """Room for these columns. Only the grower's copy, `by_row`, is kept for long."""
+    widths = (count_bits(covariates, columns) + 7) // 8
+    offsets, record = np.cumsum(widths) - widths, int(widths.sum())
+    spans, size = level_spans(covariates)[columns], rows * record
+    codes, copies = spans[:, 1] - spans[:, 0], 1 + (by_row and size < MOST_BYTES_BY_ROW)
     places = np.where(codes > 0, spans[:, 0], 0), codes
     layout = np.column_stack([widths, rows * offsets, size + offsets, *places])
-    cells = allocate((size * (1 + by_row) + PADDING,), np.uint8, covariates.large and kept)
-    packed = Ranks(cells, layout, rows, int(widths.sum()) * by_row)
-    list(Threads(threads).map("", pack, range(0, rows, ROWS_PER_TASK), ranks, packed))
+    cells = allocate((size * copies + PADDING,), np.uint8, by_row and covariates.large)
+    return Ranks(cells, layout, rows, record * (copies - 1))
+
+
+def rank_queries(covariates: Covariates, queries: Queries) -> Ranks:
+    if queries.span:
+        ranks, first = covariates.ranks, queries.span.start
+    elif queries.rows is not None:
+        ranks, first = covariates.ranks.take(queries.rows, axis=1), 0
+    else:
+        assert queries.points is not None
+        ranks, first = covariates.rank(queries.points), 0
+    packed = _lay_out(covariates, np.arange(len(ranks)), len(queries), by_row=False)
+    pack_by_column((0, len(ranks)), ranks, first, packed)
     return packed
 
 
@@ -65,18 +74,23 @@ class SortedCovariates(Bulky):
         whole = len(columns) == len(covariates.names)
         ranks = covariates.ranks if whole else covariates.ranks[columns]
         counts, rows = covariates.level_counts[columns], ranks.shape[1]
-        order = allocate((np.count_nonzero(ordered), rows), np.uint32, covariates.large)
+        order = allocate((int(ordered.sum()), rows), np.uint32, covariates.large)
         lines = dict(zip(np.flatnonzero(ordered).tolist(), order, strict=True))
         # A tree may merge a category's levels.
         tied = (counts < rows) | np.isin(columns, covariates.categorical)
 
-        def survey(group: slice) -> None:
-            find_ties(ranks[group], np.empty(counts[group].max() + 1, bool), tied[group])
-            for line in lines.keys() & range(len(ranks))[group]:
+        packed = _lay_out(covariates, columns, rows, by_row=True)
+
+        def prepare(span: tuple[int, int]) -> None:
+            own = slice(*span)
+            find_ties(ranks[own], np.empty(counts[own].max() + 1, bool), tied[own])
+            pack_by_column(span, ranks, 0, packed)
+            for line in lines.keys() & range(*span):
                 sort_by_rank(ranks[line], np.zeros(counts[line] + 2, np.uint32), lines[line])
 
-        list(Threads(threads).map("", survey, column_groups(*ranks.shape)))
-        packed = pack_ranks(ranks, covariates, columns, kept=True, threads=threads)
+        list(Threads(threads).map("", prepare, divide(len(ranks), rows)))
+        if packed.record:
+            list(Threads(threads).map("", pack_by_row, divide(rows, len(ranks)), ranks, packed))
         made = cls(columns, level_spans(covariates), packed, tied, ordered, order)
         return made.spill(covariates.large)
 

@@ -17,7 +17,7 @@ from grf_pipeline.backends.base import Scratch, Shared, per_task
 from grf_pipeline.backends.buffers import Buffers
 from grf_pipeline.disk.spill import Bulky
 from grf_pipeline.forest.blocks import TreeBlock
-from grf_pipeline.forest.covariates import pack_ranks
+from grf_pipeline.forest.covariates import rank_queries
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.neighbourhoods import (
@@ -65,13 +65,7 @@ def find_leaves(
     queries: Queries, covariates: Covariates, blocks: list[TreeBlock], buffers: Buffers
 ) -> list[Indices]:
     """Q: for each block, the leaf of each query in each tree, (trees, queries)."""
-    rows, size = queries.rows, len(queries)
-    if rows is None:
-        assert queries.points is not None
-        ranks = covariates.rank(queries.points)
-    else:
-        ranks = covariates.ranks.take(rows, axis=1)
-    packed = pack_ranks(ranks, covariates, np.arange(len(ranks)), kept=False)
+    packed, size = rank_queries(covariates, queries), len(queries)
     counts = list(map(len, blocks))
     leaves = np.split(
         buffers.get("leaves", np.uint32, sum(counts), size), np.cumsum(counts[:-1], dtype=int)
@@ -80,7 +74,7 @@ def find_leaves(
     nobody = np.zeros((1, size), np.uint8)
     for block, out in zip(blocks if size else [], leaves, strict=False):
         out.fill(EMPTY_LEAF)
-        skipped = nobody if rows is None else block.drew(rows)
+        skipped = nobody if queries.rows is None else block.drew(queries)
         route(block.shard, packed, block.places, skipped, scratch, out)
     return leaves
 

@@ -25,14 +25,14 @@ from grf_pipeline.tables.columns import (
 )
 
 MOST_COVARIATES = 20_000
-CELLS_PER_TASK = 200_000
+CELLS_PER_TASK = 250_000
 FEW_LEVELS = 1000  # not worth a file
 
 
-def column_groups(columns: int, rows: int) -> list[slice]:
-    """A thread's shares of a table."""
-    step = max(1, CELLS_PER_TASK // max(rows, 1))
-    return [slice(start, start + step) for start in range(0, columns, step)]
+def divide(lines: int, length: int) -> list[tuple[int, int]]:
+    """Spans of a table's columns or rows, each a task for a thread."""
+    step = max(1, CELLS_PER_TASK // max(length, 1))
+    return [(start, min(start + step, lines)) for start in range(0, lines, step)]
 
 
 def _read_columns(frame: pd.DataFrame, values: Floats) -> list[tuple[kinds.Kind, list[str]]]:
@@ -81,7 +81,7 @@ class Covariates(Bulky):
             raise InputError(f"There are over {MOST_COVARIATES:,} covariates. Choose fewer.")
         large, shape = frame.size > LARGE, (frame.shape[1], len(frame))
         ranks = allocate(shape, np.min_scalar_type(len(frame)), large)
-        parts = [(frame.iloc[:, group], ranks[group]) for group in column_groups(*shape)]
+        parts = [(frame.iloc[:, start:end], ranks[start:end]) for start, end in divide(*shape)]
         encoded = Threads(threads).map("", _encode_columns, parts, Scratch(), large)
         found = list(itertools.chain.from_iterable(encoded))
         levels, own_kinds, labels = ([part[field] for part in found] for field in range(3))

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.backends.base import Backend
+from grf_pipeline.backends.base import Backend, per_task
 from grf_pipeline.solvers.base import Solution, Solvable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products
@@ -28,6 +28,14 @@ class Queries:
 
     def __len__(self) -> int:
         return len(self.rows if self.points is None else self.points)  # type: ignore[arg-type]
+
+    @per_task
+    def span(self) -> slice | None:
+        """The training rows, if they are consecutive."""
+        rows = self.rows
+        if rows is None or not len(rows) or (np.diff(rows) != 1).any():
+            return None
+        return slice(int(rows[0]), int(rows[-1]) + 1)
 
     def __getitem__(self, span: Any) -> "Queries":
         points, rows = self.points, self.rows
