@@ -53,19 +53,38 @@ def average_leaves(shard: Shard, leaves: Indices, statistics: Statistics, out: F
 
 @kernel
 def add_leaves(leaves: Indices, means: Floats, out: Floats, voters: Indices) -> None:
-    """Add each query's leaf means to `out` (queries, s), and count its trees in `voters`."""
+    """Add each query's leaf means to `out`, and count its trees in `voters`.
+
+    `out` is (⌈s/8⌉, queries, 8), so that no store overlaps the next query's load.
+    """
     size = means.shape[1]
     for first in range(0, len(leaves), TREES_PER_TILE):
         trees = leaves[first : first + TREES_PER_TILE]
-        for start in range(0, size, HALF):
-            for query in range(len(out)):
-                sums = lanes.load_half(line(out, query, 0, size), start)
-                for tree in range(len(trees)):
-                    sums = sums + lanes.load_half(line(means, trees[tree, query], 0, size), start)
-                lanes.store(line(out, query, 0, size), start, sums)
-    for tree in leaves:
-        for query in range(len(tree)):
-            voters[query] += tree[query] != EMPTY_LEAF
+        for part in range(len(out)):
+            for query in range(len(voters)):
+                own = line(out[part], query, 0, HALF)
+                sums = lanes.load_half(own, 0)
+                for tree in range(TREES_PER_TILE):
+                    if tree < len(trees):
+                        leaf = line(means, trees[tree, query], 0, size)
+                        sums = sums + lanes.load_half(leaf, HALF * part)
+                lanes.write(own, 0, sums)
+    for start in range(0, len(voters), WIDTH):
+        count = lanes.load(voters, start)
+        for own_leaves in leaves:
+            voting = lanes.load(own_leaves, start) != lanes.integers(EMPTY_LEAF)
+            count = lanes.where(voting, count + lanes.integers(1), count)
+        lanes.store(voters, start, count)
+
+
+@step
+def _dot(first: Floats, second: Floats) -> float:
+    if len(first) <= HALF:
+        return lanes.total(lanes.load_half(first, 0) * lanes.load_half(second, 0))
+    terms = lanes.load(first, 0) * lanes.load(second, 0)
+    for start in range(WIDTH, len(first), WIDTH):
+        terms = terms + lanes.load(first, start) * lanes.load(second, start)
+    return lanes.total(terms)
 
 
 @step
@@ -93,11 +112,7 @@ def add_bags(leaves: Indices, means: Floats, slopes: Floats, listed: Indices, ou
         for query in listed[: _list_complete(bag, listed)]:
             total, squares, own = 0.0, 0.0, line(slopes, query, 0, size)
             for tree in range(len(bag)):
-                leaf = line(means, bag[tree, query], 0, size)
-                terms = lanes.load_half(own, 0) * lanes.load_half(leaf, 0)
-                for start in range(HALF, size, HALF):
-                    terms = terms + lanes.load_half(own, start) * lanes.load_half(leaf, start)
-                influence = lanes.total(terms)
+                influence = _dot(own, line(means, bag[tree, query], 0, size))
                 total, squares = total + influence, squares + influence * influence
             out[BETWEEN, query] += total * total
             out[WITHIN, query] += squares

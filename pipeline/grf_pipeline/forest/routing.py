@@ -10,7 +10,7 @@ import scipy.special
 
 from grf_kernels import alpha, factored
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.emitter import WIDTH
+from grf_kernels.emitter import HALF, WIDTH
 from grf_kernels.records import EMPTY_LEAF
 from grf_kernels.route import route
 from grf_pipeline.backends.base import Scratch, Shared, per_task
@@ -151,11 +151,12 @@ class FactoredNeighbourhoods(ForestNeighbourhoods):
     leaf_means: list[Table]
 
     def means(self, products: Products) -> Floats:
-        sums = np.zeros((len(self.points), len(products.pairs)))
-        voters = np.zeros(len(self.points), np.uint32)
+        size, voters = len(products.pairs), np.zeros(len(self.points), np.uint32)
+        sums = self.buffers.get("leaf sums", float, -(-size // HALF), len(voters), HALF)
+        sums.fill(0)
         for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
             factored.add_leaves(leaves, means.values, sums, voters)
-        return sums / np.maximum(voters, 1)[:, None]
+        return np.hstack(sums)[:, :size] / np.maximum(voters, 1)[:, None]
 
     def linear_variance(self, products: Products, influence: Influence, fitted: int) -> Floats:
         queries = len(self.points)

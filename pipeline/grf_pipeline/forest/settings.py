@@ -125,6 +125,7 @@ def block_edges(settings: ForestSettings, sample: Sample) -> list[int]:
     """Where blocks of bags start and end. More trees only add blocks at the end."""
     bag_size, columns = settings.bag_size or 1, len(sample.covariates.names)
     cells = len(sample) * min(columns, 2 * (settings.mtry or columns))  # that a node reads
+    cells = math.ceil(cells * min(1.0, 2 * (settings.sample_fraction or 1)))
     most = min(
         max(CELLS_PER_BLOCK // cells, 16 if cells < LARGE_TREE else 8),
         128,
