@@ -95,7 +95,8 @@ def fit(job, table, trees, known=None, **options):
     name, outcome, roles = FORESTS[job.removesuffix("_fast")]
     forest = getattr(grf, name)(**MOMENT_OPTIONS.get(name, {}), **options)
     columns = {role: table[own] for role, own in roles.items()}
-    return forest.fit(table.filter(regex="^x"), table[outcome], **columns, **known or {})
+    leading = sum(column.startswith("x") for column in table.columns.tolist())
+    return forest.fit(table.iloc[:, :leading], table[outcome], **columns, **known or {})
 
 
 def parser(description):

@@ -70,6 +70,16 @@ def step(function: Function) -> Function:
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS, **_UNWRAPPED)(function))
 
 
+def _remember_address(callback: Any, kind: Any) -> None:
+    """Numba looks it up on every call, which costs as much as growing a hundred small trees."""
+    if "get_compile_result" not in vars(callback):
+        found = callback.get_compile_result(kind.signature)
+        vars(found.library)["get_pointer_to_function"] = functools.cache(
+            found.library.get_pointer_to_function
+        )
+        callback.get_compile_result = lambda signature: found
+
+
 def kernel_with_callbacks(*callbacks: types.Type) -> Callable[[Function], Function]:
     """Like `kernel`, where the leading arguments are compiled functions of the given types.
 
@@ -84,6 +94,8 @@ def kernel_with_callbacks(*callbacks: types.Type) -> Callable[[Function], Functi
         def call(*arguments: Any) -> Any:
             # Numba's own digest of the types: `typeof` would cost more than a small task's work.
             data = arguments[len(callbacks) :]
+            for callback, kind in zip(arguments, callbacks, strict=False):
+                _remember_address(callback, kind)
             if (key := _fingerprint(data)) not in compiled:
                 compiled[key] = dispatcher.compile((*callbacks, *map(numba.typeof, data)))
             return compiled[key](*arguments)

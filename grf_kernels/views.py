@@ -4,6 +4,7 @@ Numba's own slices wrap negative ends and clamp long ones, which costs more than
 small node's column.
 """
 
+import functools
 from typing import Any
 
 from llvmlite import ir
@@ -17,21 +18,24 @@ from grf_kernels.jit import step
 _numba: Any = (config, arrayobj)
 
 
-def _array(emit: Emitter, data: Any, size: Any) -> Any:
+def _array(emit: Emitter, data: Any, *shape: Any) -> Any:
     view = emit.context.make_array(emit.result)(emit.context, emit.ir)
-    width = I64(emit.result.dtype.bitwidth // 8)
-    _numba[1].populate_array(view, data, [size], [width], width, meminfo=None)
+    strides = [I64(emit.result.dtype.bitwidth // 8)]
+    for size in shape[:0:-1]:
+        strides.insert(0, emit.ir.mul(strides[0], size))
+    _numba[1].populate_array(view, data, list(shape), strides, strides[-1], meminfo=None)
     return view._getvalue()
 
 
-def _view(emit: Emitter, array: Any, data: Any, start: Any, size: Any) -> Any:
-    """`size` items from `data`[start], where `data` points into the last axis of `array`."""
+def _view(emit: Emitter, array: Any, data: Any, start: Any, *shape: Any) -> Any:
+    """The items from `data`[start], where `data` points into the last axis of `array`."""
     if _numba[0].BOUNDSCHECK:
+        size = functools.reduce(emit.ir.mul, shape)
         limit = emit.ir.add(cgutils.unpack_tuple(emit.ir, array.shape)[-1], I64(1))
         for end in (start, size, emit.ir.add(start, size)):
             inside = emit.ir.select(emit.ir.icmp_signed("<", end, I64(0)), limit, end)
             cgutils.do_boundscheck(emit.context, emit.ir, inside, limit)
-    return _array(emit, emit.ir.gep(data, [start]), size)
+    return _array(emit, emit.ir.gep(data, [start]), *shape)
 
 
 @operation(lambda array, start, size: array)
@@ -48,6 +52,13 @@ def line(emit: Emitter, array: Any, index: Any, start: Any, size: Any) -> Any:
     offset = emit.ir.mul(emit.cast(index, 1), cgutils.unpack_tuple(emit.ir, array.shape)[1])
     data = emit.ir.gep(array.data, [offset])
     return _view(emit, array, data, emit.cast(start, 2), emit.cast(size, 3))
+
+
+@operation(lambda array, start, shape: types.Array(array.dtype, len(shape), "C"))
+def shaped(emit: Emitter, array: Any, start: Any, shape: Any) -> Any:
+    """As much of array[start:] as fills this shape."""
+    array, sizes = emit.array(array), cgutils.unpack_tuple(emit.ir, shape)
+    return _view(emit, array, array.data, emit.cast(start, 1), *sizes)
 
 
 @operation(lambda address, size: types.Array(types.uint32, 1, "C"))

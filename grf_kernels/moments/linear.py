@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from grf_kernels import lanes
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.jit import kernel, step
-from grf_kernels.moments.matrices import dot, multiply, pseudo_invert
+from grf_kernels.emitter import WIDTH
+from grf_kernels.jit import kernel, step, word_sized
+from grf_kernels.moments.matrices import multiply, pseudo_invert
 from grf_kernels.moments.scalar import ROUNDING, SINGULAR
 from grf_kernels.records import Labels
+from grf_kernels.views import line, shaped
 
 MATRICES = 11
 NODE, LEFT, RIGHT, COVARIANCE, BLOCK, INVERSE, FITTED, TRIANGLE, PROJECTION, THETA, KEPT = range(
@@ -47,35 +50,41 @@ def _shape(labels: Labels) -> Shape:
 
 @step
 def _carve(labels: Labels, columns: int, size: int) -> tuple[Floats, Floats]:
-    """The scratch matrices, and two more lines of `size` than there are columns."""
-    fixed = MATRICES * (columns + 1) ** 2
-    lines = labels.work[fixed : fixed + (columns + 2) * size].reshape((columns + 2, size))
-    return labels.work[:fixed].reshape((MATRICES, columns + 1, columns + 1)), lines
+    """The scratch matrices, and two more lines than there are columns, in whole vectors."""
+    fixed, length = MATRICES * (columns + 1) ** 2, (size + WIDTH - 1) & -WIDTH
+    matrices = shaped(labels.work, 0, (word_sized(MATRICES), columns + 1, columns + 1))
+    return matrices, shaped(labels.work, fixed, (columns + 2, length))
 
 
 @step
 def _add_multiple(target: Floats, factor: float, source: Floats) -> None:
-    for position in range(len(target)):
-        target[position] += factor * source[position]
+    for start in range(0, len(target), WIDTH):
+        added = lanes.doubles(factor) * lanes.read(source, start)
+        lanes.write(target, start, lanes.read(target, start) + added)
 
 
 @step
 def _sum_node(labels: Labels, rows: Indices, shape: Shape, lines: Floats, sums: Floats) -> None:
-    """Copy the columns, less their first value, to `lines`; follow them with a line of ones.
+    """Copy the columns, less their first value, to `lines`; follow them with ones and the weights.
 
     The lower triangle of `sums` gets the lines' weighted products, so its corner is the weight.
     """
-    last, weighted = shape.columns, lines[shape.columns + 1]
-    for column in range(last):
-        origin = labels.values[column, rows[0]]
-        for position in range(len(rows)):
-            lines[column, position] = labels.values[column, rows[position]] - origin
-    lines[last].fill(1.0)
+    last, weights = shape.columns, lines[shape.columns + 1]
+    for start in range(0, len(rows), WIDTH):
+        own, zero = lanes.load(rows, start), lanes.doubles(0)
+        for column in range(last):
+            origin = lanes.doubles(labels.values[column, rows[0]])
+            lanes.write(lines[column], start, lanes.gather(labels.values[column], own) - origin)
+        lanes.write(lines[last], start, lanes.doubles(1))
+        weight = lanes.where(lanes.inside(rows, start), lanes.gather(labels.weights, own), zero)
+        lanes.write(weights, start, weight)
     for first in range(shape.outcomes, last + 1):
-        for position in range(len(rows)):
-            weighted[position] = labels.weights[rows[position]] * lines[first, position]
         for second in range(first + 1):
-            sums[first, second] = dot(weighted, lines[second], len(rows))
+            products = lanes.doubles(0)
+            for start in range(0, len(weights), WIDTH):
+                weighted = lanes.read(weights, start) * lanes.read(lines[first], start)
+                products = products + weighted * lanes.read(lines[second], start)
+            sums[first, second] = lanes.total(products)
 
 
 @step
@@ -126,22 +135,26 @@ def relabel_linear(labels: Labels, rows: Indices, score: object) -> float:
             _add_multiple(
                 lines[outcome], -work[THETA, regressor, outcome], lines[outcomes + regressor]
             )
-    leverage, energy, scale = lines[last], 0.0, 0.0
+    leverage, energy, scale = lines[last], lanes.doubles(0), lanes.doubles(0)
     for target in range(targets):
-        leverage.fill(0.0)
+        for start in range(0, size, WIDTH):
+            lanes.write(leverage, start, lanes.doubles(0))
         for index in range(instruments):
             _add_multiple(
                 leverage, work[PROJECTION, target, index], lines[last - instruments + index]
             )
         for outcome in range(outcomes):
-            pseudo, residual = labels.pseudo[target * outcomes + outcome], lines[outcome]
-            for position in range(size):
-                row = rows[position]
-                pull = leverage[position] * labels.weights[row]
-                pseudo[row] = pull * residual[position]
-                energy += pseudo[row] * pseudo[row]
-                scale += (pull * labels.values[outcome, row]) ** 2
-    return energy if energy > ROUNDING * scale else 0.0
+            pseudo = line(labels.pseudo, target * outcomes + outcome, rows[0], size)
+            values = line(labels.values, outcome, rows[0], size)
+            for start in range(0, size, WIDTH):
+                pull = lanes.read(leverage, start) * lanes.read(lines[last + 1], start)
+                own, raw = (
+                    pull * lanes.read(lines[outcome], start),
+                    pull * lanes.read(values, start),
+                )
+                lanes.store(pseudo, start, own)
+                energy, scale = energy + own * own, scale + raw * raw
+    return lanes.total(energy) if lanes.total(energy) > ROUNDING * lanes.total(scale) else 0.0
 
 
 @kernel

@@ -6,35 +6,63 @@ rows are numbered in its order.
 
 import numpy as np
 
+from grf_kernels import lanes
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.jit import kernel, step
+from grf_kernels.emitter import WIDTH
+from grf_kernels.jit import kernel, step, word_sized
 from grf_kernels.records import TOLERANCE, Labels
+from grf_kernels.views import line, part, shaped
+
+VALUES, REACHED, LEFT, RIGHT, ASCENDING = range(LINES := 5)
+
+
+def work_size(levels: int) -> tuple[int, int]:
+    """Scratch floats: a fixed number, and a number per row."""
+    return 2 * levels, LINES
+
+
+@step
+def _carve(labels: Labels) -> tuple[Floats, Floats]:
+    """Two numbers for each level, and LINES for each row."""
+    rows, levels = len(labels.weights), len(labels.settings)
+    lines = shaped(labels.work, 0, (word_sized(LINES), rows))
+    return shaped(labels.work, LINES * rows, (word_sized(2), levels)), lines
 
 
 @step
 def _find_quantiles(labels: Labels, rows: Indices, weights: Floats, out: Floats) -> float:
-    """The quantiles of ascending `rows` under `weights` (m); returns their total weight."""
-    total = reached = 0.0
-    for row in rows:
-        total += weights[row]
-    position = -1
+    """The quantiles of ascending `rows` under `weights` (m); returns their total weight.
+
+    It leaves the rows' VALUES, and the weight REACHED at each.
+    """
+    lines, reached, never = _carve(labels)[1], lanes.doubles(0), lanes.doubles(np.inf)
+    for start in range(0, len(rows), WIDTH):
+        own, inside = lanes.load(rows, start), lanes.inside(rows, start)
+        weight = lanes.where(inside, lanes.gather(weights, own), lanes.doubles(0))
+        reached = lanes.running_sum(weight) + lanes.last(reached)
+        lanes.write(lines[REACHED], start, reached)
+        lanes.write(
+            lines[VALUES], start, lanes.where(inside, lanes.gather(labels.values[0], own), never)
+        )
+    total = lanes.largest(reached)
     for level in range(len(labels.settings)):
-        wanted = labels.settings[level] * total * (1 - TOLERANCE)
-        while position < 0 or (reached < wanted and position < len(rows) - 1):
-            position += 1
-            reached += weights[rows[position]]
-        out[level] = labels.values[0, rows[position]]
+        wanted, lowest = lanes.doubles(labels.settings[level] * total * (1 - TOLERANCE)), never
+        for start in range(0, len(rows), WIDTH):
+            enough = wanted <= lanes.read(lines[REACHED], start)
+            lowest = lanes.smaller(
+                lanes.where(enough, lanes.read(lines[VALUES], start), never), lowest
+            )
+        out[level] = lanes.smallest(lowest)
     return total
 
 
 @step
-def _count_up_to(labels: Labels, rows: Indices, limit: float) -> int:
-    low, high = 0, len(rows)
-    while low < high:
-        middle = (low + high) // 2
-        within = labels.values[0, rows[middle]] <= limit
-        low, high = (middle + 1, high) if within else (low, middle)
-    return low
+def _weight_up_to(lines: Floats, size: int, limit: float) -> float:
+    most = lanes.doubles(0)
+    for start in range(0, size, WIDTH):
+        within = lanes.read(lines[VALUES], start) <= lanes.doubles(limit)
+        most = lanes.where(within, lanes.read(lines[REACHED], start), most)
+    return lanes.largest(most)
 
 
 @kernel
@@ -44,34 +72,31 @@ def relabel_quantile(labels: Labels, rows: Indices, score: object) -> float:
     Indicators sum to 1, so Helmert's rotation drops one of them and keeps every split's gain:
     output k contrasts bands 0..k with band k + 1.
     """
-    levels, cuts = len(labels.settings), labels.work
-    total, energy = _find_quantiles(labels, rows, labels.weights, cuts), 0.0
-    reached, before = labels.work[levels:], 0.0
-    for position in range(len(rows)):
-        reached[position] = before
-        before += labels.weights[rows[position]]
-    for level in range(levels):
-        lower, upper = cuts[level], cuts[level + 1] if level + 1 < levels else np.inf
-        unit, pseudo = 1 / np.sqrt((level + 1.0) * (level + 2.0)), labels.pseudo[level]
-        # The rows ascend, so the contrast is one constant for each of three runs.
-        middle, end = _count_up_to(labels, rows, lower), _count_up_to(labels, rows, upper)
-        below = reached[middle] if middle < len(rows) else total
-        band = (reached[end] if end < len(rows) else total) - below
-        mean = unit * (below - (level + 1) * band) / total
-        runs = (0, middle, unit), (middle, end, -unit * (level + 1)), (end, len(rows), 0.0)
-        for start, stop, contrast in runs:
-            for row in rows[start:stop]:
-                pseudo[row] = labels.weights[row] * (contrast - mean)
-                energy += pseudo[row] * pseudo[row]
-    return energy if energy > (TOLERANCE * total) ** 2 / len(rows) else 0.0
+    (by_level, lines), size, energy = _carve(labels), len(rows), lanes.doubles(0)
+    cuts, weights = by_level[0], part(labels.weights, rows[0], size)
+    total = _find_quantiles(labels, rows, labels.weights, cuts)
+    through = _weight_up_to(lines, size, cuts[0])
+    for level in range(len(cuts)):
+        lower, upper = cuts[level], cuts[level + 1] if level + 1 < len(cuts) else np.inf
+        below, through = through, _weight_up_to(lines, size, upper)
+        unit = 1 / np.sqrt((level + 1.0) * (level + 2.0))
+        mean = unit * (below - (level + 1) * (through - below)) / total
+        low, band = lanes.doubles(unit - mean), lanes.doubles(-unit * (level + 1) - mean)
+        for start in range(0, size, WIDTH):
+            value = lanes.read(lines[VALUES], start)
+            contrast = lanes.where(value <= lanes.doubles(upper), band, lanes.doubles(-mean))
+            contrast = lanes.where(value <= lanes.doubles(lower), low, contrast)
+            pseudo = lanes.load(weights, start) * contrast
+            lanes.store(line(labels.pseudo, level, rows[0], size), start, pseudo)
+            energy = energy + pseudo * pseudo
+    return lanes.total(energy) if lanes.total(energy) > (TOLERANCE * total) ** 2 / size else 0.0
 
 
 @kernel
 def exact_quantile(labels: Labels, rows: Indices, gains: Floats, score: object) -> None:
-    """W_L W_R / W × ‖θ_L − θ_R‖². The work array needs 2 floats per level and 3 per row."""
-    levels, size = len(labels.settings), len(labels.weights)
-    left_cuts, right_cuts, spare = labels.work, labels.work[levels:], labels.work[2 * levels :]
-    left, right, ascending = spare[:size], spare[size:], spare[2 * size :].view(np.uint32)
+    """W_L W_R / W × ‖θ_L − θ_R‖²."""
+    cuts, lines = _carve(labels)
+    left, right, ascending = lines[LEFT], lines[RIGHT], lines[ASCENDING].view(np.uint32)
     for count in range(len(rows)):
         row, place = rows[count], count
         left[row], right[row] = 0.0, labels.weights[row]
@@ -82,8 +107,8 @@ def exact_quantile(labels: Labels, rows: Indices, gains: Floats, score: object) 
     for position in range(len(gains)):
         left[rows[position]], right[rows[position]] = right[rows[position]], 0.0
         if gains[position] > -np.inf:
-            left_weight = _find_quantiles(labels, ascending[: len(rows)], left, left_cuts)
-            right_weight = _find_quantiles(labels, ascending[: len(rows)], right, right_cuts)
+            left_weight = _find_quantiles(labels, ascending[: len(rows)], left, cuts[0])
+            right_weight = _find_quantiles(labels, ascending[: len(rows)], right, cuts[1])
             balance = left_weight * right_weight / (left_weight + right_weight)
-            for level in range(levels):
-                gains[position] += balance * (left_cuts[level] - right_cuts[level]) ** 2
+            for level in range(cuts.shape[1]):
+                gains[position] += balance * (cuts[0, level] - cuts[1, level]) ** 2

@@ -16,9 +16,10 @@ import numpy as np
 from grf_kernels import records
 from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Bytes, Floats, Indices
-from grf_kernels.jit import kernel, kernel_with_callbacks, step
+from grf_kernels.jit import kernel, kernel_with_callbacks, step, word_sized
 from grf_kernels.moments.matrices import dot, multiply, pseudo_invert
 from grf_kernels.records import Labels
+from grf_kernels.views import shaped
 
 SIZES, START, SCALE, WHITENING = range(4)  # SCALE: each parameter's noise per observation
 MATRICES = 6
@@ -74,9 +75,9 @@ def _pose(values: Floats, rows: Indices, settings: Floats, work: Floats) -> Prob
         values,
         rows,
         work[fixed : fixed + count],
-        work[fixed + count : fixed + count * (1 + 2 * equations)].reshape((2, equations, count)),
-        settings.reshape((len(settings) // width, width)),
-        work[:fixed].reshape((MATRICES, width, width)),
+        shaped(work, fixed + count, (word_sized(2), equations, count)),
+        shaped(settings, 0, (len(settings) // width, width)),
+        shaped(work, 0, (word_sized(MATRICES), width, width)),
         sizes,
     )
 
@@ -198,7 +199,7 @@ def _influence(problem: Problem, readout: int, out: Floats) -> None:
 def _pose_node(labels: Labels, rows: Indices) -> Problem:
     """A score reads one observation at a time, so the rows' values are copied side by side."""
     size, columns = len(rows), len(labels.values)
-    values = labels.work[: size * columns].reshape((size, columns))
+    values = shaped(labels.work, 0, (size, columns))
     numbers = labels.work[size * columns :].view(np.uint32)[:size]
     problem = _pose(values, numbers, labels.settings, labels.work[size * (columns + 1) :])
     for position, row in enumerate(rows):

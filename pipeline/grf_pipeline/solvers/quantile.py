@@ -56,7 +56,7 @@ class QuantileEquations(Equations):
             outcome if exact else self.ranks[:, None].astype(float),
             outputs=len(levels),
             settings=levels,
-            work=(2 * len(levels), 3),
+            work=quantile.work_size(len(levels)),
             visit=np.argsort(self.ranks, kind="stable").astype(np.uint32),
         )
 

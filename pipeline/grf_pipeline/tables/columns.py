@@ -51,8 +51,9 @@ def as_frame(data: Any, stem: str) -> pd.DataFrame:
     if not named:
         lone = len(names) == 1 and stem != "x"
         names = [stem] if lone else [f"{stem}{i}" for i in range(len(names))]
-    frame.columns = pd.Index(list(map(str, names)))
-    if frame.columns.has_duplicates:
+    if not named or not all(type(name) is str for name in names):
+        frame.columns = names = list(map(str, names))
+    if len(set(names)) < len(names):
         repeated = frame.columns[frame.columns.duplicated()][0]
         raise InputError(f"Column {repeated!r} appears more than once. Rename or drop one.")
     frame.attrs["named"] = named
