@@ -40,6 +40,8 @@ def enrol_growing_rows(
         tile = rows[start : start + ROWS_PER_TILE]
         for column in range(len(labels.values)):
             take(training.values[:, column], tile, labels.values[column, start:])
+    for word in range(len(tree.flags)):
+        take(training.flags[word], rows, tree.flags[word])
     for local in range(count if weighted else 0):
         labels.weights[local] = training.weights[rows[local]] * (1 + roles[rows[local]] // COPY)
     return count

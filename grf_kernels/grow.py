@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from grf_kernels import enrol, lanes, partition, presort, records, words
-from grf_kernels.arrays import Bytes, Counts, Flags, Floats, Indices, Words
+from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Words
 from grf_kernels.categories import order_levels
 from grf_kernels.jit import kernel, kernel_with_callbacks, step, word_sized
 from grf_kernels.ranks import Column, find_column, ranks_of
@@ -135,9 +135,10 @@ def _label(
 
 
 @step
-def _view(tied: Flags, space: Workspace, node: Pending, on_demand: bool) -> Node:
+def _view(training: Training, space: Workspace, node: Pending, on_demand: bool) -> Node:
     layout = words.lay_out(len(space.labels.pseudo), node.size)
-    return Node(space.tree.lines, space.tree.keys, tied, node.start, node.size, on_demand, layout)
+    columns = space.tree.lines, space.tree.keys, space.tree.flags, training.tied, training.bits
+    return Node(*columns, node.start, node.size, on_demand, layout)
 
 
 @step
@@ -148,6 +149,8 @@ def _sort(training: Training, places: Indices, space: Workspace, node: Node, dra
     columns = part(space.search.columns, 0, drawn) if node.on_demand else training.unordered
     for draw in range(len(columns)):
         column = word_sized(columns[draw])
+        if training.bits[column] >= 0:
+            continue
         index, keys = draw if node.on_demand else column, node.size * training.tied[column]
         out = line(tree.lines, index, 0, node.size), line(tree.keys, index, 0, keys)
         sort_column(
@@ -223,7 +226,7 @@ def grow_trees(
                 own = line(search.words, 0, left.start, left.size + right.size)
                 if not root:
                     parent = left.start, left.size, smallest_child(word_sized(0), options)
-                    presort.partition_lines(tree, training.tied, parent, own)
+                    presort.partition_lines(training, tree, parent, own)
                 elif len(training.ordered):
                     marked = presort.filter_lines(training, roles, (number, marked), tree, own)
 
@@ -231,7 +234,7 @@ def grow_trees(
             depth -= 1
             top = stack[depth]
             node, winner, cut = Pending(top[0], top[1], top[2], top[3], top[4]), 0, 0
-            view, summary = _view(training.tied, space, node, on_demand), summaries[node.start]
+            view, summary = _view(training, space, node, on_demand), summaries[node.start]
             if summary[ENERGY] > 0:
                 if places is not None and root:
                     rows, labelled = tree.training_row[: node.size], (labels, summary[ENERGY])

@@ -186,6 +186,12 @@ def total(emit: Emitter, values: Any) -> Any:
     return emit.fold(values, emit.add)
 
 
+@operation(lambda bits: MASK)
+def from_bits(emit: Emitter, bits: Any) -> Any:
+    """Lane i is bit i."""
+    return emit.ir.bitcast(emit.ir.trunc(bits, I16), MASK.vector)
+
+
 @operation(lambda mask: types.int64)
 def first_true(emit: Emitter, mask: Any) -> Any:
     """The lowest lane that is set, or 16."""

@@ -53,6 +53,8 @@ def renumber(
         lefts = lanes.append(sources, lefts, position, left)
         rights = lanes.append(sources, rights, position, right)
     _permute(part(tree.training_row, start, size), sources, sides)
+    for word in range(len(tree.flags)):
+        _permute(line(tree.flags, word, start, size), sources, sides)
     for column in range(len(labels.values) + weighted):
         if column < len(labels.values):
             values = line(labels.values, column, start, size)

@@ -1,7 +1,7 @@
 """Keep a tree's rows sorted by every covariate, so that no node sorts."""
 
 from grf_kernels import lanes
-from grf_kernels.arrays import Bytes, Flags, Indices
+from grf_kernels.arrays import Bytes, Indices
 from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import kernel, step, word_sized
 from grf_kernels.ranks import fetch, find_column
@@ -96,7 +96,7 @@ def _is_spent(keys: Indices, fewest: int) -> bool:
 
 @step
 def partition_lines(
-    tree: Sorted, tied: Flags, parent: tuple[int, int, int], words: Indices
+    training: Training, tree: Sorted, parent: tuple[int, int, int], words: Indices
 ) -> None:
     """Divide a parent's span of every line between its children, whose `words` replace its own.
 
@@ -107,9 +107,9 @@ def partition_lines(
     table, new_words = part(tree.table, 0, size), line(tree.scratch, 0, 0, size)
     for position in range(size):
         table[tree.sources[position]] = words[position]
-    for column in range(len(tied)):
+    for column in training.lined:
         own = line(tree.lines, column, start, size)
-        keys = line(tree.keys, column, start, size if tied[column] else 0)
+        keys = line(tree.keys, column, start, size if training.tied[column] else 0)
         if len(keys) and _is_spent(keys, fewest):
             continue
         old_keys = line(tree.scratch, 1, 0, len(keys))

@@ -32,8 +32,11 @@ class Ranks(NamedTuple):
 class Training(NamedTuple):
     ranks: Ranks
     tied: Flags  # (p): whether a column has repeated or missing values
-    ordered: Indices  # the columns for which a tree filters `order`
+    lined: Indices  # the columns that stay sorted down a tree: all but the dummies
+    ordered: Indices  # those of them for which a tree filters `order`
     unordered: Indices  # the others, which a tree sorts for itself
+    bits: Counts  # (p): a dummy column's bit in `flags`, or −1 (see dummies.py)
+    flags: Indices  # (words, n)
     order: Indices  # (ordered, n): rows by rank
     values: Floats  # (n, columns of the moment)
     weights: Floats  # (n), with mean 1
@@ -81,6 +84,7 @@ class Sorted(NamedTuple):
 
     lines: Indices  # (p, m): the rows' first words (see words.py), in each covariate's order
     keys: Indices  # (p, m): the ranks of those rows, for tied columns only
+    flags: Indices  # (words, m): the rows' Training.flags
     numbers: Indices  # (m): 0, 1, …
     training_row: Indices  # (m)
     sources: Indices  # (m): where in the last parent each row of its children stood
@@ -101,6 +105,7 @@ class Search(NamedTuple):
     words: Indices  # (d, m): `pseudo`, rounded and packed
     shares: Singles  # (m): each row's share of the node's weight
     tables: Singles  # (3, m): the node's factors, a column's factors, summed squares
+    dummy_sums: Floats  # (2, 32 × words)
     level_sums: Floats  # (5, most levels + 2): see categories.py
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import balance, lanes, scan, screen, words
+from grf_kernels import balance, dummies, lanes, scan, screen, words
 from grf_kernels.arrays import Counts, Flags, Floats, Indices, Words
 from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import step, word_sized
@@ -25,7 +25,9 @@ class Node(NamedTuple):
 
     lines: Indices
     keys: Indices
+    flags: Indices
     tied: Flags
+    bits: Counts
     start: int
     size: int
     on_demand: bool  # if so, at the head of lines 0, 1, …; otherwise in its span of their own
@@ -100,6 +102,10 @@ def _count_missing(keys: Indices) -> int:
 def list_rows(node: Node, search: Search, ordering: int) -> tuple[Indices, Indices]:
     """An ordering's rows, in `search.rows`; and their keys, less those of any put last."""
     own, keys = _candidate(node, search.columns, ordering >> 1)
+    bit = node.bits[search.columns[np.uint32(ordering >> 1)]]
+    if bit >= 0:
+        flags = line(node.flags, bit // dummies.PER_WORD, node.start, node.size)
+        dummies.put_in_order(flags, bit % dummies.PER_WORD, own, keys)
     last = _count_missing(keys) if ordering & 1 else 0
     for start, size, to in ((last, node.size - last, 0), (0, last, node.size - last)):
         for first in range(0, size, WIDTH):
@@ -128,17 +134,31 @@ def _ceiling(node: Node, own: Indices, keys: Indices, options: Options, search: 
 
 
 @step
-def _screen_candidates(node: Node, candidates: int, options: Options, search: Search) -> int:
-    """Fill `search.bounds`, and count them. Positive floats order as their bit patterns do."""
+def _entry(bound: float, ordering: int) -> int:
+    """For `search.bounds`. Positive floats order as their bit patterns do."""
+    return word_sized(np.float32(bound).view(np.uint32)) << 32 | ordering
+
+
+@step
+def _screen_candidates(
+    node: Node, candidates: int, options: Options, search: Search, dummy_unit: float
+) -> int:
+    """Fill `search.bounds`, and count them."""
     count = 0
     for draw in range(candidates):
+        bit = node.bits[search.columns[draw]]
+        if bit >= 0:
+            gain = search.dummy_sums[dummies.GAIN, np.uint32(bit)]
+            bound = gain * dummy_unit if options.gradient else np.inf
+            search.bounds[np.uint32(count)] = _entry(bound, 2 * draw)
+            count += bound > 0
+            continue
         own, keys = _candidate(node, search.columns, draw)
         if len(keys) and keys[0] == keys[len(keys) - 1]:
             continue
         for ordering in range(2 * draw, 2 * draw + 2):
             bound = _ceiling(node, own, keys, options, search) if options.gradient else np.inf
-            bits = np.int64(np.float32(bound).view(np.uint32))
-            search.bounds[np.uint32(count)] = bits << 32 | ordering
+            search.bounds[np.uint32(count)] = _entry(bound, ordering)
             count += 1
             # In the second ordering the missing rows stay on the right.
             missing = _count_missing(keys)
@@ -170,7 +190,12 @@ def find_split(
 ) -> tuple[int, int]:
     """The winning ordering and its left child's size, which is 0 if no split gains."""
     screen.tabulate_factors(line(search.tables, NODE_FACTORS, 0, node.size), totals.smallest_child)
-    bounds = part(search.bounds, 0, _screen_candidates(node, candidates, options, search))
+    limits = totals.weight, (totals.smallest_child - 0.5) * (not options.weighted)
+    dummies.find_gains(node.flags, labels, (node.start, node.size), limits, search.dummy_sums)
+    dummy_unit = totals.weight / totals.summary[words.QUANTUM] ** 2
+    bounds = part(
+        search.bounds, 0, _screen_candidates(node, candidates, options, search, dummy_unit)
+    )
     entry = word_sized(2**63 - 1)
     unit = totals.summary[words.QUANTUM] * np.sqrt(screen.MARGIN / totals.weight)
     best, winner, left_size = TOLERANCE * totals.summary[words.ENERGY] / totals.weight, -1, 0

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
+from grf_kernels.dummies import PER_WORD, set_flags
 from grf_kernels.encode import find_ties
 from grf_kernels.presort import sort_by_rank
 from grf_kernels.ranks import pack_by_column, pack_by_row
-from grf_kernels.records import Ranks, Training
+from grf_kernels.records import MISSING, Ranks, Training
 from grf_pipeline.backends.base import Threads
 from grf_pipeline.disk.spill import Bulky, allocate
 from grf_pipeline.solvers.base import Splitting
@@ -16,6 +17,8 @@ from grf_pipeline.tables.covariates import Covariates, divide
 from grf_pipeline.weightings.base import Queries
 
 MOST_BYTES_BY_ROW = 2**31  # vectors of positions have 32 bits
+FEWEST_DUMMIES = 4
+MOST_PER_CANDIDATE = 20  # columns; a node sums all the dummies, whether or not it draws them
 PADDING = 3  # ranks are read four bytes at a time
 
 
@@ -29,6 +32,14 @@ def level_spans(covariates: Covariates) -> Counts:
 def count_bits(covariates: Covariates, columns: Counts) -> Counts:
     """Of each column's ranks. A new value may rank one above all the levels."""
     return np.frexp(covariates.level_counts[columns] + 1)[1].astype(np.int64)
+
+
+def find_dummies(covariates: Covariates, columns: Counts, mtry: int) -> Flags:
+    """The complete numeric columns of two values, if there are enough to be worth their flags."""
+    dummy = (covariates.level_counts[columns] == 2) & ~np.isin(columns, covariates.categorical)
+    if dummy.sum() >= FEWEST_DUMMIES:
+        dummy &= covariates.ranks.min(axis=1)[columns] != MISSING
+    return dummy & (dummy.sum() >= FEWEST_DUMMIES and len(columns) <= MOST_PER_CANDIDATE * mtry)
 
 
 def _lay_out(covariates: Covariates, columns: Counts, rows: int, by_row: bool) -> Ranks:
@@ -66,10 +77,12 @@ class SortedCovariates(Bulky):
     tied: Flags
     ordered: Flags
     order: Indices
+    bits: Counts
+    flags: Indices
 
     @classmethod
     def of(
-        cls, covariates: Covariates, columns: Counts, ordered: Flags, threads: int
+        cls, covariates: Covariates, columns: Counts, ordered: Flags, dummy: Flags, threads: int
     ) -> "SortedCovariates":
         whole = len(columns) == len(covariates.names)
         ranks = covariates.ranks if whole else covariates.ranks[columns]
@@ -91,10 +104,24 @@ class SortedCovariates(Bulky):
         list(Threads(threads).map("", prepare, divide(len(ranks), rows)))
         if packed.record:
             list(Threads(threads).map("", pack_by_row, divide(rows, len(ranks)), ranks, packed))
-        made = cls(columns, level_spans(covariates), packed, tied, ordered, order)
+        bits, words = np.where(dummy, dummy.cumsum() - 1, -1), -(-dummy.sum() // PER_WORD)
+        flags = np.empty((words, rows), np.uint32)
+        list(Threads(threads).map("", set_flags, range(words), ranks, dummy.nonzero()[0], flags))
+        made = cls(columns, level_spans(covariates), packed, tied, ordered, order, bits, flags)
         return made.spill(covariates.large)
 
     def training(self, splitting: Splitting, weights: Floats) -> Training:
-        lines = np.arange(len(self.columns), dtype=np.uint32)
-        sorting = lines[self.ordered], lines[~self.ordered], self.order
-        return Training(self.ranks, self.tied, *sorting, splitting.values, weights, splitting.visit)
+        lines, lined = np.arange(len(self.columns), dtype=np.uint32), self.bits < 0
+        return Training(
+            self.ranks,
+            self.tied,
+            lined=lines[lined],
+            ordered=lines[self.ordered],
+            unordered=lines[lined & ~self.ordered],
+            bits=self.bits,
+            flags=self.flags,
+            order=self.order,
+            values=splitting.values,
+            weights=weights,
+            visit=splitting.visit,
+        )

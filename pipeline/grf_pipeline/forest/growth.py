@@ -14,8 +14,8 @@ from grf_kernels.records import Options
 from grf_pipeline.backends.base import Backend, Scratch, count_threads
 from grf_pipeline.disk.checkpoints import checkpoints
 from grf_pipeline.forest.blocks import Recipe, TreeBlock, grow_block
-from grf_pipeline.forest.covariates import SortedCovariates, count_bits
-from grf_pipeline.forest.settings import ForestSettings, block_edges, sampling_plan, sorts_on_demand
+from grf_pipeline.forest.covariates import SortedCovariates, count_bits, find_dummies
+from grf_pipeline.forest.settings import ForestSettings, sampling_plan, sorts_on_demand, task_edges
 from grf_pipeline.forest.weighting import ForestWeighting, is_large
 from grf_pipeline.solvers.base import Equations, Splitting
 from grf_pipeline.tables.sample import Sample
@@ -70,16 +70,18 @@ class Grower:
             plan, options, weights, self.sample.cluster, settings.equalize_cluster_weights
         )
 
-    def _covariates(self, recipe: Recipe) -> SortedCovariates:
+    def _covariates(self, recipe: Recipe, mtry: int | None) -> SortedCovariates:
         """Filtering a forest-wide order costs a tree n steps; sorting, a few per bit and row."""
         covariates, share = self.sample.covariates, recipe.plan.per_tree * recipe.plan.growing_share
         share /= self.sample.units.max() + 1
         ordered = (count_bits(covariates, self._columns) + 1) * share > 1.5
         ordered &= not recipe.options.on_demand
         ordered &= ~np.isin(self._columns, covariates.categorical)
-        if (key := ordered.tobytes()) not in self._sorted:
+        dummy = find_dummies(covariates, self._columns, mtry or len(self._columns))
+        ordered &= ~dummy
+        if (key := ordered.tobytes() + dummy.tobytes()) not in self._sorted:
             here = min(self.backend.workers, count_threads(None))
-            self._sorted[key] = SortedCovariates.of(covariates, self._columns, ordered, here)
+            self._sorted[key] = SortedCovariates.of(covariates, self._columns, ordered, dummy, here)
         return self._sorted[key]
 
     def grow(self, equations: Equations, settings: ForestSettings, stage: str) -> ForestWeighting:
@@ -87,7 +89,7 @@ class Grower:
         splitting, kept = equations.splitting(settings.criterion == "exact"), checkpoints()
         recipe, large = self._recipe(splitting, settings), is_large(self.sample, settings)
         key = kept.key(self.sample.covariates, self._columns, splitting, recipe, self.seed, stage)
-        size, edges = recipe.plan.bag_size, block_edges(settings, self.sample)
+        size, edges = recipe.plan.bag_size, task_edges(settings, self.sample)
         words = random_words(self.seed, stage, edges[-1] * (1 + 2 * size)).reshape(edges[-1], -1)
 
         blocks, lacking = dict[int, TreeBlock](), list[tuple[int, int]]()
@@ -99,7 +101,7 @@ class Grower:
                 blocks[start], start = TreeBlock.restore(state, large), start + bags
             lacking += [(start, end)] * (start < end)
         if lacking:
-            shared = self._covariates(recipe), splitting, recipe, Scratch(), large
+            shared = self._covariates(recipe, settings.mtry), splitting, recipe, Scratch(), large
             tasks = [words[start:end] for start, end in lacking]
             grown = self.backend.map(f"Growing the {stage} forest", grow_block, tasks, *shared)
             for (start, _), block in zip(lacking, grown, strict=True):

@@ -1,5 +1,6 @@
 """The forest's parameters. Estimators, configs and saved models all use this one definition."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -121,11 +122,15 @@ def sampling_plan(settings: ForestSettings, sample: Sample) -> Plan:
     return Plan(bag_size, per_bag, per_tree, share, settings.honesty, bootstrap)
 
 
+def _cells_per_tree(settings: ForestSettings, sample: Sample) -> int:
+    columns = len(sample.covariates.names)
+    read = min(columns, 2 * (settings.mtry or columns))
+    return math.ceil(len(sample) * read * min(1.0, 2 * (settings.sample_fraction or 1)))
+
+
 def block_edges(settings: ForestSettings, sample: Sample) -> list[int]:
     """Where blocks of bags start and end. More trees only add blocks at the end."""
-    bag_size, columns = settings.bag_size or 1, len(sample.covariates.names)
-    cells = len(sample) * min(columns, 2 * (settings.mtry or columns))  # that a node reads
-    cells = math.ceil(cells * min(1.0, 2 * (settings.sample_fraction or 1)))
+    bag_size, cells = settings.bag_size or 1, _cells_per_tree(settings, sample)
     most = min(
         max(CELLS_PER_BLOCK // cells, 16 if cells < LARGE_TREE else 8),
         128,
@@ -136,6 +141,18 @@ def block_edges(settings: ForestSettings, sample: Sample) -> list[int]:
         trees = min(most, max(SMALL_BLOCK // cells, 16, edges[-1] * bag_size // 4))
         edges.append(min(bags, edges[-1] + max(1, trees // bag_size)))
     return edges
+
+
+def task_edges(settings: ForestSettings, sample: Sample) -> list[int]:
+    """`block_edges`, with the last long blocks halved so that the workers finish together."""
+    edges, cells = block_edges(settings, sample), _cells_per_tree(settings, sample)
+    last = itertools.pairwise(edges[-4:])
+    long = [
+        span
+        for span in last
+        if (span[1] - span[0]) * (settings.bag_size or 1) * cells > CELLS_PER_BLOCK
+    ]
+    return sorted({*edges, *(sum(span) // 2 for span in long)})
 
 
 def nuisance_settings(settings: ForestSettings, trees: int) -> ForestSettings:

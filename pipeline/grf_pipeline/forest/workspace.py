@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from grf_kernels.dummies import PER_WORD
 from grf_kernels.grow import Pending, Workspace
 from grf_kernels.records import Labels, Search, Sorted, Training
 from grf_pipeline.backends.buffers import Buffers
@@ -27,6 +28,7 @@ def arrange(
     tree = buffers.fill(
         lines=(np.uint32, columns, rows),
         keys=(np.uint32, columns, rows),
+        flags=(np.uint32, len(training.flags), rows),
         training_row=(np.uint32, rows),
         sources=(np.uint32, rows),
         scratch=(np.uint32, 3, rows),
@@ -43,6 +45,7 @@ def arrange(
         words=(np.uint32, outputs, rows),
         shares=(np.float32, rows),
         tables=(np.float32, 3, rows),
+        dummy_sums=(float, 2, PER_WORD * len(training.flags)),
         level_sums=(float, 5, sizes[2] + 2),
     )
     labels["weights"].fill(1.0)
