@@ -73,18 +73,18 @@ class Emitter:
             values = combine(*halves)
         return self.ir.extract_element(values, I32(0))
 
-    def first(self, count: Any) -> Any:
+    def first(self, count: Any, width: int = WIDTH) -> Any:
         """The mask of the first `count` lanes, for a count of 0 to 16."""
         bits = self.ir.sub(self.ir.shl(I32(1), count), I32(1))
-        return self.ir.bitcast(self.ir.trunc(bits, I16), MASK.vector)
+        return self.ir.bitcast(self.ir.trunc(bits, ir.IntType(width)), ir.VectorType(I1, width))
 
     def array(self, value: Any) -> Any:
         return self.context.make_array(self.types[0])(self.context, self.ir, value)
 
     def inside(self, array: Any, start: Any, width: int = WIDTH) -> Any:
         left = self.ir.sub(self.array(array).nitems, start)
-        mask = self.first(self.ir.trunc(self.call("llvm.umin.i64", I64, left, I64(WIDTH)), I32))
-        return self.shuffle(mask, mask, range(width))
+        count = self.call("llvm.umin.i64", I64, left, I64(width))
+        return self.first(self.ir.trunc(count, I32), width)
 
     def load(self, array: Any, start: Any, lanes: Lanes) -> Any:
         name, vector = f"llvm.masked.load.{lanes.suffix}.p0", lanes.vector
@@ -95,7 +95,8 @@ class Emitter:
         return self.ir.bitcast(self.ir.gep(self.array(array).data, [start]), vector.as_pointer())
 
     def store(self, array: Any, start: Any, values: Any, mask: Any) -> None:
-        name, address = self.types[2].suffix, self.address(array, start, values.type)
+        name = Lanes(self.types[0].dtype, values.type.count).suffix
+        address = self.address(array, start, values.type)
         self.call(f"llvm.masked.store.{name}.p0", ir.VoidType(), values, address, I32(1), mask)
 
 

@@ -106,11 +106,18 @@ def write(emit: Emitter, array: Any, start: Any, values: Any) -> None:
 @operation(lambda array, start, values, keep: types.int64)
 def append(emit: Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any:
     """Write values[keep] from array[start] on, and return the position after them."""
-    name = f"llvm.experimental.vector.compress.{emit.types[2].suffix}"
-    packed = emit.call(name, values.type, values, keep, values.type(ir.Undefined))
-    count = emit.ir.ctpop(emit.ir.zext(emit.ir.bitcast(keep, I16), I32))
-    emit.store(array, start, packed, emit.first(count))
-    return emit.ir.add(start, emit.ir.zext(count, I64))
+    # LLVM would pack sixteen doubles through memory.
+    part = Lanes(emit.types[2].dtype, HALF if emit.types[2] == DOUBLES else WIDTH)
+    name, width = f"llvm.experimental.vector.compress.{part.suffix}", part.vector.count
+    for first in range(0, WIDTH, width):
+        own, kept = (
+            emit.shuffle(whole, whole, range(first, first + width)) for whole in (values, keep)
+        )
+        packed = emit.call(name, part.vector, own, kept, part.vector(ir.Undefined))
+        count = emit.ir.ctpop(emit.ir.zext(emit.ir.bitcast(kept, ir.IntType(width)), I32))
+        emit.store(array, start, packed, emit.first(count, width))
+        start = emit.ir.add(start, emit.ir.zext(count, I64))
+    return start
 
 
 @operation(_widened)

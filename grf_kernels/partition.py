@@ -8,7 +8,7 @@ from grf_kernels.emitter import WIDTH
 from grf_kernels.jit import step
 from grf_kernels.ranks import Column, ranks_of
 from grf_kernels.records import COLUMN, THRESHOLD, Labels, Sorted
-from grf_kernels.views import copy, line, part, take
+from grf_kernels.views import copy, line, part
 
 
 @step
@@ -26,10 +26,14 @@ def apply_split(split: Indices, column: Column, rows: Indices, spill: Indices) -
 
 
 @step
-def _permute(values: Any, sources: Indices, spare: Any) -> None:
+def _divide(values: Any, sides: Indices, cut: int, spare: Any) -> None:
     for start in range(0, len(values), WIDTH):
         lanes.write(spare, start, lanes.read(values, start))
-    take(spare, sources, values)
+    lefts, rights = 0, cut
+    for start in range(0, len(values), WIDTH):
+        own, right = lanes.read(spare, start), lanes.read(sides, start) != lanes.integers(0)
+        lefts = lanes.append(values, lefts, own, right ^ lanes.inside(values, start))
+        rights = lanes.append(values, rights, own, right)
 
 
 @step
@@ -41,23 +45,20 @@ def renumber(
     `node` is its start, its rows in the split's order, and how many of them go left.
     """
     start, chosen, cut = node
-    size, lefts, rights = len(chosen), 0, cut
-    sides, sources = line(tree.scratch, 0, 0, size), part(tree.sources, 0, size)
+    size = len(chosen)
+    sides, spill = line(tree.scratch, 0, 0, size), line(tree.scratch, 1, 0, size)
     for first in range(0, size, WIDTH):
         lanes.write(sides, first, lanes.integers(0))
+        lanes.write(tree.sources, first, lanes.counting(first))
     for row in part(chosen, cut, size - cut):
         sides[row - start] = 1
-    for first in range(0, size, WIDTH):
-        right = lanes.read(sides, first) != lanes.integers(0)
-        position, left = lanes.counting(first), right ^ lanes.inside(sides, first)
-        lefts = lanes.append(sources, lefts, position, left)
-        rights = lanes.append(sources, rights, position, right)
-    _permute(part(tree.training_row, start, size), sources, sides)
+    _divide(part(tree.sources, 0, size), sides, cut, spill)
+    _divide(part(tree.training_row, start, size), sides, cut, spill)
     for word in range(len(tree.flags)):
-        _permute(line(tree.flags, word, start, size), sources, sides)
+        _divide(line(tree.flags, word, start, size), sides, cut, spill)
     for column in range(len(labels.values) + weighted):
         if column < len(labels.values):
             values = line(labels.values, column, start, size)
         else:
             values = part(labels.weights, start, size)
-        _permute(values, sources, spare)
+        _divide(values, sides, cut, spare)

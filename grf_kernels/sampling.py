@@ -44,6 +44,7 @@ def _draw_with_replacement(stream: Words, draws: int, pool: Indices, roles: Byte
 
 @step
 def _draw_tree(stream: Words, plan: Plan, pool: Indices, roles: Bytes) -> None:
+    roles.fill(0)  # here, as that also brings them into the cache
     drawn = plan.per_tree
     if plan.replace:
         drawn = _draw_with_replacement(stream, plan.per_tree, pool, roles)
@@ -57,7 +58,7 @@ def _draw_tree(stream: Words, plan: Plan, pool: Indices, roles: Bytes) -> None:
 
 @kernel
 def draw_units(streams: Words, plan: Plan, pool: Indices, roles: Bytes) -> None:
-    """Fill `roles` (trees, units; zeroed) from `streams` (bags, 1). `pool` (units) is scratch."""
+    """Fill `roles` (trees, units) from `streams` (bags, 1). `pool` (units) is scratch."""
     for bag in range(len(streams)):
         for unit in range(len(pool)):
             pool[unit] = unit

@@ -136,7 +136,7 @@ def _ceiling(node: Node, own: Indices, keys: Indices, options: Options, search: 
 @step
 def _entry(bound: float, ordering: int) -> int:
     """For `search.bounds`. Positive floats order as their bit patterns do."""
-    return word_sized(np.float32(bound).view(np.uint32)) << 32 | ordering
+    return int(np.int64(np.float32(bound).view(np.uint32))) << 32 | ordering
 
 
 @step

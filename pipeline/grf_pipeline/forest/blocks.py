@@ -61,7 +61,6 @@ def _draw_roles(recipe: Recipe, streams: Words, thinning: Words, buffers: Buffer
     cluster = recipe.cluster
     units = len(recipe.weights) if cluster is None else int(cluster.max()) + 1
     roles = buffers.get("roles", np.uint8, len(thinning), units)
-    roles.fill(0)
     sampling.draw_units(streams, recipe.plan, buffers.get("pool", np.uint32, units), roles)
     if cluster is None:
         return roles
