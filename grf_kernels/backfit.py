@@ -64,6 +64,14 @@ def add_terms(basis: Basis, values: Floats, out: Floats) -> None:
 
 
 @kernel
+def read_terms(basis: Basis, values: Floats, out: Floats) -> None:
+    """Each term by itself: `out` is (T, n)."""
+    for term in range(len(values)):
+        for row in range(out.shape[1]):
+            out[term, row] = _at(basis, term, row, values[term])
+
+
+@kernel
 def add_grams(basis: Basis, curvature: Floats, out: Floats) -> None:
     """out (T, K, K) += Σ curvature × bb′, on and above the diagonal."""
     for term in range(len(out)):

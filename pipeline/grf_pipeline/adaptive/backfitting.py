@@ -8,6 +8,7 @@ from grf_kernels import backfit
 from grf_kernels.arrays import Floats
 from grf_kernels.backfit import Basis, Fit, Terms
 from grf_pipeline.adaptive.line import Line, total
+from grf_pipeline.tables.covariates import divide
 
 LEVELS = np.array([0.002, 0.02, *np.linspace(0.07, 0.93, 12), 0.98, 0.998])  # of the knots
 KNOTS = len(LEVELS)
@@ -52,6 +53,18 @@ def _standardised(knots: Floats, mass: Floats) -> Floats:
     centred = centred - (seen * centred).sum(axis=1, keepdims=True)
     spread = np.sqrt((seen * centred**2).sum(axis=1, keepdims=True))
     return np.pad(centred / np.where(spread > 0, spread, 1), ((0, 0), (0, 1)))
+
+
+def _noise_along(basis: Basis, values: Floats, line: Line, scores: Floats) -> Floats:
+    """The scores' noise in the direction of each term, were it to have these `values`."""
+    noise = np.empty(len(values))
+    for start, end in divide(*basis.cells.shape):
+        directions = np.empty((end - start, len(scores)))
+        own = Basis(basis.cells[start:end], basis.shares[start:end])
+        backfit.read_terms(own, values[start:end], directions)
+        noise[start:end] = line.noise(scores, directions)
+    exact_fit = max(1e-20 * total(line.weights, line.y, line.y) / len(scores), 1e-100)
+    return noise.clip(exact_fit)
 
 
 def _shapes(x: Floats, mass: Floats) -> Floats:
@@ -108,13 +121,7 @@ class Group:
         mass = gram.sum(axis=2) / whole
         gram -= whole * mass[:, :, None] * mass[:, None, :]
         x = _standardised(knots, mass)
-        straight = (
-            evaluate(Basis(basis.cells[[t]], basis.shares[[t]]), x[[t]]) for t in range(count)
-        )
-        floor = max(
-            1e-20 * total(line.weights, line.y, line.y) / len(scores), 1e-100
-        )  # for an exact fit
-        noise = line.noise(scores, np.array(list(straight))).clip(floor)
+        noise = _noise_along(basis, x, line, scores)
         project = np.eye(SIZE) - mass[:, None, :]
         if curved:
             pull = np.einsum("tab,tb->ta", gram, x)

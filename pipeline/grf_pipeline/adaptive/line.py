@@ -112,13 +112,15 @@ class Line:
         It is never below the average over rows; clusters and uneven noise can raise it.
         """
         curvature = self.curvature
-        found = np.full(len(directions), total(scores, scores) / curvature.sum())
-        for index, direction in enumerate(directions):
-            direction = direction - total(curvature, direction) / curvature.sum()
-            sums = self._by_cluster(scores * direction)
-            if (size := total(curvature, direction, direction)) > 0:
-                found[index] = max(found[index], total(sums, sums) / size)
-        return found
+        centred = (
+            directions - np.einsum("ki,i->k", directions, curvature / curvature.sum())[:, None]
+        )
+        sums = centred * scores
+        if self.cluster is not None:
+            sums = np.array(list(map(self._by_cluster, sums)))
+        sizes = np.einsum("ki,ki,i->k", centred, centred, curvature)
+        found = np.einsum("kg,kg->k", sums, sums) / np.where(sizes > 0, sizes, np.inf)
+        return np.maximum(found, total(scores, scores) / curvature.sum())
 
 
 def with_outcomes(sample: Sample, outcomes: Floats) -> Sample:

@@ -146,7 +146,7 @@ def are_plain_numbers(frame: pd.DataFrame) -> bool:
 
 
 def as_numbers(frame: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame({name: to_numbers(frame[name]) for name in frame}, index=frame.index)
+    return pd.DataFrame({name: to_numbers(frame[name]) for name in frame}, frame.index, copy=False)
 
 
 def require_finite(values: Floats, name: str, role: str) -> None:

@@ -13,10 +13,10 @@ import pyarrow.csv
 
 from grf_pipeline.errors import InputError
 from grf_pipeline.tables.columns import spelling
+from grf_pipeline.tables.decimals import Decimals
 
 ENCODINGS = ["utf_8", "utf_16", "cp932", "cp1252"]
 DELIMITERS = ",;\t|"
-SPACES = " \u00a0\u202f"  # as thousands separators
 MOST_TITLE_LINES = 100
 CHUNK = 1 << 25
 
@@ -81,41 +81,6 @@ def _parse(body: bytes, width: int, delimiter: str, rows_before: int) -> pa.Tabl
         ) from error
 
 
-def _number_pattern(decimal: str) -> str:
-    grouping = ("," if decimal == "." else ".") + SPACES
-    return rf"^[+-]?(\d*|[1-9]\d{{0,2}}([{grouping}]\d{{3}})+)([{decimal}]\d+)?([eE][+-]?\d+)?$"
-
-
-def _decimal_mark(columns: dict[str, Any], delimiter: str, proof: dict[str, str]) -> str:
-    """The mark that the numbers themselves prove: 1,5 and 0.125 can be read one way only.
-
-    `proof` gathers such numbers from chunk to chunk.
-    """
-    doubt = None
-    for name, column in columns.items():
-        column = column.filter(pc.match_substring_regex(column, "[.,]"))
-        point, comma = (pc.match_substring_regex(column, _number_pattern(mark)) for mark in ".,")
-        for mark, only in ((".", pc.and_not(point, comma)), (",", pc.and_not(comma, point))):
-            if len(cells := column.filter(only)):
-                proof.setdefault(mark, f"{cells[0]} in column {name!r}")
-        either = column.filter(pc.and_(point, comma))
-        if delimiter != ";":  # only semicolons hint that 1.234 could be a thousand and more
-            either = either.filter(pc.match_substring(either, ","))
-        if len(either):
-            doubt = doubt or f"{either[0]} in column {name!r} could be a decimal or thousands"
-    if len(proof) == 2:
-        raise InputError(f"The decimal mark varies: {' but '.join(proof.values())}. Use one.")
-    if doubt and not proof:
-        raise InputError(f'{doubt}. Say which: set data.decimal to "," or ".".')
-    return next(iter(proof), ".")
-
-
-def _with_decimal_point(column: Any, decimal: str) -> Any:
-    plain = pc.replace_substring_regex(column, f"[{',' if decimal == '.' else '.'}{SPACES}]", "")
-    numeric = pc.match_substring_regex(column, _number_pattern(decimal))
-    return pc.if_else(numeric, pc.replace_substring(plain, decimal, "."), column)
-
-
 def _without_empty_rows(columns: list[Any]) -> list[Any]:
     filled = pc.not_equal(columns[0], "")
     for column in columns[1:]:
@@ -141,8 +106,9 @@ def read_delimited(
     stream: IO[bytes], names: Collection[str], labels: Collection[str], decimal: str | None
 ) -> Iterator[pa.Table]:
     """`names` locate the header. Columns named in `labels` are never read as numbers."""
-    text, exempt, rows, proof = _decode(stream), set(map(spelling, labels)), 0, dict[str, str]()
+    text, exempt, rows = _decode(stream), set(map(spelling, labels)), 0
     header, delimiter = _find_header(text, names)
+    decimals = Decimals(decimal, semicolons=delimiter == ";")
     for body in _chunks(text):
         parsed = _parse(body, len(header), delimiter, rows)
         cells, rows = [pc.utf8_trim_whitespace(column) for column in parsed], rows + len(parsed)
@@ -155,6 +121,5 @@ def read_delimited(
                 columns[name] = column
         if decimal or delimiter != "," or b'"' in body:
             numeric = {name: own for name, own in columns.items() if spelling(name) not in exempt}
-            mark = decimal or _decimal_mark(numeric, delimiter, proof)
-            columns |= {name: _with_decimal_point(own, mark) for name, own in numeric.items()}
+            columns |= decimals.with_points(numeric)
         yield pa.table(columns, metadata={"text": ""})
