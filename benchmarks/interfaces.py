@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 from designs import heading, show
 from jobs import parser, simulate, timed
-from scale import run_command, worker_processes
+from scale import CONFIG, run_command, worker_processes
 
 import grf_pipeline as grf
 from grf_pipeline.estimators.build import from_sections
@@ -36,8 +36,13 @@ MOMENTS = {  # each one's design, and its roles besides the outcome y
 }
 CASES = [(name, "forest", *size) for name in MOMENTS for size in ((1000, 50), (300_000, 5))]
 CASES += [("causal", "forest", *size) for size in ((1000, 5), (1000, 1000), (300_000, 50))]
-CASES += [("linear", "uniform", rows, 5) for rows in TREES]
-CASES += [("linear", own, 1000, 5) for own in ("knn", "kernel")]
+CASES += [("linear", own, rows, 5) for own in ("uniform", "knn", "kernel") for rows in TREES]
+ANALYSES = {  # what each adds to a run's config
+    "the default summaries": {},
+    "by group, projection and AUTOC": {"by": "half", "projection": "x0", "priority": "x0"},
+    "heterogeneity, with refits": {"heterogeneity": True},
+    "policy tree of depth 1": {"policy_depth": 1},
+}
 SUMMARIES = {
     "average effect": lambda forest, X: forest.average_effect(),
     "by group": lambda forest, X: forest.average_effect(by=X.x0 > 0.5),
@@ -80,11 +85,27 @@ def time_estimator(case, folder, address):
     return *seconds, run_command(folder, dask__address=address, **settings)[0]
 
 
+def time_analyses(rows, columns, folder, address):
+    """Whole causal runs, without and with the cluster."""
+    table = simulate("causal", rows, columns, seed=3)[0]
+    table.assign(half=table.x0 > 0.5).to_parquet(folder / "data")
+    (folder / "run.toml").write_text(CONFIG)
+    for name, chosen in ANALYSES.items():
+        settings = {f"analysis__{key}": value for key, value in chosen.items()}
+        settings |= {"forest__n_estimators": TREES[rows], "data__covariates": list(table)[:columns]}
+        places = {}, {"dask__address": address}
+        seconds = [run_command(folder, **settings, **place)[0] for place in places]
+        show(f"{name}, {rows}x{columns}", *seconds)
+
+
 def time_uses(rows, columns, folder):
     table = simulate("causal", rows, columns, seed=3)[0]
     X, forest = table.filter(regex="^x"), grf.CausalForest(n_estimators=TREES[rows])
     table.to_csv(path := folder / "data.csv", index=False, float_format="%.7g")
     found = {"read CSV": timed(lambda: as_numbers(Source(path, []).read()))}
+    european = folder / "european.csv"
+    european.write_text(path.read_text().replace(",", ";").replace(".", ","))
+    found["read it with decimal commas"] = timed(lambda: as_numbers(Source(european, []).read()))
     found["pandas' fastest CSV reader"] = timed(pd.read_csv, path, engine="pyarrow")
     found["fit and estimate"] = timed(lambda: forest.fit(X, table.y, treatment=table.w).estimate())
     found |= {name: timed(use, forest, X) for name, use in SUMMARIES.items()}
@@ -113,6 +134,10 @@ if __name__ == "__main__":
             for each in CASES:
                 if re.search(pattern, label := "{} {} {}x{}".format(*each)):
                     show(label, *time_estimator(each, Path(scratch), scheduler))
+            if re.search(pattern, "analyses"):
+                heading("Analyses", "grf run", "Two workers")
+                for size in ((1000, 50), (300_000, 5)):
+                    time_analyses(*size, Path(scratch), scheduler)
         if re.search(pattern, "uses"):
             sizes = (1000, 50), (1000, 1000), (300_000, 5), (300_000, 50)
             time_uses(1000, 5, Path(scratch))

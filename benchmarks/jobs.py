@@ -43,10 +43,8 @@ def simulate(job, rows, columns, seed, heterogeneous=True, confounded=True):
         more["label"] = (random.random(rows) > truth.cumsum(axis=0)).sum(axis=0)
     elif job == "multi_arm":
         more["arm"] = arm = random.integers(0, 3, rows)
-        outcome, truth = (
-            base + (arm == 1) * effect + (arm == 2) * X[:, 3] + noise,
-            [effect, X[:, 3]],
-        )
+        outcome = base + (arm == 1) * effect + (arm == 2) * X[:, 3] + noise
+        truth = [effect, X[:, 3]]
     elif job == "linear":
         more["r1"], more["r2"] = first, second = random.normal(size=(2, rows)) + base
         outcome, truth = base + first * effect + second * X[:, 3] + noise, [effect, X[:, 3]]

@@ -62,6 +62,16 @@ class Workspace(NamedTuple):
     summaries: Floats  # (m + 1, 3): of the pending node that starts at each position
 
 
+class Growth(NamedTuple):
+    """What one tree grows from."""
+
+    training: Training
+    options: Options
+    space: Workspace
+    places: Indices  # its order of the levels
+    stream: Words
+
+
 @kernel
 def no_score(
     theta: Floats, values: Floats, rows: Indices, weights: Floats, psi: Floats, jacobian: Floats
@@ -79,6 +89,11 @@ def _push(stack: Counts, depth: int, node: Pending, slot: int) -> int:
     top = stack[depth]
     top[0], top[1], top[2], top[3], top[4] = node.start, node.size, node.first, node.members, slot
     return depth + 1
+
+
+@step
+def _read(top: Counts) -> Pending:
+    return Pending(top[0], top[1], top[2], top[3], top[4])
 
 
 @step
@@ -135,27 +150,47 @@ def _label(
 
 
 @step
-def _view(training: Training, space: Workspace, node: Pending, on_demand: bool) -> Node:
-    layout = words.lay_out(len(space.labels.pseudo), node.size)
-    columns = space.tree.lines, space.tree.keys, space.tree.flags, training.tied, training.bits
-    return Node(*columns, node.start, node.size, on_demand, layout)
+def _view(growth: Growth, node: Pending) -> Node:
+    training, tree = growth.training, growth.space.tree
+    layout = words.lay_out(len(growth.space.labels.pseudo), node.size)
+    columns = tree.lines, tree.keys, tree.flags, training.tied, training.bits
+    return Node(*columns, node.start, node.size, growth.options.on_demand, layout)
 
 
 @step
-def _sort(training: Training, places: Indices, space: Workspace, node: Node, drawn: int) -> None:
+def _sort(growth: Growth, node: Node, drawn: int) -> None:
     """Sort a node's `drawn` candidates, or the columns that a root could not filter."""
-    tree, rows = space.tree, part(space.tree.training_row, node.start, node.size)
-    own = line(space.search.words, 0, node.start, node.size)
-    columns = part(space.search.columns, 0, drawn) if node.on_demand else training.unordered
+    training, tree, search = growth.training, growth.space.tree, growth.space.search
+    rows = part(tree.training_row, node.start, node.size)
+    own = line(search.words, 0, node.start, node.size)
+    columns = part(search.columns, 0, drawn) if node.on_demand else training.unordered
     for draw in range(len(columns)):
         column = word_sized(columns[draw])
-        if training.bits[column] >= 0:
-            continue
-        index, keys = draw if node.on_demand else column, node.size * training.tied[column]
-        out = line(tree.lines, index, 0, node.size), line(tree.keys, index, 0, keys)
-        sort_column(
-            find_column(training.ranks, places, column, node.size), rows, own, tree.scratch, out
-        )
+        if training.bits[column] < 0:
+            index, keys = draw if node.on_demand else column, node.size * training.tied[column]
+            out = line(tree.lines, index, 0, node.size), line(tree.keys, index, 0, keys)
+            ranks = find_column(training.ranks, growth.places, column, node.size)
+            sort_column(ranks, rows, own, tree.scratch, out)
+
+
+@step
+def _search(
+    criterion: Callable[..., None],
+    score: Callable[..., None],
+    growth: Growth,
+    node: Node,
+    usable: int,
+    root: bool,
+) -> tuple[int, int]:
+    """`find_split` among candidates drawn from the first `usable` columns."""
+    options, (labels, _, search, _, summaries) = growth.options, growth.space
+    count = draw_candidates(growth.stream, options, part(search.columns, 0, usable))
+    totals = describe(labels, node, summaries[node.start], options, search)
+    if 2 * totals.smallest_child > node.size:
+        return 0, 0
+    if node.on_demand or root:
+        _sort(growth, node, count)
+    return find_split(criterion, score, labels, node, totals, options, search, count)
 
 
 @step
@@ -169,18 +204,27 @@ def _threshold(column: Column, lower: int, upper: int) -> int:
 
 @step
 def _divide(
-    column: Column, space: Workspace, node: Pending, chosen: Indices, cut: int, split: Indices
+    growth: Growth, node: Pending, found: tuple[int, int], split: Indices
 ) -> tuple[Pending, Pending]:
-    """Complete `split` from its COLUMN, and move the honest rows. Children start as leaves."""
-    rows, honest = space.tree.training_row, line(space.tree.honest, 0, node.first, node.members)
-    threshold = _threshold(column, rows[chosen[cut - 1]], rows[chosen[cut]])
-    split[THRESHOLD] = threshold - (split[COLUMN] & 1)
-    lefts = partition.apply_split(split, column, honest, space.tree.honest[1])
-    space.summaries[node.start, ENERGY] = space.summaries[node.start + cut, ENERGY] = 0.0
-    return (
-        Pending(node.start, cut, node.first, lefts, node.slot),
-        Pending(node.start + cut, node.size - cut, node.first + lefts, node.members - lefts, ROOT),
+    """Make the split that `_search` has `found`, and move the rows. Children start as leaves."""
+    winner, cut = found
+    options = growth.options
+    labels, tree, search, _, summaries = growth.space
+    chosen, rows = list_rows(_view(growth, node), search, winner)[0], tree.training_row
+    split[COLUMN] = 2 * search.columns[winner >> 1] + (winner & 1)
+    column = find_column(growth.training.ranks, growth.places, split[COLUMN] >> 1, node.members)
+    split[THRESHOLD] = _threshold(column, rows[chosen[cut - 1]], rows[chosen[cut]]) - (winner & 1)
+    honest = line(tree.honest, 0, node.first, node.members)
+    lefts = partition.apply_split(split, column, honest, tree.honest[1])
+    left = Pending(node.start, cut, node.first, lefts, node.slot)
+    right = Pending(
+        node.start + cut, node.size - cut, node.first + lefts, node.members - lefts, ROOT
     )
+    summaries[left.start, ENERGY] = summaries[right.start, ENERGY] = 0.0
+    if _may_split(left, options) or _may_split(right, options):
+        moved = node.start, chosen, cut
+        partition.renumber(tree, labels, options.weighted, moved, search.gains[1])
+    return left, right
 
 
 @step
@@ -213,53 +257,42 @@ def grow_trees(
     is None, and their code is not compiled.
     """
     (labels, tree, search, stack, summaries), (roles, streams) = space, draws
-    splits, leaves, marked, on_demand = 0, 1, -1, options.on_demand
+    splits, leaves, marked, fewest = 0, 1, -1, smallest_child(word_sized(0), options)
     for number in range(len(roles)):
-        children = _plant(training, roles[number], options, space)
-        depth = _push(stack, word_sized(0), children[0], word_sized(ROOT))
         own_places = search.rows[:0] if places is None else places[number]
+        growth = Growth(training, options, space, own_places, streams[number])
+        left, right = _plant(training, roles[number], options, space)
+        depth = _push(stack, word_sized(0), left, word_sized(ROOT))
         usable, fresh, root = len(search.columns), True, True
         while depth:
             # Relabel the newest children, and bring the sorted lines down to them.
-            if fresh and _label(relabel, score, space, options, children) and not on_demand:
-                left, right = children
+            if (
+                fresh
+                and _label(relabel, score, space, options, (left, right))
+                and not options.on_demand
+            ):
                 own = line(search.words, 0, left.start, left.size + right.size)
                 if not root:
-                    parent = left.start, left.size, smallest_child(word_sized(0), options)
-                    presort.partition_lines(training, tree, parent, own)
+                    presort.partition_lines(training, tree, (left.start, left.size, fewest), own)
                 elif len(training.ordered):
                     marked = presort.filter_lines(training, roles, (number, marked), tree, own)
 
             # Search the next node.
             depth -= 1
-            top = stack[depth]
-            node, winner, cut = Pending(top[0], top[1], top[2], top[3], top[4]), 0, 0
-            view, summary = _view(training, space, node, on_demand), summaries[node.start]
-            if summary[ENERGY] > 0:
+            node, winner, cut = _read(stack[depth]), 0, 0
+            if summaries[node.start, ENERGY] > 0:
                 if places is not None and root:
-                    rows, labelled = tree.training_row[: node.size], (labels, summary[ENERGY])
+                    rows, labelled = tree.training_row[: node.size], (labels, summaries[0, ENERGY])
                     usable = order_levels(training.ranks, own_places, rows, labelled, search)
-                count = draw_candidates(streams[number], options, part(search.columns, 0, usable))
-                totals = describe(labels, view, summary, options, search)
-                if 2 * totals.smallest_child <= node.size:
-                    if on_demand or root:
-                        _sort(training, own_places, space, view, count)
-                    winner, cut = find_split(
-                        criterion, score, labels, view, totals, options, search, count
-                    )
+                winner, cut = _search(criterion, score, growth, _view(growth, node), usable, root)
             fresh = root = False
             if cut == 0:
                 leaves = _add_leaf(shard, number, node, tree.honest, leaves)
                 continue
 
             # Split it.
-            chosen, split = list_rows(view, search, winner)[0], shard.splits[splits]
-            split[COLUMN] = 2 * search.columns[winner >> 1] + (winner & 1)
-            column = find_column(training.ranks, own_places, split[COLUMN] >> 1, node.members)
-            left, right = children = _divide(column, space, node, chosen, cut, split)
-            if fresh := _may_split(left, options) or _may_split(right, options):
-                moved = node.start, chosen, cut
-                partition.renumber(tree, labels, options.weighted, moved, search.gains[1])
+            left, right = _divide(growth, node, (winner, cut), shard.splits[splits])
+            fresh = _may_split(left, options) or _may_split(right, options)
             if options.prune and not (left.members and right.members):
                 depth = _push(stack, depth, left if left.members else right, node.slot)
             else:

@@ -16,11 +16,9 @@ def _insert(segments: Floats, rank: int, amount: float) -> None:
     total = segments[node, TOTAL] + amount
     highest, lowest = max(total, 0.0), min(total, 0.0)
     while True:
-        segments[node, TOTAL], segments[node, HIGHEST], segments[node, LOWEST] = (
-            total,
-            highest,
-            lowest,
-        )
+        segments[node, TOTAL] = total
+        segments[node, HIGHEST] = highest
+        segments[node, LOWEST] = lowest
         if node == 1:
             return
         node >>= 1

@@ -22,6 +22,12 @@ class Case:
         return estimator.fit(self.X, self.y, **self.arguments | extra)
 
 
+def trial(n=500, p=4, seed=0):
+    random = np.random.default_rng(seed)
+    X, w = random.normal(size=(n, p)), random.integers(0, 2, n)
+    return X, X[:, 1] + 2 * (X[:, 0] > 0) * w + random.normal(size=n), w
+
+
 def exponential_psi(theta, obs):
     residual = obs[0] - np.exp(theta[0] + theta[1] * obs[1])
     return residual, residual * obs[1]

@@ -148,10 +148,8 @@ def relabel_linear(labels: Labels, rows: Indices, score: object) -> float:
             values = line(labels.values, outcome, rows[0], size)
             for start in range(0, size, WIDTH):
                 pull = lanes.read(leverage, start) * lanes.read(lines[last + 1], start)
-                own, raw = (
-                    pull * lanes.read(lines[outcome], start),
-                    pull * lanes.read(values, start),
-                )
+                own = pull * lanes.read(lines[outcome], start)
+                raw = pull * lanes.read(values, start)
                 lanes.store(pseudo, start, own)
                 energy, scale = energy + own * own, scale + raw * raw
     return lanes.total(energy) if lanes.total(energy) > ROUNDING * lanes.total(scale) else 0.0

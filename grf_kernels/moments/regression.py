@@ -116,11 +116,9 @@ def score_quantile(
     theta: Floats, values: Floats, rows: Indices, weights: Floats, psi: Floats, jacobian: Floats
 ) -> None:
     """h = q − 1{u < 0}, where the constant is q."""
-    scale, level, bandwidth = (
-        math.exp(theta[len(psi) - 1]),
-        theta[len(psi)],
-        _bandwidth(weights, theta[len(psi) + 1]),
-    )
+    scale = math.exp(theta[len(psi) - 1])
+    level = theta[len(psi)]
+    bandwidth = _bandwidth(weights, theta[len(psi) + 1])
     for position in range(len(rows)):
         line = values[rows[position]]
         residual = (line[0] - _index(theta, line)) / scale

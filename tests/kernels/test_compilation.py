@@ -20,6 +20,7 @@ import numpy as np
 from grf_pipeline import RegressionForest
 random = np.random.default_rng(0)
 X, y, weights = random.random((400, 3)).round(2), random.random((400, 2)), random.random(400)
+X = np.hstack([X, random.random((400, 5)).round()])
 forest = RegressionForest(n_estimators=8).fit(X, y, sample_weight=weights)
 print(forest.apply(X).tobytes().hex())
 """

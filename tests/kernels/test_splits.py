@@ -137,6 +137,7 @@ def fit(kind, data, options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("grf_pipeline.moments.linear.Linear.centred", ("outcome",))
         patch.setattr("grf_pipeline.forest.growth.sorts_on_demand", lambda *_: data["on_demand"])
+        patch.setattr("grf_pipeline.forest.covariates.FEWEST_DUMMIES", data["fewest_dummies"])
         outcome = data["label"] if kind == "probability" else y
         forest.fit(X, outcome, sample_weight=data["s"], **arguments)
     return forest, balanced if options["stabilize_splits"] else balanced[:, :0]
@@ -150,6 +151,8 @@ def problems(draw, most_rows):
     for column in X.T:
         column[:] = (column * draw(st.sampled_from([1, 3, 1e9]))).round()
         column[random.random(n) < draw(st.sampled_from([0, 0, 0.1, 0.6]))] = np.nan
+    shares = draw(st.lists(st.sampled_from([0.05, 0.5, 0.9]), max_size=3))
+    X = np.hstack([X, random.random((n, len(shares))) < shares])
     z = random.normal(size=(n, 2))
     w = z + random.normal(size=(n, 2))
     if draw(st.booleans()):
@@ -173,6 +176,7 @@ def problems(draw, most_rows):
         "s": s,
         "label": random.permutation(n) % 3,
         "on_demand": draw(st.booleans()),
+        "fewest_dummies": draw(st.sampled_from([1, 99])),
     }, options
 
 
@@ -285,3 +289,20 @@ def test_sorting_on_demand_grows_the_same_trees(monkeypatch, levels, outcomes):
         found.append(forest.apply(X[:5000]))
     np.testing.assert_array_equal(*found)
     assert len(np.unique(found[0])) >= min(levels, 100)
+
+
+@pytest.mark.parametrize("columns", [40, 200])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_dummies_as_bits_grow_the_same_trees(monkeypatch, columns, weighted):
+    random = np.random.default_rng(columns)
+    X = (random.random((3000, columns)) < np.linspace(0.01, 0.99, columns)).astype(float)
+    X[:, 5], X[::7, 20] = random.normal(size=len(X)), np.nan
+    y, found = random.normal(size=(len(X), 2)) + X[:, [35]], []
+    for fewest in (1, columns + 1):
+        monkeypatch.setattr("grf_pipeline.forest.covariates.FEWEST_DUMMIES", fewest)
+        forest = RegressionForest(n_estimators=6)
+        found.append(
+            forest.fit(X, y, sample_weight=np.arange(len(X)) % 3 if weighted else None).apply(X)
+        )
+    np.testing.assert_array_equal(*found)
+    assert found[0].max() > 50

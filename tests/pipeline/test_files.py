@@ -97,3 +97,12 @@ def test_partitions_keep_their_order_and_their_keys(tmp_path):
 def test_stata(tmp_path):
     pd.DataFrame(EXPECTED, columns=NAMES).to_stata(tmp_path / "a.dta", write_index=False)
     np.testing.assert_array_equal(read(tmp_path / "a.dta"), EXPECTED)
+
+
+def test_text_beside_decimal_commas_stays_as_typed(tmp_path):
+    (tmp_path / "a.csv").write_text("score;place\n1.234,5;St. Ives, Cornwall\n2;Le Mans\n")
+    table = Source(tmp_path / "a.csv", ["score"]).read()
+    assert table.to_dict("list") == {
+        "score": ["1234.5", "2"],
+        "place": ["St. Ives, Cornwall", "Le Mans"],
+    }

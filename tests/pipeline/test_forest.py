@@ -1,21 +1,14 @@
 """Forests against NumPy twins built from their exported trees, and against known truth."""
 
-import pickle
-import threading
-
 import numpy as np
 import pandas as pd
 import polars
 import pyarrow as pa
 import pytest
 from scipy.stats import norm
-from sklearn.model_selection import GridSearchCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
-from sklearn.utils.estimator_checks import check_estimator
 
-from grf_kernels import alpha
+from cases import trial
 from grf_kernels.sampling import FILLS, GROWS, SAMPLED
 from grf_pipeline import (
     CausalForest,
@@ -27,21 +20,16 @@ from grf_pipeline import (
     QuantileForest,
     RegressionForest,
 )
-from grf_pipeline.backends.base import Scratch, Threads
 from grf_pipeline.forest import blocks
-
-
-def trial(n=500, p=4, seed=0):
-    random = np.random.default_rng(seed)
-    X, w = random.normal(size=(n, p)), random.integers(0, 2, n)
-    return X, X[:, 1] + 2 * (X[:, 0] > 0) * w + random.normal(size=n), w
 
 
 @pytest.fixture
 def roles(monkeypatch):
     """Each block's roles, in order when a fit has one thread."""
     drawn, draw = [], blocks._draw_roles
-    monkeypatch.setattr(blocks, "_draw_roles", lambda *a: drawn.append(draw(*a)) or drawn[-1])
+    monkeypatch.setattr(
+        blocks, "_draw_roles", lambda *a: drawn.append(draw(*a).copy()) or drawn[-1]
+    )
     return drawn
 
 
@@ -250,10 +238,8 @@ def test_no_intervals_where_the_theory_gives_none(options):
 
 def test_a_bootstrap_tree_without_honesty_is_a_gini_tree(roles):
     X, y, _ = trial()
-    X, labels = (
-        X[:, :1].astype(np.float32),
-        np.array(["low", "mid", "high"])[np.digitize(y, [0, 1.5])],
-    )
+    X = X[:, :1].astype(np.float32)
+    labels = np.array(["low", "mid", "high"])[np.digitize(y, [0, 1.5])]
     options = {
         "sampling": "bootstrap",
         "honesty": False,
@@ -317,6 +303,25 @@ def test_quantiles_and_the_distribution_function_follow_from_alpha():
     np.testing.assert_allclose(forest.cdf([-1, 0.5], X[:20]), shares, atol=1e-12)
 
 
+@pytest.mark.parametrize("trees", [20, 600], ids=["terms listed", "terms merged"])
+def test_many_quantiles_of_many_values_follow_from_alpha(trees):
+    (X, y, _), s = trial(n=2000), np.arange(2000) % 3
+    levels = np.linspace(0.001, 0.999, 40) ** 1.01
+    forest = QuantileForest(quantiles=levels.tolist(), n_estimators=trees)
+    alpha = forest.fit(X, y, sample_weight=s).weights(X[:30]).toarray() * s
+    expected = [np.quantile(y, levels, weights=row, method="inverted_cdf") for row in alpha]
+    np.testing.assert_array_equal(forest.predict(X[:30]), expected)
+
+
+def test_out_of_bag_rows_may_come_in_any_order():
+    X, y, _ = trial()
+    forest = RegressionForest(n_estimators=40).fit(X, y)
+    for rows in (np.arange(13, 402), np.arange(500)[::-7]):
+        np.testing.assert_array_equal(
+            forest.predict(forest.queries(None)[rows]), forest.predict()[rows]
+        )
+
+
 def test_several_outcomes_and_regressors_match_least_squares_under_alpha():
     (X, y, w), random = trial(), np.random.default_rng(1)
     R = pd.DataFrame({"w": w, "r": X[:, 0] + 5 + random.normal(size=500)})
@@ -349,32 +354,6 @@ def test_a_weak_first_stage_is_flagged_whatever_its_sign():
     assert list(forest.estimate([[-1.2], [0], [1.2]]).status) == ["ok", "weak_instrument", "ok"]
 
 
-def test_works_in_a_scikit_learn_search():
-    X, y, _ = trial()
-    pipeline = make_pipeline(StandardScaler(), RegressionForest(n_estimators=20))
-    search = GridSearchCV(pipeline, {"regressionforest__min_node_size": np.array([5, 400])}, cv=2)
-    assert search.fit(X, y).best_params_ == {"regressionforest__min_node_size": 5}
-
-
-NOT_APPLICABLE = {
-    "check_sample_weight_equivalence_on_dense_data": "a weight does not change who is sampled",
-    "check_supervised_y_2d": "several outcomes are welcome",
-    "check_fit1d": "a lone column is one covariate",
-    "check_fit2d_predict1d": "a lone column is one covariate",
-    "check_dtype_object": "it wants NumPy's own error for a stray object; ours names the row",
-    "check_estimators_empty_data_messages": "it wants scikit-learn's wording",
-    "check_n_features_in_after_fitting": "it wants scikit-learn's wording",
-}
-
-
-@pytest.mark.parametrize("kind", [RegressionForest, QuantileForest, ProbabilityForest])
-def test_the_scikit_learn_checks_that_apply(kind):
-    found = check_estimator(
-        kind(n_estimators=20), expected_failed_checks=NOT_APPLICABLE, on_skip=None
-    )
-    assert sum(check["status"] == "passed" for check in found) > 30
-
-
 def test_arrow_and_polars_tables_are_read_like_pandas():
     X, y, w = trial()
     table = pd.DataFrame(X).add_prefix("x").assign(kind=np.where(X[:, 0] > 0, "a", "b"), y=y, w=w)
@@ -383,21 +362,3 @@ def test_arrow_and_polars_tables_are_read_like_pandas():
     for other in (pa.table(table), polars.from_pandas(table)):
         forest.fit(other.select(columns), other["y"], treatment=other["w"])
         np.testing.assert_array_equal(forest.predict(), expected)
-
-
-def test_threads_form_their_weights_at_the_same_time(monkeypatch):
-    meeting, assemble = threading.Barrier(2, timeout=30), alpha.assemble
-    monkeypatch.setattr(alpha, "assemble", lambda *given: (meeting.wait(), assemble(*given)))
-    X = np.random.default_rng(0).random((400, 2))
-    forest = RegressionForest(n_estimators=60, adaptive=False, n_jobs=2).fit(X, X[:, 0])
-    np.testing.assert_allclose(forest.weights().sum(axis=1), 1)
-
-
-def test_scratch_memory_neither_travels_nor_outlives_its_tasks():
-    def task(item, scratch):
-        scratch.idle.append(item)
-        return len(scratch.idle), pickle.loads(pickle.dumps(scratch)).idle
-
-    scratch = Scratch()
-    assert list(Threads(1).map("", task, "ab", scratch)) == [(1, []), (2, [])]
-    assert not scratch.idle

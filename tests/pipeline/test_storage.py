@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from grf_pipeline import InputError, load
-from grf_pipeline.disk.spill import to_disk
+from grf_pipeline.disk.spill import allocate, to_disk
 
 STORED = sorted(Path(__file__).parents[1].glob("stored/format_*"))
 
@@ -58,7 +58,8 @@ def test_a_folder_without_a_model_is_named(tmp_path):
 
 
 def test_spilling_copies_only_what_is_not_on_disk_yet():
-    mapped, private = to_disk(np.arange(9.0)), np.arange(5)
+    mapped, private = allocate((9,), float, large=True), np.arange(5)
+    mapped[:] = range(9)
     first, second = to_disk([mapped, private])
     assert np.shares_memory(first, mapped)
     assert not np.shares_memory(second, private)

@@ -77,11 +77,9 @@ def test_the_root_split_maximises_the_log_rank_score(monkeypatch):
 @pytest.mark.parametrize("wrong", [0, 1])
 def test_the_uncensored_outcome_is_unbiased_if_either_curve_is_right(wrong):
     """An exact sum over every pair of event and censoring steps."""
-    dies, leaves, payoffs = (
-        np.array([0.2, 0.3, 0.1, 0.4]),
-        np.array([0.1, 0.3, 0.2, 0.4]),
-        np.arange(1.0, 5),
-    )
+    dies = np.array([0.2, 0.3, 0.1, 0.4])
+    leaves = np.array([0.1, 0.3, 0.2, 0.4])
+    payoffs = np.arange(1.0, 5)
     event, lost = np.indices((4, 4)).reshape(2, -1)
     curves = [np.tile(1 - chances.cumsum()[:-1], (16, 1)) for chances in (dies, leaves)]
     curves[wrong] = curves[wrong] ** 0.3

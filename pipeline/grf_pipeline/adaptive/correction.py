@@ -62,10 +62,8 @@ class CorrectedEquations(Solvable):
         y, self.shift, self.unit = standardise(line.y[:, None])
         blocks = [np.ones_like(y), y]
         if self.effect:
-            size, design = (
-                np.sqrt(line.curvature.sum() / line.weights.sum()),
-                np.column_stack([np.ones(len(y)), X]),
-            )
+            size = np.sqrt(line.curvature.sum() / line.weights.sum())
+            design = np.column_stack([np.ones(len(y)), X])
             blocks += [own[:, None] / size * design for own in (line.w, line.lever)]
             self.shift, self.unit = np.zeros(1), self.unit / size
         values = np.hstack([*blocks, X])

@@ -46,10 +46,8 @@ def blend(held_out: Floats, line: Line) -> Floats:
     """
     centred = held_out - np.average(held_out, axis=1, weights=line.curvature)[:, None]
     scores, slopes = line.scores(line.level()), line.slopes
-    gram, pull = (
-        np.einsum("ai,bi,i->ab", centred, centred, slopes),
-        np.einsum("ai,i->a", centred, scores),
-    )
+    gram = np.einsum("ai,bi,i->ab", centred, centred, slopes)
+    pull = np.einsum("ai,i->a", centred, scores)
     gains = (
         np.einsum("ka,a->k", _BLENDS, pull) - np.einsum("ka,ab,kb->k", _BLENDS, gram, _BLENDS) / 2
     )

@@ -58,10 +58,8 @@ class _Data(Shared):
 
 def _fit_without(fold: int, data: _Data) -> Trend:
     rows = np.flatnonzero(data.folds != fold)
-    basis, line = (
-        Basis(data.basis.cells.take(rows, 1), data.basis.shares.take(rows, 1)),
-        data.line.take(rows),
-    )
+    basis = Basis(data.basis.cells.take(rows, 1), data.basis.shares.take(rows, 1))
+    line = data.line.take(rows)
     scores = line.scores(line.level())
     group = Group.of(basis, data.knots, line, scores, EXPECTED_TERMS)
     backfit_groups([group], line, scores)

@@ -67,10 +67,8 @@ def tune(
 ) -> list[dict[str, Any]]:
     """Every trial. The best few meet the given settings in a second, deciding round."""
     names = TUNABLE if isinstance(settings.tune, bool) else settings.tune
-    random, contest = (
-        np.random.default_rng([seed, TRIALS]),
-        _Contest(sample, equations, settings, seed),
-    )
+    random = np.random.default_rng([seed, TRIALS])
+    contest = _Contest(sample, equations, settings, seed)
     draws = [_draw(random, len(sample), settings.mtry or 1) for _ in range(TRIALS)]
     tasks = [({name: draw[name] for name in names}, TREES) for draw in draws]
     first = list(backend.map("Tuning", _try, tasks, contest))

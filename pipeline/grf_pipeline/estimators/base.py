@@ -193,10 +193,8 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         kept = checkpoints()
         if not (grown := getattr(self.weighting_, "key", "")):
             return Solution(**solve())
-        state, sample = (
-            self.state() | {"weighting": grown, "refinement": None},
-            self.sample_.state(),
-        )
+        state = self.state() | {"weighting": grown, "refinement": None}
+        sample = self.sample_.state()
         state["sample"] = sample["roles"], sample["nuisances"]
         return Solution(**kept.remember(kept.key(state, errors), solve))
 

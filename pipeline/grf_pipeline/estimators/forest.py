@@ -64,10 +64,8 @@ class Forest(ForestSettings, Estimator):
         small = nuisance_settings(settings, moment.nuisance_trees(settings.n_estimators))
         if isinstance(moment, CausalSurvival):
             sample = uncensor(moment, sample, small, seed, backend)
-        forests, models = (
-            NuisanceForests(sample, small, seed, backend),
-            self._nuisance_models(moment),
-        )
+        forests = NuisanceForests(sample, small, seed, backend)
+        models = self._nuisance_models(moment)
         fits = {
             role: cross_fit(models[role], sample, role, seed, backend)
             if role in models

@@ -72,11 +72,9 @@ def drop_and_refit(
         list(backend.map("Refitting without each covariate", _refit_without, columns, job))
     )
     usable = np.isfinite(refits + fitted[rows]).all(axis=(0, 2))
-    fitted, refits, weights = (
-        fitted[rows][usable],
-        refits[:, usable],
-        forest.target_weights[rows][usable],
-    )
+    fitted = fitted[rows][usable]
+    refits = refits[:, usable]
+    weights = forest.target_weights[rows][usable]
     spread = np.average((fitted - np.average(fitted, 0, weights)) ** 2, 0, weights)
     change = (
         np.average((refits - fitted) ** 2, 1, weights) / np.where(spread > 0, spread, np.inf)

@@ -59,7 +59,7 @@ def variables(sample: Sample, *roles: str) -> Variables:
     """The columns of these roles side by side, with their nuisance fits."""
     present = [role for role in roles if role in sample.roles]
     values = [sample.roles[role].values for role in present]
-    if len(present) == 1:
+    if len(present) == 1:  # without a copy
         return Variables(values[0], sample.nuisances.get(present[0]))
     fitted = [
         sample.nuisances.get(role, 0 * own) for role, own in zip(present, values, strict=True)

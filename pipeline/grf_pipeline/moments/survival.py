@@ -72,8 +72,6 @@ class Survival(SurvivalOptions, Moment):
         if len(set(grid)) < len(grid) or not 0 < len(grid) + len(horizon) <= MOST_COLUMNS:
             raise InputError(f"times must be 1 to {MOST_COLUMNS} distinct numbers.")
         areas = np.repeat([0, 1], [len(grid), len(horizon)])
-        targets, product_limit = (
-            Targets(np.append(grid, horizon), areas),
-            self.curve == "kaplan_meier",
-        )
+        targets = Targets(np.append(grid, horizon), areas)
+        product_limit = self.curve == "kaplan_meier"
         return SurvivalEquations(times_and_events(sample), sample.weights, targets, product_limit)

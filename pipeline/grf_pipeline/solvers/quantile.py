@@ -36,10 +36,8 @@ class QuantileEquations(Equations):
         self.distinct, ranks = np.unique(outcome, return_inverse=True)
         self.ranks = ranks.astype(np.uint32)
         shift = ((len(self.distinct) - 1) // distribution.BANDS).bit_length()
-        bands, unequal = (
-            (ranks >> shift).astype(np.uint8),
-            weights if np.ptp(weights) else weights[:0],
-        )
+        bands = (ranks >> shift).astype(np.uint8)
+        unequal = weights if np.ptp(weights) else weights[:0]
         self.outcomes = distribution.Outcomes(self.ranks, shift, bands, unequal)
 
     def _split_levels(self) -> Floats:
