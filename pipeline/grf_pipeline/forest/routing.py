@@ -27,6 +27,8 @@ from grf_pipeline.weightings.neighbourhoods import (
     split_by_entries,
 )
 
+ENTRIES_PER_BLOCK = 400_000  # of α at a time, which then stay in cache
+
 
 @dataclass(frozen=True, eq=False)
 class ForestFrame(Shared):
@@ -213,5 +215,5 @@ def _divide(
     for block, found in zip(blocks, leaves, strict=True):
         alpha.count_members(block.shard, found, members)
     trees = sum(map(len, leaves))
-    for span in split_by_entries(np.minimum(members, len(whole.units)) + trees):
+    for span in split_by_entries(np.minimum(members, len(whole.units)) + trees, ENTRIES_PER_BLOCK):
         yield replace(whole, points=points[span], first=span.start)

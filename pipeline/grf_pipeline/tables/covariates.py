@@ -38,7 +38,7 @@ def divide(lines: int, length: int) -> list[tuple[int, int]]:
 def _read_columns(frame: pd.DataFrame, values: Floats) -> list[tuple[kinds.Kind, list[str]]]:
     """Fill `values`, and return each column's kind and labels."""
     if are_plain_numbers(frame):
-        values[:] = frame.to_numpy().T
+        values[:] = frame.to_numpy(np.float64).T
         return [("number", [])] * len(values)
     described = []
     for (_, column), out in zip(frame.items(), values, strict=True):
@@ -59,8 +59,8 @@ def _encode_columns(part: tuple[pd.DataFrame, Any], scratch: Scratch, large: boo
             values, keys, buffers.get("order", np.uint32, len(frame)), ranks, counts
         )
         for levels, count, own in zip(keys.view(float), counts.tolist(), described, strict=True):
-            keep = to_disk if large and count > FEW_LEVELS else np.copy
-            found.append((keep(levels[:count]), *own))
+            spilled = large and count > FEW_LEVELS
+            found.append((to_disk(levels[:count]) if spilled else levels[:count].copy(), *own))
     return found
 
 

@@ -11,11 +11,13 @@ from scipy.spatial import KDTree
 
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_pipeline.backends.base import Backend, Shared
+from grf_pipeline.backends.buffers import Buffers
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
 from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products, split_by_entries
 
 Kernel = Literal["epanechnikov", "tricube", "gaussian", "equal"]
+ENTRIES_PER_BLOCK = 2_000_000  # of α, held at once by one task
 GAUSSIAN_REACH = 7.0  # bandwidths; the weight there is 2 × 10⁻¹¹ of the peak
 
 
@@ -73,19 +75,19 @@ def _nearest(space: _Space, points: Floats, own: Indices | None, asked: int) -> 
 def _find(queries: Queries, space: _Space) -> Iterator[Neighbourhoods]:
     points = space.points[queries.rows] if queries.points is None else queries.points
     own = None if queries.rows is None else space.units[queries.rows]
-    scaled, asked = space.scaled(points), 0
+    scaled, asked, buffers = space.scaled(points), 0, Buffers()
     if space.neighbors is None:
         counts = space.tree.query_ball_point(scaled, space.reach, return_length=True)
     else:
         spare = 0 if own is None else int(np.bincount(space.units).max())
         asked = min(space.neighbors + spare, len(space.counted))
         counts = np.full(len(points), asked)
-    for span in split_by_entries(counts):
+    for span in split_by_entries(counts, ENTRIES_PER_BLOCK):
         arguments = space, scaled[span], None if own is None else own[span]
         query, rows, distance = _nearest(*arguments, asked) if asked else _within_reach(*arguments)
         shape = (len(points[span]), len(space.units))
         alpha = _by_query(query, rows, _height(space.kernel, distance), shape)
-        yield Neighbourhoods(points[span], space.units, alpha, space.small_sample)
+        yield Neighbourhoods(points[span], space.units, alpha, space.small_sample, buffers=buffers)
 
 
 def _by_query(query: Counts, rows: Counts, heights: Floats, shape: tuple[int, int]) -> Any:

@@ -17,9 +17,6 @@ from grf_kernels.tally import Tally
 from grf_pipeline.backends.base import Shared, per_task
 from grf_pipeline.backends.buffers import Buffers
 
-ENTRIES_PER_BLOCK = 500_000  # of α, held at once by one task
-
-
 # An influence term of a linear moment: sᵢ times a sum of products of two linear forms.
 Influence = list[tuple[Form, Form]]
 
@@ -116,7 +113,7 @@ class Neighbourhoods:
         """Σ_g (Σ_{i∈g} αᵢuᵢ)(…)′ over clusters g, (q, k, k), and the count of clusters, (q)."""
         size, queries = len(influence), len(self.points)
         out, counts = np.zeros((queries, size, size)), np.zeros(queries)
-        sums = np.zeros((int(self.units.max()) + 1, size + 1))
+        sums = self.buffers.get("sums by unit", float, len(self.units), size + 1)
         entries.sandwich(self.sparse, influence, self.units, sums, out, counts)
         return out, counts
 
@@ -139,8 +136,8 @@ class Neighbourhoods:
         return self.variance(self.expand(products, [influence]), fitted)[:, 0]
 
 
-def split_by_entries(counts: Floats) -> list[slice]:
-    """Cut queries, with these many entries each, into runs of about ENTRIES_PER_BLOCK."""
-    block = (np.cumsum(counts) - counts) // ENTRIES_PER_BLOCK
+def split_by_entries(counts: Floats, most: int) -> list[slice]:
+    """Cut queries, with these many entries of α each, into runs of about `most`."""
+    block = (np.cumsum(counts) - counts) // most
     edges = [0, *(np.flatnonzero(np.diff(block)) + 1).tolist(), len(counts)]
     return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
