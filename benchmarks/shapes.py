@@ -24,6 +24,7 @@ TREES = {
     (300_000, 50): 32,
     (300_000, 1000): 32,
 }
+MORE_TREES = {"small samples": 8, "more trees": 4}
 VALUES = {"binary": np.round, "ten values": lambda X: (10 * X) // 1}
 SETTINGS = {"small samples": {"sample_fraction": 0.05}, "large leaves": {"min_node_size": 100}}
 KNOWN = {  # in our words, and in grf's
@@ -49,12 +50,13 @@ class Case(NamedTuple):
 
     @property
     def trees(self):
-        quick = self.rows > 1000 and self.variant == "small samples"
-        return TREES[self.rows, self.columns] * (8 if quick else 1)
+        more = MORE_TREES.get(self.variant, 1) if self.rows > 1000 else 1
+        return TREES[self.rows, self.columns] * more
 
 
 CASES = [Case("causal", *size, own) for size in TREES for own in ("continuous", *VALUES, *SETTINGS)]
-CASES = CASES[:-3]  # the largest table takes grf minutes to read, so it has two variants only
+CASES = CASES[:-3]  # the largest table takes grf minutes to read, so it has few variants
+CASES += [Case("causal", 300_000, 1000, "more trees")]
 CASES += [
     Case(job, *own)
     for job in OTHERS
