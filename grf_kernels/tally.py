@@ -27,9 +27,9 @@ class Tally(NamedTuple):
 @step
 def add(tally: Tally, index: int, amount: float) -> None:
     tally.sums[index] += amount
-    tally.fine[index] = tally.middle[np.uint32(index >> 4)] = tally.coarse[
-        np.uint32(index >> 8)
-    ] = 1
+    tally.fine[index] = 1
+    tally.middle[np.uint32(index >> 4)] = 1
+    tally.coarse[np.uint32(index >> 8)] = 1
 
 
 @step
