@@ -9,6 +9,7 @@ import pytest
 
 from grf_pipeline import InputError, load
 from grf_pipeline.disk.spill import allocate, to_disk
+from stored.make_release import psi
 
 STORED = sorted(Path(__file__).parents[1].glob("stored/format_*"))
 
@@ -64,3 +65,28 @@ def test_spilling_copies_only_what_is_not_on_disk_yet():
     assert np.shares_memory(first, mapped)
     assert not np.shares_memory(second, private)
     assert (first.tolist(), second.tolist()) == (list(range(9)), list(range(5)))
+
+
+RELEASES = sorted(Path(__file__).parents[1].glob("stored/release_*"))
+RELEASED = [
+    pytest.param(folder, name, answers, id=f"{folder.name}-{name}")
+    for folder in RELEASES
+    for name, answers in pd.read_csv(folder / "answers.csv").groupby("model")
+]
+
+
+@pytest.mark.parametrize(("folder", "name", "answers"), RELEASED)
+def test_every_released_estimator_keeps_its_row_estimates(folder, name, answers):
+    model = load(folder / name, moment=psi if name == "custom" else None)
+    for rows, X in (("new", pd.read_csv(folder / "table.csv")), ("training", None)):
+        expected = answers[answers.rows == rows]
+        found = model.estimate(X)[: len(expected)]
+        assert found.parameter.tolist() == expected.parameter.tolist()
+        for column in ("estimate", "std_error"):
+            np.testing.assert_allclose(found[column], expected[column], rtol=1e-8, atol=1e-12)
+
+
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_a_released_run_folder_opens(folder):
+    published = pd.read_parquet(folder / "run/estimates.parquet")
+    np.testing.assert_allclose(load(folder / "run").predict(), published.estimate, rtol=1e-8)
