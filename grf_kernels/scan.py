@@ -23,11 +23,23 @@ def _rows_for_events(events: Floats, rows: Indices, wanted: float) -> int:
 
 
 @step
+def _events_wanted(events: Floats, rows: Indices, share: float) -> float:
+    """A share of the rows; but of twice the events if that is less, or rare events never split."""
+    doubled = 0.0
+    for row in rows:
+        doubled += 2 * events[row]
+    return max(1.0, share * min(doubled, len(rows)) - TOLERANCE)
+
+
+@step
 def admissible_range(
     labels: Labels, rows: Indices, smallest: int, described: Floats, options: Options
 ) -> tuple[int, int]:
     """The least and the greatest admissible size of the left child."""
     left = right = smallest
+    wanted = 0.0
+    if options.events >= 0:
+        wanted = _events_wanted(labels.values[options.events], rows, options.min_child_fraction)
     for end in range(2):
         inwards, least = rows[:: 1 - 2 * end][: len(rows) - right + 1], smallest
         for index in range(len(options.balanced)):
@@ -36,7 +48,6 @@ def admissible_range(
                 least, balance.smallest_child(values, labels.weights, inwards, node, options)
             )
         if options.events >= 0:
-            wanted = max(1.0, options.min_child_fraction * len(rows) - TOLERANCE)
             least = max(least, _rows_for_events(labels.values[options.events], inwards, wanted))
         left, right = right, least
     return left, len(rows) - right
