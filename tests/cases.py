@@ -28,6 +28,16 @@ def trial(n=500, p=4, seed=0):
     return X, X[:, 1] + 2 * (X[:, 0] > 0) * w + random.normal(size=n), w
 
 
+def people(n, seed=0):
+    """A generator, and three normal covariates from it."""
+    random = np.random.default_rng(seed)
+    return random, pd.DataFrame(random.normal(size=(n, 3)), columns=list("abc"))
+
+
+def covers(result, truth):
+    assert np.all(abs(result.estimate - np.array(truth)) < 3.5 * result.std_error), result
+
+
 def exponential_psi(theta, obs):
     residual = obs[0] - np.exp(theta[0] + theta[1] * obs[1])
     return residual, residual * obs[1]

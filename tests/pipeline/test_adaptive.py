@@ -160,12 +160,13 @@ def test_a_varying_first_stage_does_no_harm(first_stage):
     assert np.mean((adaptive.predict() - theta) ** 2) < np.mean((plain.predict() - theta) ** 2) / 2
 
 
-def test_a_useless_instrument_is_left_to_the_plain_forest():
+def test_a_useless_instrument_gives_every_row_the_pooled_estimate():
     X, y, roles, _ = problem(InstrumentalForest, 600)
     forest = InstrumentalForest(n_estimators=60).fit(
         X, y, **roles | {"instrument": roles["instrument"][::-1]}
     )
-    assert forest.refinement_["method"] == "none"
+    np.testing.assert_allclose(forest.predict(), forest.average_effect().estimate)
+    assert (forest.estimate().status == "weak_instrument").mean() > 0.9
 
 
 def test_an_arm_that_never_occurs_keeps_a_chance_near_zero():

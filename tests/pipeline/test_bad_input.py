@@ -50,7 +50,7 @@ def no_growth(monkeypatch):
         ({"sampling": "bootstrap", "bag_size": 2}, {}, "rules out the half-samples"),
         ({"honesty_fraction": 0.999}, {}, "none to fill its leaves"),
         ({"equalize_cluster_weights": True}, {}, "needs a cluster"),
-        ({"random_state": None}, {}, "random_state = None is not valid"),
+        ({"random_state": -1}, {}, "random_state = -1 is not valid"),
     ],
 )
 def test_a_forest_refuses(no_growth, parameters, arguments, message):

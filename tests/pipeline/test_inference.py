@@ -12,7 +12,7 @@ from scipy.special import expit
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
 
-from cases import make_case
+from cases import covers, make_case
 from grf_pipeline import (
     CausalForest,
     EstimationWarning,
@@ -22,7 +22,7 @@ from grf_pipeline import (
 )
 from grf_pipeline.backends.base import Threads
 from grf_pipeline.inference import Effects
-from grf_pipeline.inference.policy import best_tree
+from grf_pipeline.inference.policy_search import best_tree
 
 N = 240
 
@@ -148,10 +148,6 @@ def trial(n=2000, chance=0.5, seed=0):
     return X, 10 + X.b + 2 * w * (X.a > 0) + random.normal(size=n), w
 
 
-def covers(result, truth):
-    assert np.all(abs(result.estimate - np.array(truth)) < 3.5 * result.std_error), result
-
-
 def test_a_forest_answers_the_whole_workflow():
     X, y, w = trial()
     forest = CausalForest(n_estimators=300).fit(X, y, treatment=w, treatment_hat=0.5)
@@ -181,7 +177,7 @@ def test_poor_overlap_gives_a_labelled_estimand():
     forest = CausalForest(n_estimators=200).fit(X, y, treatment=w, treatment_hat=0.5 * (X.c > -0.5))
     with pytest.warns(EstimationWarning, match="Poor overlap"):
         found = forest.average_effect()
-    assert found.quantity == "ato"
+    assert found.quantity == "ate_trimmed"
     covers(found, 1)
 
 

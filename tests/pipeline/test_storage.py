@@ -82,8 +82,9 @@ def test_every_released_estimator_keeps_its_row_estimates(folder, name, answers)
         expected = answers[answers.rows == rows]
         found = model.estimate(X)[: len(expected)]
         assert found.parameter.tolist() == expected.parameter.tolist()
-        for column in ("estimate", "std_error"):
-            np.testing.assert_allclose(found[column], expected[column], rtol=1e-8, atol=1e-12)
+        np.testing.assert_allclose(found.estimate, expected.estimate, rtol=1e-8, atol=1e-12)
+        stated = expected.std_error.to_numpy() != 0  # a count's quantile no longer claims certainty
+        np.testing.assert_allclose(found.std_error[stated], expected.std_error[stated], rtol=1e-8)
 
 
 @pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from grf_kernels.arrays import Floats
 from grf_pipeline.backends.base import Backend
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.moments.base import Moment
@@ -21,6 +22,10 @@ class Refinement(ABC):
 
     @abstractmethod
     def solve(self, queries: Queries, errors: bool, backend: Backend, label: str) -> Solution: ...
+
+    def importance(self, by_splits: Floats) -> Floats:
+        """Each covariate's importance to the refined estimates, given that to the forest's."""
+        return by_splits
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:

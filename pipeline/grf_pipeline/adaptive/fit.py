@@ -96,7 +96,7 @@ def _refine(
         return None
     kept = checkpoints()
     key = kept.key(forest.key, settings.n_estimators, sample.state()["roles"], sample.nuisances)
-    learnt = kept.remember(key, lambda: Stack.learn(forest, moment, grower.seed, backend))
+    learnt = kept.remember(key, lambda: Stack.learn(forest, moment, grower, stage == "main"))
     return Stack(forest, moment, learnt) if learnt else None
 
 

@@ -38,6 +38,8 @@ class Line:
     def of(cls, sample: Sample, settings: ForestSettings) -> "Line":
         y = sample.residuals("outcome")[:, 0]
         weights = sample.target_weights(settings.equalize_cluster_weights)
+        if sample.flat is not None:  # their effect is known, and would only dilute the others'
+            weights = weights * ~sample.flat[:, 0]
         if "treatment" not in sample.roles:
             return cls(y, np.ones(len(y)), np.ones(len(y)), weights, sample.cluster)
         roles = (

@@ -1,5 +1,6 @@
 """A sparse, smooth trend g(x): curves in the covariates that earn one, and one of their sum."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from grf_pipeline.adaptive.backfitting import (
 )
 from grf_pipeline.adaptive.line import Line
 from grf_pipeline.backends.base import Backend, Shared
+from grf_pipeline.forest.growth import Grower
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
@@ -24,8 +26,10 @@ from grf_pipeline.weightings.base import Queries
 FOLDS = 5
 MOST_ROWS = 100_000  # past these, the trend's sampling error is far below the forest's
 MOST_CELLS = 10_000_000
+MOST_PROBED_ROWS = 5_000
 CELLS_PER_TASK = 2_000_000
 EXPECTED_TERMS = 1.5
+MOST_LEVELS, FEWEST_ROWS = 40, 20  # of a category that get a term; and of each of those
 
 
 @dataclass(frozen=True)
@@ -77,14 +81,34 @@ def _fit_without(fold: int, data: _Data) -> Trend:
     return Trend(group.posterior(), group.presence, index, knots, link)
 
 
+def _choose_terms(covariates: Covariates, columns: Sequence[int]) -> Counts:
+    """Each term's column and code, (2, terms). A category has a term for each common level."""
+    terms = []
+    for column in columns:
+        if covariates.kinds[column] != "category":
+            terms.append((column, 0))
+            continue
+        counts, codes = np.bincount(covariates.ranks[column]), covariates.commonest(column)
+        codes = codes[len(codes) == 2 : MOST_LEVELS].astype(int)  # one of two levels tells all
+        terms += [(column, code) for code in codes if counts[code] >= FEWEST_ROWS]
+    return np.array(terms, np.int64).reshape(-1, 2).T
+
+
+def _inputs(queries: Queries, covariates: Covariates, columns: Counts, codes: Counts) -> Floats:
+    """(terms, queries): a number as it is, and a level as 0 or 1."""
+    if queries.points is None:
+        inputs = np.array([covariates.column(column, queries.rows) for column in columns.tolist()])
+    else:
+        inputs = queries.points.T[columns]
+    inputs, levels = inputs.reshape(len(columns), len(queries)), codes > 0
+    inputs[levels] = inputs[levels] == codes[levels, None]
+    return inputs
+
+
 def _evaluate_block(
     queries: Queries, trends: "Trends", covariates: Covariates, variance: bool
 ) -> Floats:
-    if queries.points is None:
-        inputs = np.array([covariates.column(column, queries.rows) for column in trends.columns])
-    else:
-        inputs = queries.points.T[trends.columns]
-    basis = make_basis(inputs.reshape(len(trends.columns), len(queries)), trends.knots)
+    basis = make_basis(_inputs(queries, covariates, trends.columns, trends.codes), trends.knots)
     parts = [(fit, 0) for fit in trends.fits] + [(trends.fits[FOLDS], 1)] * variance
     return np.column_stack([fit.at(basis, part) for fit, part in parts])
 
@@ -93,28 +117,37 @@ def _evaluate_block(
 class Trends(Shared):
     """The trend without each fold of the clusters, and then with them all."""
 
-    columns: Counts  # the covariates that have terms: all but the categorical
+    columns: Counts  # each term's covariate
+    codes: Counts  # and its level, or 0 for a number or a date
     knots: Floats
     fits: list[Trend]
     folds: Any  # (n): a fit that has not seen the row
 
     @classmethod
-    def of(cls, sample: Sample, line: Line, seed: int, backend: Backend) -> "Trends":
-        covariates, units = sample.covariates, sample.units
-        columns = np.delete(np.arange(len(covariates.names)), covariates.categorical)
+    def of(cls, grower: Grower, line: Line, allowed: Sequence[int]) -> "Trends":
+        """On the grower's sample, in the `allowed` covariates."""
+        (covariates, units), seed = (grower.sample.covariates, grower.sample.units), grower.seed
+        columns, codes = _choose_terms(covariates, allowed)
         turn = np.random.default_rng([seed, FOLDS, 1]).permutation(int(units.max()) + 1)[units]
         most = min(MOST_ROWS, MOST_CELLS // max(len(columns), 1))
         last = np.partition(turn, most)[most] if most < len(turn) else len(turn)
         folds = np.where(turn <= max(last, 10 * FOLDS), turn % FOLDS, FOLDS).astype(np.uint8)
         rows = np.flatnonzero(folds < FOLDS)
-        inputs = np.array([covariates.column(column, rows) for column in columns.tolist()]).reshape(
-            -1, len(rows)
-        )
+        inputs = _inputs(Queries(rows=rows), covariates, columns, codes)
         knots = np.array([choose_knots(own) for own in inputs]).reshape(len(columns), KNOTS)
         data = _Data(make_basis(inputs, knots), knots, line.take(rows), folds[rows])
-        return cls(
-            columns, knots, list(backend.map("", _fit_without, range(FOLDS + 1), data)), folds
-        )
+        fits = list(grower.backend.map("", _fit_without, range(FOLDS + 1), data))
+        return cls(columns, codes, knots, fits, folds)
+
+    def spread_by_covariate(self, sample: Sample) -> Floats:
+        """The variance over the rows that each covariate's terms give the trend."""
+        rows, spread = sample.spaced_rows(MOST_PROBED_ROWS), np.zeros(len(sample.covariates.names))
+        inputs = _inputs(Queries(rows=rows), sample.covariates, self.columns, self.codes)
+        for column in np.unique(self.columns[self.fits[FOLDS].presence > 0.01]):
+            own = self.columns == column
+            basis = make_basis(inputs[own], self.knots[own])
+            spread[column] = evaluate(basis, self.fits[FOLDS].terms[0, own]).var()
+        return spread
 
     def at(
         self, queries: Queries, covariates: Covariates, variance: bool, backend: Backend

@@ -20,7 +20,7 @@ from grf_kernels.arrays import Bytes
 from grf_pipeline.disk.spill import append_aligned, map_file
 from grf_pipeline.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION, ARRAYS, PART = "model.json", "arrays.bin", "part{}.bin"
 SMALLEST_PART = 1_000_000  # bytes
 

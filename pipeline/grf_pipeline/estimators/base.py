@@ -3,7 +3,7 @@
 import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -13,7 +13,7 @@ import pandas as pd
 import scipy.sparse
 from pydantic import Field
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.backends.base import Backend, count_threads
@@ -23,7 +23,7 @@ from grf_pipeline.disk.checkpoints import checkpoints
 from grf_pipeline.disk.locations import anchor
 from grf_pipeline.disk.publish import publishing
 from grf_pipeline.errors import InputError, checked, fields_of
-from grf_pipeline.estimators.inputs import build_sample
+from grf_pipeline.estimators.inputs import align_inputs, build_sample
 from grf_pipeline.feedback import collecting, warn
 from grf_pipeline.inference import diagnostics as checks
 from grf_pipeline.inference.results import Curve, Table
@@ -32,6 +32,7 @@ from grf_pipeline.outputs import estimates
 from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.tables.oddities import Oddities
+from grf_pipeline.tables.row_labels import collected, label_rows, labels_of, store_labels
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
 
@@ -43,7 +44,7 @@ POINTS_ALONG, LEVELS_ALONG = 40, 20
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RunSettings:
-    random_state: Annotated[int, Field(ge=0)] = 0
+    random_state: Annotated[int, Field(ge=0)] | None = 0  # None draws one, as in scikit-learn
     n_jobs: int | None = None
     client: Any = None
 
@@ -112,7 +113,10 @@ class Estimator(RunSettings, BaseEstimator, ABC):
             "treatment_hat": treatment_hat,
             "instrument_hat": instrument_hat,
         }
-        return self.fit_sample(self.arrange(X, arguments))
+        X, arguments, index = align_inputs(X, arguments)
+        self.fit_sample(self.arrange(X, arguments))
+        self._index: pd.Index | None = index
+        return self
 
     def arrange(self, X: Any, arguments: dict[str, Any]) -> Sample:
         """The first half of `fit`: check and encode. A caller can then free its large tables."""
@@ -125,8 +129,11 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         return sample
 
     def fit_sample(self, sample: Sample) -> Self:
-        moment = self.make_moment()
+        """The second half of `fit`. It warns of whatever the sample itself shows to be amiss."""
+        moment, seed = self.make_moment(), self._run_settings().random_state
+        self.random_state_ = int(check_random_state(None).randint(2**31)) if seed is None else seed
         self._adopt(moment, *self._fit_weighting(moment, sample))
+        _warn_of(self._design_checks())
         return self
 
     def rehearse(self, X: Any, y: Any, given: dict[str, Any]) -> list[str]:
@@ -143,7 +150,8 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         self._fitted_with = {
             key: value for key, value in fitted_with.items() if key not in NOT_STORED
         }
-        self._seed, self._remembered = self._run_settings().random_state, dict[str, Any]()
+        self._index = None
+        self._remembered = dict[str, Any]()
         covariates = self.sample_.covariates
         self.n_features_in_ = len(covariates.names)
         if hasattr(self, "feature_names_in_"):
@@ -224,15 +232,27 @@ class Estimator(RunSettings, BaseEstimator, ABC):
 
     def estimate(self, X: Any = None) -> pd.DataFrame:
         """Estimates with standard errors and 95% intervals, a row per query and parameter."""
-        return estimates.estimates_table(self.solution(X), self.parameters_)
+        solution = self.solution(X := collected(X))
+        if X is None:
+            self._warn_of_checks()
+        table = estimates.estimates_table(solution, self.parameters_, self.baseline_)
+        return self._labelled(table, X)
+
+    def _labelled(self, table: pd.DataFrame, X: Any) -> pd.DataFrame:
+        return label_rows(table, self._index if X is None else labels_of(X))
+
+    @property
+    def baseline_(self) -> str | None:
+        """The arm against which the others are compared, if arms have names."""
+        return self.moment_.baseline_of(self.sample_)
 
     def diagnostics(self, X: Any = None) -> pd.DataFrame:
         """A row per query. With instruments: first_stage_f, and j_statistic and j_p_value."""
-        return estimates.diagnostics_table(self.solution(X))
+        return self._labelled(estimates.diagnostics_table(self.solution(X := collected(X))), X)
 
     def cdf(self, values: Any, X: Any = None) -> Floats:
         """P(Y ≤ value | x) under the same weights: (queries, values)."""
-        queries, outcomes = self.queries(X), self.sample_.roles["outcome"]
+        queries, outcomes = self.queries(X), self.sample_.as_observed().roles["outcome"]
         if outcomes.labels or len(outcomes.names) > 1 or "event" in self.sample_.roles:
             raise InputError("A distribution function needs a single, numeric, uncensored outcome.")
         below = (outcomes.values <= np.asarray(values, float).ravel()).astype(float)
@@ -269,20 +289,31 @@ class Estimator(RunSettings, BaseEstimator, ABC):
         assert points is not None
         return self.sample_.covariates.outside(points)
 
-    def _checks(self) -> Iterator[checks.Check]:
-        if self.sample_.cluster is not None:
-            yield checks.clusters(len(np.unique(self.sample_.cluster[self.sample_.weights > 0])))
+    def _design_checks(self) -> Iterator[checks.Check]:
+        """Those that need no estimates, and so are made by every fit."""
+        sample = self.sample_
+        if sample.cluster is not None:
+            yield checks.clusters(len(np.unique(sample.cluster[sample.weights > 0])))
+        if sample.sample_weight is not None:
+            yield checks.heaviest_row(sample.sample_weight)
+
+    def _result_checks(self) -> Iterator[checks.Check]:
+        """Those that take more work, and so wait for the first table of results."""
+        yield from ()
+
+    def _all_checks(self) -> list[checks.Check]:
+        return self._remember("checks", lambda: [*self._design_checks(), *self._result_checks()])
+
+    def _warn_of_checks(self) -> None:
+        _warn_of(self._all_checks())
 
     def diagnose(self, X: Any = None) -> Table:
         """Checks of the fit, and of the query rows X if given. Each concern is also a warning."""
-        check_is_fitted(self, "weighting_")
-        found = list(self._checks())
+        found = list(self._all_checks())
         if X is not None:
             outside = self.outside_range(X)
             found.append(checks.outside_range(outside.sum(), len(outside)))
-        for check in found:
-            if check.concern:
-                warn(check.concern)
+        _warn_of(found)
         verdicts = [
             (name, float(value), "concern" if concern else "ok") for name, value, concern in found
         ]
@@ -312,6 +343,8 @@ class Estimator(RunSettings, BaseEstimator, ABC):
             "fingerprint": self.equations_.fingerprint(),
             "sample": self.sample_.state(),
             "weighting": self.weighting_.state(),
+            "seed": self.random_state_,
+            "index": store_labels(self._index),
         }
 
     def __sklearn_clone__(self) -> Self:
@@ -320,6 +353,12 @@ class Estimator(RunSettings, BaseEstimator, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"client": None, "_remembered": {}}
+
+
+def _warn_of(found: Iterable[checks.Check]) -> None:
+    for check in found:
+        if check.concern:
+            warn(check.concern)
 
 
 def _narrow(table: Floats) -> Floats:

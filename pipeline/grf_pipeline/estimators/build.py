@@ -15,8 +15,10 @@ from grf_pipeline.errors import InputError, checked, field_names, fields_of, sug
 from grf_pipeline.estimators.base import Estimator, RunSettings
 from grf_pipeline.estimators.forests import FORESTS, MomentForest
 from grf_pipeline.estimators.local_gmm import LocalGMM, LocalSettings
+from grf_pipeline.estimators.upgrade import upgrade
 from grf_pipeline.forest.settings import ForestSettings
 from grf_pipeline.moments import CustomMoment, make_moment
+from grf_pipeline.tables.row_labels import restore_labels
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.user_code import is_reference, load_model, load_reference
 
@@ -94,7 +96,7 @@ def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
     Loading runs no stored code. So a model of your own ψ needs that function again as `moment`.
     """
     with model_folder(folder := os.fspath(path)) as local:
-        state = storage.read_state(local)
+        state = upgrade(storage.read_state(local))
     kind, saved = _ESTIMATORS[state["estimator"]], state["moment"]
     if (saved["name"] == CustomMoment.name) != (moment is not None):
         raise InputError(
@@ -112,4 +114,5 @@ def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
     if len(found) != len(expected) or not np.allclose(found, expected, rtol=1e-4, atol=1e-4):
         raise InputError(f"The moment given is not the one with which {folder} was fitted.")
     estimator._adopt(bound, estimator._restore(bound, equations, sample, state), equations)
+    estimator.random_state_, estimator._index = state["seed"], restore_labels(state["index"])
     return estimator

@@ -1,6 +1,7 @@
 """What forests of treatment effects add: averages, tests of heterogeneity and decisions."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,19 +10,23 @@ import pandas as pd
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.errors import InputError
-from grf_pipeline.estimators.base import WITH_ERRORS
 from grf_pipeline.estimators.forest import Forest
+from grf_pipeline.feedback import collecting, warn
+from grf_pipeline.forest.overlap import is_discrete
 from grf_pipeline.inference import averages, diagnostics, held_out
+from grf_pipeline.inference.columns import TrainingRows
 from grf_pipeline.inference.effects import Effects
-from grf_pipeline.inference.forest_scores import ForestScores, is_binary
+from grf_pipeline.inference.forest_scores import ForestScores
+from grf_pipeline.inference.identification import identified, require_arms
 from grf_pipeline.inference.policy import Policy, learn_policy
-from grf_pipeline.inference.population import Population
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table, row
 from grf_pipeline.moments import make_moment
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.tables.columns import finite_columns
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.uniform import UniformWeighting
+
+PROBE_ROWS = 500  # on which a priority is compared with the fit's own estimates
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -32,7 +37,12 @@ class EffectForest(Forest):
         scorer = self._remember(
             "scorer",
             lambda: ForestScores(
-                self._forest, self.moment_, self.parameters_, self._seed, self._backend()
+                self._forest,
+                self.moment_,
+                self._guards,
+                self.parameters_,
+                self.random_state_,
+                self._backend(),
             ),
         )
         scorer.backend = self._backend()
@@ -42,23 +52,56 @@ class EffectForest(Forest):
         """The out-of-bag effects with their nuisances."""
 
         def gather() -> Effects:
-            solution = self.solution(errors=False)
+            with collecting([]):  # summaries speak for themselves
+                solution = self.solution(errors=False)
             if lacking := int((solution.status == Status.NO_NEIGHBOURS).sum()):
                 raise InputError(
                     f"{lacking:,} row(s) have no out-of-bag estimate, and a summary needs them "
                     "all. Raise n_estimators or lower sample_fraction."
                 )
-            population = Population.of(self._forest.target_weights, self.sample_.cluster)
-            return Effects(self._scorer().contrasts(solution.estimate), population, self._seed)
+            return self._effects_of(solution.estimate)
 
         self._scorer()
         return self._remember("effects", gather)
 
+    def _effects_of(self, estimates: Floats) -> Effects:
+        scorer, sample = self._scorer(), self.sample_
+        rows = TrainingRows(len(sample), self._index, sample.confounders)
+        contrasts = scorer.contrasts(estimates)
+        return Effects(contrasts, scorer.population, rows, self.random_state_, self.baseline_)
+
     def scores(self) -> pd.DataFrame:
         return self.effects().scores()
 
-    def average_effect(self, target: str = "all", subset: Any = None, by: Any = None) -> Estimates:
-        return self.effects().average_effect(target, subset, by)
+    def average_effect(
+        self, target: str | None = None, subset: Any = None, by: Any = None
+    ) -> Estimates:
+        """The doubly robust average effect.
+
+        Parameters
+        ----------
+        target : str, optional
+            "all", "treated", "control", "trimmed" (the rows inside the overlap), "overlap"
+            (weighted by it) or "compliers". By default, the widest population that the data
+            identify. A target that they do not identify raises `InputError`.
+        subset : array of bool, optional
+            The training rows to average over.
+        by : columns or names of covariates, optional
+            Gives an average for each group. One that has none is left out, with a warning.
+
+        Returns
+        -------
+        Estimates
+            A row for each effect and group. Its `quantity` names the population.
+
+        Examples
+        --------
+        >>> forest.average_effect().estimate  # doctest: +SKIP
+        >>> forest.average_effect("treated", by="region")  # doctest: +SKIP
+        """
+        found = self.effects().average_effect(target, subset, by)
+        self._warn_of_checks()
+        return found
 
     def outcome_levels(self, subset: Any = None) -> Estimates:
         return self.effects().outcome_levels(subset)
@@ -80,7 +123,9 @@ class EffectForest(Forest):
 
     def _unadjusted(self) -> Solution:
         def solve() -> Solution:
-            sample = replace(self.sample_, nuisances={}, sample_weight=self._forest.target_weights)
+            sample = replace(
+                self.sample_.as_observed(), nuisances={}, sample_weight=self._forest.target_weights
+            )
             plain = {"weight_matrix": "2sls"} if "instrument" in sample.roles else {}
             equations = make_moment(self.moment_, plain).equations(sample)
             everyone = UniformWeighting(sample, small_sample=True)
@@ -96,26 +141,31 @@ class EffectForest(Forest):
         quantity = "difference_in_means" if effects.contrasts[0].arms else "least_squares"
         quantity = "2sls" if "instrument" in self.sample_.roles else quantity
         assert found.std_error is not None
-        columns = {c.name: self.parameters_.index(c.name) for c in effects.contrasts}
-        return Estimates.of(
-            row(
-                quantity,
-                name,
-                found.estimate[0, k],
-                found.std_error[0, k],
-                effects.population.degrees,
-            )
-            for name, k in columns.items()
-        )
+        population, rows = effects.population, []
+        outcomes = self.sample_.as_observed().roles["outcome"].values[population.rows]
+        for number, c in enumerate(effects.contrasts):
+            k = self.parameters_.index(c.name)
+            y = outcomes[:, number * outcomes.shape[1] // len(effects.contrasts)]
+            loadings = np.ones(len(y))
+            if c.arms:
+                member = c.arms.member[:, population.rows]
+                loadings = np.diff(
+                    member / (member * population.omega).sum(axis=1)[:, None], axis=0
+                )[0]
+            residual = (y - (population.omega * y).sum()) * bool(c.arms)
+            plain = found.estimate[0, k], found.std_error[0, k] ** 2
+            rows.append(row(quantity, c.name, *population.judge(*plain, loadings, residual)))
+        return Estimates.of(rows).against(self.baseline_)
 
     def _held_out(self) -> tuple[Effects, list[Floats]]:
         """Effects fitted on earlier folds only, and each row's percentile of them in its fold."""
 
         def refit() -> tuple[Effects, list[Floats]]:
-            everyone, (folds, estimates) = self.effects().population, self._in_sequence()
-            contrasts = self._scorer().contrasts(estimates)
-            places = [held_out.percentiles(c.effect, folds) for c in contrasts]
-            return Effects(contrasts, everyone.tilt(folds > 0), self._seed), places
+            folds, estimates = self._in_sequence()
+            effects = self._effects_of(estimates)
+            places = [held_out.percentiles(c.effect, folds) for c in effects.contrasts]
+            population = effects.population.tilt(folds > 0)
+            return replace(effects, population=population), places
 
         self._scorer()
         return self._remember("held out", refit)
@@ -124,13 +174,33 @@ class EffectForest(Forest):
         """Without a `priority`, this is the default test of heterogeneity.
 
         Each of five folds is then ranked by a forest on the folds before it, and the p-values
-        are one-sided.
+        are one-sided. A priority that ranks the rows as this fit's own estimates do has seen
+        their outcomes, so the same held-out ranking takes its place.
         """
         if priority is not None:
-            return self.effects().rank_average_effect(priority, subset)
+            return self._rank_by(priority, subset)
         effects, percentiles = self._held_out()
         rules = [{"held-out forest": own} for own in percentiles]
         return effects.rank(effects.within(subset), rules, one_sided=True)
+
+    def _rank_by(self, priority: Any, subset: Any) -> RankAverage:
+        effects, rows = self.effects(), self.sample_.spaced_rows(PROBE_ROWS)
+        population, rules = effects.priorities(priority, subset)
+        points = self.sample_.covariates.values(rows)
+        with collecting([]):
+            fits = self.solution(errors=False).estimate[rows], self.predict(Queries(points))
+        columns = self.moment_.effect_columns(self.sample_, len(self.parameters_)).ravel()
+        own = [np.reshape(fit, (len(rows), -1))[:, columns] for fit in fits]
+        for name, values in list(rules.items()):
+            if echo := held_out.find_echo(values[rows], own, points):
+                (effects, percentiles), (contrast, sign) = self._held_out(), echo
+                population = population.tilt(self._in_sequence()[0] > 0)
+                rules[name] = sign * percentiles[contrast]
+                warn(
+                    f"The priority {name!r} is this fit's own estimate, which has seen these rows. "
+                    "Each fold is ranked by a fit to the folds before it instead."
+                )
+        return effects.rank(population, [rules] * len(effects.contrasts), one_sided=False)
 
     def heterogeneity_test(self) -> Estimates:
         """The held-out AUTOC alone. A small p-value is evidence that the effect varies."""
@@ -145,18 +215,13 @@ class EffectForest(Forest):
             )
         (effects, percentiles), rows = self._held_out(), []
         for contrast, own in zip(effects.contrasts, percentiles, strict=True):
-            population = averages.identified(contrast, effects.population)
+            population, ending = identified(contrast, effects.population)
             member = np.floor(own * groups)
             for group in np.unique(member[population.rows]):
                 term = f"{effects.prefix(contrast)}group {group + 1:.0f} of {groups}"
-                rows.append(
-                    row(
-                        "group_effect",
-                        term,
-                        *population.tilt(member == group).mean(contrast.scores),
-                    )
-                )
-        return Estimates.of(rows)
+                part = population.tilt(member == group)
+                rows.append(averages.effect_within(contrast, part, f"group_effect{ending}", term))
+        return Estimates.of(rows).against(self.baseline_)
 
     def _costs(self, cost: Any) -> list[Floats]:
         """Each contrast's cost per row, from a number, a column, or a dict of those by arm."""
@@ -170,7 +235,7 @@ class EffectForest(Forest):
             else dict.fromkeys(names, cost)
         )
         return [
-            finite_columns(effects.per_row(given[name], "cost"), "cost").values[:, 0]
+            finite_columns(effects.rows.frame(given[name], "cost"), "cost").values[:, 0]
             for name in names
         ]
 
@@ -194,47 +259,47 @@ class EffectForest(Forest):
             else ["control", "treat"]
         )
         for contrast in effects.contrasts:
-            population = averages.identified(contrast, population)
-        net = [c.scores - own for c, own in zip(effects.contrasts, self._costs(cost), strict=True)]
+            population = identified(contrast, population)[0]
+        net = [c.net(own) for c, own in zip(effects.contrasts, self._costs(cost), strict=True)]
         rewards = np.array([np.zeros(len(sample)), *net])
         return learn_policy(
-            population, rewards, (sample.covariates, actions), depth, self._seed, self._backend()
+            population,
+            rewards,
+            (sample.covariates, actions),
+            depth,
+            self.random_state_,
+            self._backend(),
         )
 
     def balance(self) -> Table:
         """Standardised differences between arms, before and after inverse-propensity weighting."""
 
         def compare() -> Iterator[pd.DataFrame]:
-            for c in (effects := self.effects()).contrasts:
-                arms, covariates = averages.require_arms(c, "Balance"), self.sample_.confounders
-                yield diagnostics.balance(arms, effects.population, covariates).assign(term=c.name)
+            scorer = self._scorer()
+            # It needs the chances only, and so no out-of-bag pass.
+            for c in scorer.contrasts(np.zeros((len(self.sample_), len(self.parameters_)))):
+                arms, covariates = require_arms(c, "Balance"), self.sample_.confounders
+                yield diagnostics.balance(arms, scorer.population, covariates).assign(term=c.name)
 
         return self._remember("balance", lambda: Table(pd.concat(compare(), ignore_index=True)))
 
-    def _checks(self) -> Iterator[diagnostics.Check]:
-        yield from super()._checks()
-        if "instrument" in self.sample_.roles:
-            yield from diagnostics.first_stage(
-                self._unadjusted().diagnostics["first_stage_f"], "overall"
-            )
-            if local := self._remembered.get(WITH_ERRORS):
-                yield from diagnostics.first_stage(
-                    local.diagnostics.get("first_stage_f", np.zeros(0)), "lowest local"
-                )
-        elif (
-            not (self.solution(errors=False).status == Status.NO_NEIGHBOURS).any()
-            and self.effects().contrasts[0].arms
-        ):
-            effects, count = self.effects(), max(2, len(self.sample_.names("treatment")))
-            pairs = (c.arms for c in effects.contrasts if c.arms)
-            yield from dict.fromkeys(
-                x for arms in pairs for x in diagnostics.overlap(arms, effects.population, count)
-            )
+    def _design_checks(self) -> Iterator[diagnostics.Check]:
+        yield from super()._design_checks()
+        scorer = self._scorer()
+        yield from diagnostics.overlap(scorer.overlap, self.sample_)
+        names = self.sample_.names("treatment") if "instrument" in self.sample_.roles else []
+        for k, name in enumerate(() if scorer.overlap.decided else names):
+            everyone = scorer.population
+            strength = scorer.instrument(k).partialled(everyone, everyone.rows).strength(everyone)
+            yield diagnostics.first_stage(strength, f" of {name}" * (len(names) > 1))
+
+    def _result_checks(self) -> Iterator[diagnostics.Check]:
+        yield from super()._result_checks()
+        with suppress(InputError):  # there are no arms to compare
             for name, table in self.balance().table.groupby("term", sort=False):
                 yield from diagnostics.imbalance(table, name)
 
 
 def require_actions(sample: Any) -> None:
-    discrete = sample.roles["treatment"].labels or is_binary(sample, "treatment")
-    if not discrete or len(sample.names("outcome")) > 1:
+    if not is_discrete(sample, "treatment") or len(sample.names("outcome")) > 1:
         raise InputError("A policy needs one outcome, and a treatment that is 0 or 1, or arms.")

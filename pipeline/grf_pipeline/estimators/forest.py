@@ -1,7 +1,7 @@
 """What every forest does: centre, grow, and show its trees and what they rely on."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -9,17 +9,20 @@ from sklearn.utils.validation import check_is_fitted
 
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.adaptive.fit import Fitted, check_refinements, fit_forest, why_not_adaptive
+from grf_pipeline.adaptive.outliers import tame
 from grf_pipeline.adaptive.stack import Stack
 from grf_pipeline.errors import InputError, checked, field_names, fields_of, suggest
 from grf_pipeline.estimators.base import Estimator
-from grf_pipeline.feedback import warn
 from grf_pipeline.forest import trees
 from grf_pipeline.forest.censoring import uncensor
-from grf_pipeline.forest.nuisances import NuisanceForests, cross_fit
+from grf_pipeline.forest.centring import centre
+from grf_pipeline.forest.growth import Grower
+from grf_pipeline.forest.guards import Guards
 from grf_pipeline.forest.settings import ForestSettings, nuisance_settings, resolve
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.inference import diagnostics, importance
 from grf_pipeline.inference.held_out import predict_in_sequence
+from grf_pipeline.inference.refits import drop_and_refit
 from grf_pipeline.inference.results import Importance
 from grf_pipeline.moments import MOMENTS, make_moment
 from grf_pipeline.moments.base import Moment
@@ -60,23 +63,16 @@ class Forest(ForestSettings, Estimator):
     def _fit_weighting(self, moment: Moment, sample: Sample) -> tuple[ForestWeighting, Equations]:
         settings = self._check(moment, sample)
         moment.equations(sample)  # refuses bad options before any tree grows
-        seed, backend = self._run_settings().random_state, self._backend()
+        seed, backend = self.random_state_, self._backend()
         small = nuisance_settings(settings, moment.nuisance_trees(settings.n_estimators))
         if isinstance(moment, CausalSurvival):
             sample = uncensor(moment, sample, small, seed, backend)
-        forests = NuisanceForests(sample, small, seed, backend)
-        models = self._nuisance_models(moment)
-        fits = {
-            role: cross_fit(models[role], sample, role, seed, backend)
-            if role in models
-            else forests.regress(sample.roles[role], role)
-            for role in moment.centred
-            if role in sample.roles and role not in sample.nuisances
-        }
-        grower = forests.grower.on(replace(sample, nuisances=sample.nuisances | fits))
+        if not why_not_adaptive(settings, sample):
+            sample = tame(sample)
+        grower, self._guards = centre(
+            Grower(sample, seed, backend), moment, small, self._nuisance_models(moment)
+        )
         self._fitted = fit_forest(grower, moment, settings, "main")
-        if concern := diagnostics.unsplit_trees(self._fitted.forest).concern:
-            warn(concern)
         return self._fitted.forest, self._fitted.equations
 
     def _restore(
@@ -84,13 +80,22 @@ class Forest(ForestSettings, Estimator):
     ) -> ForestWeighting:
         self._fitted = Fitted(ForestWeighting.restore(sample, state["weighting"]), equations)
         self._fitted.restore(moment, state)
+        self._guards = state["guards"] and Guards(sample, state["guards"])
         return self._fitted.forest
 
     def state(self) -> dict[str, Any]:
-        return super().state() | self._fitted.state()
+        return (
+            super().state()
+            | self._fitted.state()
+            | {"guards": self._guards and self._guards.learnt}
+        )
 
     def _solve(self, queries: Queries, errors: bool) -> Solution:
-        return self._fitted.solve(queries, errors, self._backend(), "Estimating")
+        found = self._fitted.solve(queries, errors, backend := self._backend(), "Estimating")
+        if not self._guards:
+            return found
+        effects = self.moment_.effect_columns(self.sample_, len(self.parameters_))
+        return self._guards.apply(found, queries, effects, backend)
 
     def _why_no_errors(self) -> str | None:
         refinement = self._fitted.refinement
@@ -130,7 +135,7 @@ class Forest(ForestSettings, Estimator):
                 self._forest,
                 self.moment_,
                 checked(ForestSettings, asked),
-                self._seed,
+                self.random_state_,
                 self._backend(),
             )
 
@@ -156,7 +161,8 @@ class Forest(ForestSettings, Estimator):
 
     @property
     def feature_importances_(self) -> Any:
-        return importance.split_frequency(self._forest)
+        by_splits, refinement = importance.split_frequency(self._forest), self._fitted.refinement
+        return refinement.importance(by_splits) if refinement else by_splits
 
     def importance(self, method: str = "splits") -> Importance:
         """By frequency among the top "splits", or by what a "refit" without the column loses."""
@@ -164,17 +170,16 @@ class Forest(ForestSettings, Estimator):
             raise InputError(f'method = {method!r}. Choose "splits" or "refit".')
         values = self.feature_importances_
         if method == "refit":
-            fitted = self.solution(errors=False).estimate
-            values = importance.drop_and_refit(
-                self._forest, self.equations_, fitted, self._seed, self._backend()
-            )
+            values = drop_and_refit(self._forest, self.moment_, self.random_state_, self._backend())
         return Importance(
             pd.DataFrame({"covariate": self.sample_.covariates.names, "importance": values})
         )
 
-    def _checks(self) -> Iterator[diagnostics.Check]:
-        yield from super()._checks()
+    def _design_checks(self) -> Iterator[diagnostics.Check]:
+        yield from super()._design_checks()
         yield diagnostics.unsplit_trees(self._forest)
+
+    def _result_checks(self) -> Iterator[diagnostics.Check]:
         yield from diagnostics.monte_carlo_error(self._forest, self.equations_, self._backend())
 
     def __sklearn_tags__(self) -> Any:

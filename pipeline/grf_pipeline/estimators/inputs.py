@@ -7,9 +7,12 @@ import pandas as pd
 
 from grf_pipeline.errors import InputError
 from grf_pipeline.moments.base import MOST_COLUMNS, Moment
+from grf_pipeline.tables.chances import check_nuisance
 from grf_pipeline.tables.columns import as_frame, to_codes
 from grf_pipeline.tables.covariates import Covariates
-from grf_pipeline.tables.sample import ROLES, Sample, check_nuisance, check_weights
+from grf_pipeline.tables.restatement import refuse_restatements
+from grf_pipeline.tables.row_labels import align, collected, labels_of
+from grf_pipeline.tables.sample import ROLES, Sample, check_weights
 
 
 def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:
@@ -26,6 +29,19 @@ def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:
             )
 
 
+def align_inputs(X: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any], pd.Index | None]:
+    """The arguments in the order of the first that has an index of the rows; and that index."""
+    inputs = {key: collected(value) for key, value in {"X": X, **given}.items()}
+    rows = {key: labels_of(own) for key, own in inputs.items() if not key.endswith("_hat")}
+    owner, index = next(((key, own) for key, own in rows.items() if own is not None), ("", None))
+    for key, own in inputs.items():
+        if key.endswith("_hat") and isinstance(own, Mapping):  # chances by arm
+            inputs[key] = {arm: align(part, index, key, owner) for arm, part in own.items()}
+        else:
+            inputs[key] = align(own, index, key, owner)
+    return inputs.pop("X"), inputs, index
+
+
 def _frames(X: Any, given: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
     """The covariates and per-row arguments as frames that describe the same rows."""
     keys = [key for key in (*ROLES, "controls", "cluster", "sample_weight") if key in given]
@@ -37,18 +53,6 @@ def _frames(X: Any, given: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
     for key, frame in frames.items():
         if len(frame) != rows:
             raise InputError(f"{key} has {len(frame):,} rows, but the outcome has {rows:,}.")
-    indexes = {
-        key: value.index
-        for key, value in {"X": X, **given}.items()
-        if isinstance(value, pd.Series | pd.DataFrame) and len(value) == rows
-    }
-    for key, index in indexes.items():
-        first = next(iter(indexes))
-        if not index.equals(indexes[first]) and index.isin(indexes[first]).all():
-            raise InputError(
-                f"{key} has the index of {first} in another order, and rows are matched by "
-                "position. Reindex it, or pass .to_numpy()."
-            )
     return frames
 
 
@@ -79,4 +83,6 @@ def build_sample(moment: Moment, X: Any, given: Mapping[str, Any], threads: int 
         name = frames["cluster"].columns[0]
         raise InputError(f"The cluster column {name!r} has a single value. It needs several.")
     moment.check(sample)
+    if moment.effects:
+        refuse_restatements(sample)
     return sample

@@ -102,8 +102,7 @@ class LocalGMM(LocalSettings, Estimator):
             settings.small_sample,
         )
         if settings.bandwidth is None and settings.n_neighbors is None:
-            seed = self._run_settings().random_state
-            weighting = cross_validate(weighting, equations, seed, self._backend())
+            weighting = cross_validate(weighting, equations, self.random_state_, self._backend())
         return weighting, equations
 
     def _restore(

@@ -47,12 +47,13 @@ class Grower:
         return other
 
     @cached_property
-    def _columns(self) -> Counts:
+    def allowed(self) -> Counts:
+        """The columns that fits may use."""
         return np.array(self.columns or range(len(self.sample.covariates.names)), np.int64)
 
     def _recipe(self, splitting: Splitting, settings: ForestSettings) -> Recipe:
         plan, weights = sampling_plan(settings, self.sample), self.sample.weights
-        columns = len(self._columns)
+        columns = len(self.allowed)
         mtry = min(settings.mtry or columns, columns)
         options = Options(
             candidate_cdf=scipy.special.pdtr(np.arange(1, columns), mtry),
@@ -74,21 +75,21 @@ class Grower:
         """Filtering a forest-wide order costs a tree n steps; sorting, a few per bit and row."""
         covariates, share = self.sample.covariates, recipe.plan.per_tree * recipe.plan.growing_share
         share /= self.sample.units.max() + 1
-        ordered = (count_bits(covariates, self._columns) + 1) * share > 1.5
+        ordered = (count_bits(covariates, self.allowed) + 1) * share > 1.5
         ordered &= not recipe.options.on_demand
-        ordered &= ~np.isin(self._columns, covariates.categorical)
-        dummy = find_dummies(covariates, self._columns, mtry or len(self._columns))
+        ordered &= ~np.isin(self.allowed, covariates.categorical)
+        dummy = find_dummies(covariates, self.allowed, mtry or len(self.allowed))
         ordered &= ~dummy
         if (key := ordered.tobytes() + dummy.tobytes()) not in self._sorted:
             here = min(self.backend.workers, count_threads(None))
-            self._sorted[key] = SortedCovariates.of(covariates, self._columns, ordered, dummy, here)
+            self._sorted[key] = SortedCovariates.of(covariates, self.allowed, ordered, dummy, here)
         return self._sorted[key]
 
     def grow(self, equations: Equations, settings: ForestSettings, stage: str) -> ForestWeighting:
         """`stage` names the forest: in the progress display, and to its random streams."""
         splitting, kept = equations.splitting(settings.criterion == "exact"), checkpoints()
         recipe, large = self._recipe(splitting, settings), is_large(self.sample, settings)
-        key = kept.key(self.sample.covariates, self._columns, splitting, recipe, self.seed, stage)
+        key = kept.key(self.sample.covariates, self.allowed, splitting, recipe, self.seed, stage)
         size, edges = recipe.plan.bag_size, task_edges(settings, self.sample)
         words = random_words(self.seed, stage, edges[-1] * (1 + 2 * size)).reshape(edges[-1], -1)
 

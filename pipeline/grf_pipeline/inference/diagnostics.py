@@ -6,22 +6,26 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from grf_kernels.arrays import Counts, Floats
+from grf_kernels.arrays import Flags, Floats
 from grf_pipeline.backends.base import Backend
+from grf_pipeline.forest.overlap import Overlap, assigned_role
 from grf_pipeline.forest.weighting import ForestWeighting
 from grf_pipeline.inference.contrast import Arms
+from grf_pipeline.inference.identification import decided
 from grf_pipeline.inference.population import Population
 from grf_pipeline.solvers.base import Equations
 from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE
 from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.features import numeric_columns
+from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 
 FEW_CLUSTERS = 30
-RARE = 0.1  # of an even chance: 0.05 with two arms
+HEAVY = 0.1  # of all the weight, in one row
 IMBALANCE = 0.25
 NOISY = 0.5  # adds 12% to the total error
 PROBE_ROWS = 500
-LEVELS_IN_BALANCE = 10
+DESCRIBED_ROWS = 20_000
 
 
 class Check(NamedTuple):
@@ -32,10 +36,20 @@ class Check(NamedTuple):
 
 def clusters(count: int) -> Check:
     concern = (
-        f"There are only {count} clusters. With fewer than {FEW_CLUSTERS}, standard errors tend "
-        "to be too small."
+        f"There are only {count} clusters. With fewer than {FEW_CLUSTERS}, the intervals of "
+        "single rows tend to be too narrow."
     )
     return Check("clusters", count, concern * (count < FEW_CLUSTERS))
+
+
+def heaviest_row(weights: Floats) -> Check:
+    share, row = weights.max() / weights.sum(), int(weights.argmax())
+    concern = (
+        f"Data row {row + 1} has {share:.0%} of all the sample weight, so results lean on it and "
+        "intervals are wide. Correct or cap that weight."
+    )
+    swamps = share > max(HEAVY, 10 / np.count_nonzero(weights))
+    return Check("largest share of the sample weight", share, concern * bool(swamps))
 
 
 def outside_range(count: int, rows: int) -> Check:
@@ -81,35 +95,52 @@ def monte_carlo_error(
         yield Check("Monte Carlo error over sampling error", ratio, concern * bool(ratio > NOISY))
 
 
-def overlap(arms: Arms, population: Population, count: int) -> Iterator[Check]:
-    """A chance that is the same for everyone is the design's, and no concern however small."""
-    for name, chance in zip(arms.names, arms.chance.take(population.rows, axis=1), strict=True):
-        rare = int((chance < RARE / count).sum()) if np.ptp(chance) else 0
-        concern = (
-            f"Poor overlap: {rare:,} row(s) have a chance below {RARE / count:.2g} of {name}. The "
-            "average effect leans on few rows; the overlap-weighted one (ato) does not."
-        )
-        yield Check(f"least chance of {name}", chance.min(), concern * bool(rare))
+def _most_telling(marked: Flags, sample: Sample) -> str:
+    """Words for the column in which the marked rows differ most from the others."""
+    rows, found = sample.spaced_rows(DESCRIBED_ROWS), [(0.0, "")]
+    for name, column in numeric_columns(sample.confounders, rows):
+        seen = np.isfinite(column)
+        own, others = column[seen & marked[rows]], column[seen & ~marked[rows]]
+        if len(own) and len(others) and (spread := column[seen].std()):
+            words = (
+                f" They differ most in {name}, whose mean is {own.mean():.4g} among them and "
+                f"{others.mean():.4g} among the others."
+            )
+            found.append((abs(own.mean() - others.mean()) / spread, words))
+    return max(found)[1]
 
 
-def _numeric_columns(covariates: Covariates, rows: Counts) -> Iterator[tuple[str, Floats]]:
-    """A category gives the indicators of its commonest levels."""
-    for index, name in enumerate(covariates.names):
-        column = covariates.column(index, rows)
-        if covariates.kinds[index] != "category":
-            yield name, column
-            continue
-        for code in covariates.commonest(index)[:LEVELS_IN_BALANCE]:
-            yield f"{name} = {covariates.show(index, code)}", (column == code).astype(float)
+def overlap(found: Overlap, sample: Sample) -> Iterator[Check]:
+    """The least chance of each arm, and the rows that lack it; or where a dose does not vary."""
+    role, counted = assigned_role(sample), sample.weights > 0
+    names = sample.names(role)
+    if found.decided:
+        yield Check("rows outside the overlap", counted.sum(), decided(role))
+        return
+    if found.chance is not None:
+        names = names if len(names) > 1 else [f"{names[0]} = {value}" for value in (0, 1)]
+    if found.chance is not None and role == "treatment":
+        for name, chance in zip(names, found.chance.T, strict=True):
+            yield Check(f"least chance of {name}", chance[counted].min())
+    for name, lacking in zip(names, found.lacking.T, strict=False):
+        if count := int((lacking & counted).sum()):
+            reason = f"resemble no row with {name}"
+            reason = f"lie where {name} does not vary" if found.chance is None else reason
+            concern = (
+                f"Poor overlap: {count:,} of {counted.sum():,} rows {reason}, so the data do not "
+                f"identify their effect.{_most_telling(lacking, sample)}"
+            )
+            yield Check(f"rows outside the overlap of {name}", count, concern)
 
 
 def balance(arms: Arms, population: Population, covariates: Covariates) -> pd.DataFrame:
     """The arms' differences in means, in standard deviations: plain, and weighted by 1/chance."""
     rows, records = population.rows, []
     weights = np.nan_to_num(np.vstack([arms.member, arms.inverse_weights]).take(rows, axis=1))
+    weights[2:] *= ~np.any(arms.lacking[:, rows], axis=0)  # weighting can balance only the overlap
     weights *= population.omega
     totals = weights.sum(axis=1)
-    for name, column in _numeric_columns(covariates, rows):
+    for name, column in numeric_columns(covariates, rows):
         seen = np.isfinite(column)
         column = np.where(seen, column - column[seen.argmax()], 0)
         mass = totals if seen.all() else np.einsum("ki,i->k", weights, seen)
@@ -134,13 +165,10 @@ def imbalance(table: pd.DataFrame, name: str) -> Iterator[Check]:
         )
 
 
-def first_stage(strength: Floats, where: str) -> Iterator[Check]:
-    if len(strength := strength[~np.isnan(strength)]):
-        concern = (
-            f"The instrument is weak: the {where} first-stage F is {strength.min():.3g}, below 10."
-        )
-        yield Check(
-            f"{where} first-stage F",
-            strength.min(),
-            concern * bool(strength.min() < WEAK_FIRST_STAGE),
-        )
+def first_stage(strength: float, name: str = "") -> Check:
+    """The F of the instruments, given the covariates. `name` tells several treatments apart."""
+    concern = (
+        f"The instrument is weak: given the covariates, the first-stage F{name} is {strength:.3g}, "
+        "below 10. The interval of the average allows for that, and may be unbounded."
+    )
+    return Check(f"overall first-stage F{name}", strength, concern * (strength < WEAK_FIRST_STAGE))

@@ -1,157 +1,199 @@
 """A fitted causal or instrumental forest's contrasts, and the refits that they need."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from grf_kernels.arrays import Floats
+from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.backends.base import Backend
 from grf_pipeline.errors import InputError
+from grf_pipeline.forest.guards import Guards
 from grf_pipeline.forest.nuisances import NuisanceForests
+from grf_pipeline.forest.overlap import (
+    Overlap,
+    assigned_role,
+    by_arm,
+    find_overlap,
+    find_strata,
+    is_discrete,
+)
 from grf_pipeline.forest.settings import ForestSettings, resolve
 from grf_pipeline.forest.weighting import ForestWeighting
-from grf_pipeline.inference.contrast import Contrast, arm_contrasts
+from grf_pipeline.inference.contrast import Complied, Contrast, arm_contrasts
+from grf_pipeline.inference.instruments import Instrument
+from grf_pipeline.inference.population import Population
 from grf_pipeline.moments.base import Moment, variables
-from grf_pipeline.moments.multi_arm import MultiArm
-from grf_pipeline.solvers.base import standardise
-from grf_pipeline.solvers.linear import LinearEquations
+from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE, LinearEquations
 from grf_pipeline.solvers.local_fit import full_rank, or_identity
+from grf_pipeline.tables.chances import contradiction
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Queries
 
 AUXILIARY_TREES = 500
-
-
-def is_binary(sample: Sample, role: str) -> bool:
-    values = sample.roles[role].values
-    return values.shape[1] == 1 and bool(np.isin(values, (0, 1)).all())
+COMPLIANCE_GROUPS = 5, 20  # the fewest and the most in which the first stage must hold
 
 
 @dataclass
 class ForestScores:
     forest: ForestWeighting
     moment: Moment
+    guards: Guards | None  # a model of format 1 or 2 has none
     parameters: list[str]
     seed: int
     backend: Backend
 
-    @property
-    def sample(self) -> Sample:
-        return self.forest.sample
-
     def _auxiliary(self) -> NuisanceForests:
         """They keep the weights and clusters, and otherwise have the default settings."""
-        equalize = self.forest.settings.equalize_cluster_weights
+        sample, equalize = self.forest.sample, self.forest.settings.equalize_cluster_weights
         settings = ForestSettings(
             n_estimators=AUXILIARY_TREES, bag_size=1, equalize_cluster_weights=equalize
         )
-        return NuisanceForests(
-            self.sample, resolve(settings, self.sample, True), self.seed, self.backend
-        )
+        return NuisanceForests(sample, resolve(settings, sample, True), self.seed, self.backend)
 
     @cached_property
-    def compliance(self) -> Floats:
-        """κ̂: the effect of a single instrument on a single treatment, at each row."""
-        w, z = (variables(self.sample, role) for role in ("treatment", "instrument"))
-        first_stage = LinearEquations(w, z, self.sample.weights)
-        return self._auxiliary().solve(first_stage, "compliance")[:, 0]
+    def _design(self) -> tuple[Overlap, Sample]:
+        sample = self.forest.sample
+        if self.guards:
+            return self.guards.overlap, sample.as_observed()
+        varying = {role for role, own in sample.nuisances.items() if np.ptp(own, axis=0).any()}
+        return find_overlap(self._auxiliary(), sample, varying, find_strata(sample, varying))
+
+    @property
+    def overlap(self) -> Overlap:
+        return self._design[0]
+
+    @property
+    def sample(self) -> Sample:
+        return self._design[1]
 
     @cached_property
-    def _debiasing(self) -> Floats:
-        """γ (n, treatments), such that E[γW̃′ | X] is the identity.
+    def population(self) -> Population:
+        everyone = Population.of(self.forest.target_weights, self.sample.cluster)
+        return replace(everyone, inflation=self.overlap.inflation)
 
-        For a binary instrument γ = Z̃/(ẑ(1 − ẑ)κ̂). Otherwise γ = (G′S⁻¹G)⁻¹G′S⁻¹Z̃, with
-        G = E[Z̃W̃′ | X] and S = E[Z̃Z̃′ | X] from a forest. For one dose that is W̃/v̂.
-        """
-        sample = self.sample
-        lever = "instrument" if "instrument" in sample.roles else "treatment"
-        w, z = (
-            np.hstack([sample.residuals(r), sample.residuals("regressors")])
-            for r in ("treatment", lever)
-        )
-        if lever == "instrument" and z.shape[1] == 1 and is_binary(sample, lever):
-            chance = sample.nuisances[lever]
-            divisor = (chance * (1 - chance)).clip(0) * self.compliance[:, None]
-            return z / np.where(abs(divisor) > 1e-12 * w.std(), divisor, np.nan)
-        unit, count, square = w.std(axis=0), len(sample.names("treatment")), w.shape == z.shape
-        w, z = w / unit, z / z.std(axis=0)
-        products = z[:, :, None] * (w if square else np.hstack([w, z]))[:, None, :]
-        fitted = self._auxiliary().regress(Columns([], products.reshape(len(z), -1)), "variance")
-        cross, second = np.split(fitted.reshape(products.shape), [w.shape[1]], axis=2)
-        first_stage = cross if square else np.linalg.pinv(second) @ cross
-        explained = first_stage.mT @ cross
-        usable = full_rank(explained, np.ones(w.shape))
-        weights = np.linalg.solve(or_identity(explained, usable), first_stage.mT @ z[:, :, None])
+    def _regress(self, columns: Floats, stage: str) -> Floats:
+        return self._auxiliary().regress(Columns([], columns), stage)
+
+    @cached_property
+    def _dose_weights(self) -> Floats:
+        """γ = E[W̃W̃′ | X]⁻¹W̃, (n, treatments), by a forest. For one dose that is W̃/v̂."""
+        w = np.hstack([self.sample.residuals(role) for role in ("treatment", "regressors")])
+        unit, count = w.std(axis=0), len(self.sample.names("treatment"))
+        products = (w := w / unit)[:, :, None] * w[:, None, :]
+        fitted = self._regress(products.reshape(len(w), -1), "variance").reshape(products.shape)
+        usable = full_rank(fitted, np.full(w.shape, 1e6))
+        weights = np.linalg.solve(or_identity(fitted, usable), w[:, :, None])
         return np.where(usable[:, None], weights[:, :count, 0] / unit[:count], np.nan)
 
-    def _arms(self) -> tuple[Floats, Floats, list[str]] | None:
-        """Indicators, chances and labels, baseline first, if propensities alone give the scores."""
+    @cached_property
+    def _robust_scores(self) -> Floats:
+        """Those of the instrument's effect on the outcome and on the treatment, then γ: (3, n)."""
+        sample, roles = self.sample, ("outcome", "treatment")
+        z, everyone = variables(sample, "instrument"), Queries(rows=np.arange(len(sample)))
+        reduced = LinearEquations(variables(sample, *roles), z, sample.weights)
+        local = self.forest.first(AUXILIARY_TREES).solve(reduced, everyone, False, self.backend, "")
+        arms, found = (by_arm(z.values), by_arm(sample.nuisances["instrument"])), []
+        for role, effect in zip(roles, local.estimate.T, strict=True):
+            effect = np.nan_to_num(effect, nan=np.nanmean(effect))[:, None]
+            own = sample.roles[role].values[:, 0], sample.nuisances[role][:, 0]
+            found += arm_contrasts(own, arms, self.overlap, effect, ([role], ["0", "1"]))
+        return np.array([found[0].scores, found[1].scores, found[0].debias()])
+
+    def instrument(self, treatment: int) -> Instrument:
         sample = self.sample
-        treatment, chance = sample.roles["treatment"], sample.nuisances["treatment"]
+        w, z = sample.residuals("treatment"), sample.roles["instrument"].values
+        binary = all(is_discrete(sample, role) for role in ("treatment", "instrument"))
+        return Instrument(
+            sample.residuals("outcome")[:, 0],
+            np.roll(w, -treatment, axis=1),
+            sample.residuals("instrument"),
+            sample.residuals("regressors"),
+            z,
+            (lambda: self._robust_scores) if binary and "regressors" not in sample.roles else None,
+        )
+
+    @cached_property
+    def _everyones_weights(self) -> Floats:
+        """γ that divides by the compliance, which is its mean in groups ranked by a forest."""
+        inside, everyone = self.population.tilt(~self.overlap.outside), np.arange(len(self.sample))
+        ratio = self.instrument(0).ratio(inside, everyone)
+        first, remedy = np.nan_to_num(ratio.denominator), "Leave the target out, for the compliers."
+        if not ratio.alone:
+            raise InputError(f"The average over everyone needs a single treatment. {remedy}")
+        ranked = self._regress(first[:, None], "compliance")[inside.rows, 0]
+        strength = np.prod(inside.mean(first)[:2] ** np.array([2.0, -2.0]))
+        count = int(np.clip(strength / (5 * WEAK_FIRST_STAGE), *COMPLIANCE_GROUPS))
+        compliance = np.full(len(first), np.nan)
+        for positions in np.array_split(np.argsort(ranked, kind="stable"), count):
+            found = inside.take(positions).mean(first)
+            if not found.estimate**2 >= WEAK_FIRST_STAGE * found.error**2:
+                raise InputError(
+                    f"The instrument shows no clear effect on the treatment in {len(positions):,} "
+                    f"rows, so the average over everyone is not identified. {remedy}"
+                )
+            compliance[inside.rows[positions]] = found.estimate
+        return ratio.lever / compliance
+
+    def _arm_order(self) -> tuple[Counts, list[str]] | None:
+        """The arms' columns and labels, baseline first, if propensities alone give the scores."""
+        sample, treatment = self.sample, self.sample.roles["treatment"]
         if sample.roles.keys() & {"instrument", "regressors"}:
             return None
-        if isinstance(self.moment, MultiArm):
-            first = self.moment.baseline_arm(treatment)
-            order = [first, *(arm for arm in range(len(treatment.names)) if arm != first)]
-            return (
-                treatment.values[:, order],
-                chance[:, order],
-                [treatment.names[arm] for arm in order],
-            )
-        if is_binary(sample, "treatment"):
-            labels = [f"{treatment.names[0]} = {value}" for value in (0, 1)]
-            return (
-                np.hstack([1 - treatment.values, treatment.values]),
-                np.hstack([1 - chance, chance]),
-                labels,
-            )
+        if (baseline := self.moment.baseline_of(sample)) is not None:
+            order = np.argsort([name != baseline for name in treatment.names], kind="stable")
+            return order, [treatment.names[arm] for arm in order]
+        if is_discrete(sample, "treatment"):
+            return np.arange(2), [f"{treatment.names[0]} = {value}" for value in (0, 1)]
         return None
 
-    def _doses(self, outcome: Floats, effects: Floats, names: list[str]) -> list[Contrast]:
-        sample = self.sample
-        if isinstance(self.moment, MultiArm):
+    def _of_arms(self, index: int, effects: Floats, names: list[str]) -> list[Contrast]:
+        sample, overlap, outcomes = self.sample, self.overlap, self.sample.roles["outcome"]
+        order, labels = self._arm_order() or (np.arange(0), [])
+        assert overlap.chance is not None
+        member, centring = (
+            by_arm(own)[:, order]
+            for own in (sample.roles["treatment"].values, sample.nuisances["treatment"])
+        )
+        overlap = replace(
+            overlap, lacking=overlap.lacking[:, order], chance=overlap.chance[:, order]
+        )
+        lead = f"{outcomes.names[index]}:" * (len(outcomes.names) > 1)
+        outcome = outcomes.values[:, index], sample.nuisances["outcome"][:, index]
+        labels = [lead + label for label in labels]
+        return arm_contrasts(outcome, (member, centring), overlap, effects, (names, labels))
+
+    def _of_doses(self, index: int, effects: Floats, names: list[str]) -> list[Contrast]:
+        sample, found = self.sample, list[Contrast]()
+        if sample.roles["treatment"].labels:
             raise InputError(
                 "Scores for arms cannot adjust for regressors. Pass those as controls."
             )
-        w, z = sample.residuals("treatment"), sample.residuals("instrument")
-        residual, lever = outcome - (effects * w).sum(axis=1), None
-        if z.shape[1]:
-            z = standardise(z)[0]
-            root = np.sqrt(self.forest.target_weights)[:, None]
-            lever = np.einsum(
-                "ia,ak->ik", z, np.linalg.lstsq(z * root, (w - w.mean(axis=0)) * root)[0]
-            )
-        return [
-            Contrast(
-                name,
-                effects[:, k],
-                residual,
-                outcome,
-                w[:, k],
-                functools.partial(lambda k: self._debiasing[:, k], k),
-                instrument=None if lever is None else lever[:, k],
-                alone=len(names) == 1 and "regressors" not in sample.roles,
-            )
-            for k, name in enumerate(names)
-        ]
+        outcome, w = sample.residuals("outcome")[:, index], sample.residuals("treatment")
+        residual = outcome - (effects * w).sum(axis=1)
+        for k, name in enumerate(names):
+            columns = name, effects[:, k], residual, outcome, w[:, k]
+            design = sample.roles["treatment"].values[:, k], self.overlap
+            if "instrument" in sample.roles:
+                more = {"instrument": self.instrument(k), "everyone": self.population}
+                found.append(Complied(*columns, lambda: self._everyones_weights, *design, **more))  # type: ignore[arg-type]
+            else:
+                weights = functools.partial(lambda k: self._dose_weights[:, k], k)
+                alone = len(names) == 1 and "regressors" not in sample.roles
+                found.append(Contrast(*columns, weights, *design, alone=alone))
+        return found
 
     def contrasts(self, estimates: Floats) -> list[Contrast]:
         """From held-out `estimates` (n, parameters)."""
-        sample, arms, found = self.sample, self._arms(), []
-        outcomes = sample.roles["outcome"]
-        columns = np.arange(len(self.parameters)).reshape(len(outcomes.names), -1)
-        if getattr(self.moment, "all_coefficients", False):
-            columns = columns[:, 1 : 1 + len(sample.names("treatment"))]
-        for index, own in enumerate(columns):
-            y, fitted = outcomes.values[:, index], sample.nuisances["outcome"][:, index]
-            names = [self.parameters[column] for column in own]
-            if arms is None:
-                found += self._doses(y - fitted, estimates[:, own], names)
-            else:
-                lead = f"{outcomes.names[index]}:" * (len(columns) > 1)
-                found += arm_contrasts(
-                    (y, fitted), arms[:2], estimates[:, own], names, [lead + x for x in arms[2]]
-                )
+        sample, role, found = self.sample, assigned_role(self.sample), []
+        if self.overlap.known and (fault := contradiction(sample, role)):
+            raise InputError(f"{fault} An average needs the true chances. Correct or remove it.")
+        build = self._of_arms if self._arm_order() else self._of_doses
+        limits = self.moment.largest_effects(sample)
+        for index, own in enumerate(self.moment.effect_columns(sample, len(self.parameters))):
+            largest = limits[index] if is_discrete(sample, "treatment") else np.inf
+            contrasts = build(index, estimates[:, own], [self.parameters[k] for k in own])
+            found += [replace(contrast, largest=largest) for contrast in contrasts]
         return found

@@ -46,6 +46,29 @@ def predict_in_sequence(
     return folds, estimates
 
 
+def _follows(values: Floats, source: Floats) -> int:
+    """1 if `values` never fall as `source` rises, −1 if they never rise, and else 0."""
+    usable = np.isfinite(values) & np.isfinite(source)
+    values, source = values[usable], source[usable]
+    for sign in (1, -1) if len(np.unique(values)) > 1 < len(np.unique(source)) else ():
+        steps = np.diff(sign * values[order := np.argsort(source, kind="stable")])
+        apart = np.diff(source[order]) > 1e-6 * np.ptp(source)
+        if (steps[apart] >= 0).all() and not steps[np.diff(source[order]) == 0].any():
+            return sign
+    return 0
+
+
+def find_echo(priority: Floats, fits: list[Floats], points: Floats) -> tuple[int, int] | None:
+    """The effect, and the sign, of the estimates in `fits` that a priority only restates.
+
+    One that is a covariate's own order is the user's, even if the fit happens to agree with it.
+    """
+    if any(_follows(priority, column) for column in points.T):
+        return None
+    signs = ((k, _follows(priority, own)) for fit in fits for k, own in enumerate(fit.T))
+    return next((found for found in signs if found[1]), None)
+
+
 def level_folds(values: Floats, folds: Counts) -> Floats:
     """Give every fold the same mean, as a fold's own mean follows the outcomes of earlier ones."""
     return (

@@ -1,176 +1,118 @@
 """Whom to treat: a shallow tree that maximises the doubly robust reward net of cost."""
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Counts, Flags, Floats, Indices
-from grf_kernels.policy import raise_to_best_split
-from grf_kernels.records import MISSING, TOLERANCE
-from grf_pipeline.backends.base import Backend, Shared
-from grf_pipeline.forest.trees import conditions, describe_split
+from grf_kernels.arrays import Counts, Floats, Indices
+from grf_pipeline.backends.base import Backend
+from grf_pipeline.inference.policy_search import Split, best_tree, earnings
 from grf_pipeline.inference.population import Population
 from grf_pipeline.inference.results import Estimates, row
+from grf_pipeline.inference.rules import Rule, rules_of
 from grf_pipeline.tables.covariates import Covariates
 
 PRIOR_ROWS = 10
+FOLDS = 3
+CLEARLY = 1.645  # standard errors by which a larger tree must win
+
+
+def _order_levels(covariates: Covariates, rows: Counts, rewards: Floats) -> dict[int, Indices]:
+    """Each category's codes by mean reward, shrunk so that rare levels do not claim the ends."""
+    places, centred = {}, rewards[1:] - rewards[1:].mean(axis=1, keepdims=True)
+    for column in covariates.categorical:
+        codes, size = covariates.ranks[column, rows], len(covariates.levels[column]) + 1
+        counts = np.bincount(codes, minlength=size) + PRIOR_ROWS
+        means = max((np.bincount(codes, own, size) / counts for own in centred), key=np.var)
+        places[column] = np.unique(means, return_inverse=True)[1].astype(np.uint32) + 1
+    return places
+
+
+def _actions(rules: list[Rule], columns: Mapping[int, Floats], count: int) -> Counts:
+    return np.select([rule.holds(columns, count) for rule in rules], [r.action for r in rules])
+
+
+def _used(rules: list[Rule], covariates: Covariates, rows: Any) -> dict[int, Floats]:
+    return {own: covariates.column(own, rows) for rule in rules for own in rule.conditions}
 
 
 @dataclass(frozen=True)
-class Split:
-    column: int
-    missing_right: bool
-    rank: int  # observed values up to this rank go left
-    left: "Split | int"  # a leaf is its action
-    right: "Split | int"
-
-    def goes_left(self, ranks: Indices) -> Flags:
-        own = ranks[self.column]
-        return np.where(own == MISSING, not self.missing_right, own <= self.rank)
-
-
-@dataclass(frozen=True, eq=False)
-class _Problem(Shared):
-    orderings: list[tuple[int, bool]]  # a column, and whether its missing rows come last
-    keys: Indices  # (orderings, rows)
-    rewards: Floats  # (actions, rows)
-
-    def part(self, rows: Any) -> "_Problem":
-        return _Problem(self.orderings, self.keys[:, rows], self.rewards[:, rows])
-
-
-def _pose(ranks: Indices, rewards: Floats) -> _Problem:
-    orderings = [
-        (j, last) for j, own in enumerate(ranks) for last in (False, True)[: 1 + (MISSING in own)]
-    ]
-    keys = [
-        np.where(last & (ranks[j] == MISSING), ranks[j].max() + 1, ranks[j])
-        for j, last in orderings
-    ]
-    return _Problem(orderings, np.array(keys, np.uint32), rewards)
-
-
-def _best_of_prefixes(problem: _Problem, rows: Counts, depth: int) -> Floats:
-    """For each i, the most that rows[:i + 1] earn under a tree of depth 0 or 1."""
-    rewards = problem.rewards.take(rows, axis=1)
-    best = rewards.cumsum(axis=1).max(axis=0)
-    for keys in problem.keys.take(rows, axis=1) if depth else ():
-        for first, second in itertools.combinations(rewards, 2):
-            segments = np.zeros((2 << int(keys.max()).bit_length(), 3))
-            raise_to_best_split(keys, first, second, segments, best)
-    return best
-
-
-def _best_cut(ordering: int, problem: _Problem, depth: int) -> tuple[float, int]:
-    """The most that a tree with this root ordering earns, and the last key that it sends left."""
-    order = np.argsort(problem.keys[ordering], kind="stable")
-    keys = problem.keys[ordering, order]
-    left, right = (_best_of_prefixes(problem, rows, depth - 1) for rows in (order, order[::-1]))
-    values = np.where(keys[:-1] < keys[1:], left[:-1] + right[-2::-1], -np.inf)
-    return (values.max(), int(keys[values.argmax()])) if len(values) else (-np.inf, 0)
-
-
-def _search(problem: _Problem, depth: int, backend: Backend) -> tuple[float, Split | int]:
-    """The best tree of at most this depth. A deeper one must earn more to be chosen."""
-    if depth == 0:
-        totals = problem.rewards.sum(axis=1)
-        return totals.max(), int(totals.argmax())
-    label = "Searching policies" * (depth > 1)
-    cuts = list(backend.map(label, _best_cut, range(len(problem.keys)), problem, depth))
-    shallow, margin = _search(problem, depth - 1, backend), TOLERANCE * abs(problem.rewards).sum()
-    value = max(found for found, _ in cuts)
-    if value <= shallow[0] + margin:
-        return shallow
-    ordering = next(index for index, (found, _) in enumerate(cuts) if found >= value - margin)
-    left = problem.keys[ordering] <= cuts[ordering][1]
-    children = (_search(problem.part(side), depth - 1, backend)[1] for side in (left, ~left))
-    return value, Split(*problem.orderings[ordering], cuts[ordering][1], *children)
-
-
-def best_tree(ranks: Indices, rewards: Floats, depth: int, backend: Backend) -> Split | int:
-    """`ranks` is (p, rows) and `rewards` (actions, rows)."""
-    return _search(_pose(ranks, rewards), depth, backend)[1]
-
-
-@dataclass(frozen=True)
-class _Columns:
-    """The covariates, with each category's levels in order of their mean reward."""
+class _Search:
+    """`rewards` is (actions, n), and already carries the rows' weights."""
 
     covariates: Covariates
-    places: dict[int, Indices]
+    rewards: Floats
+    depth: int
+    backend: Backend
 
-    @classmethod
-    def of(cls, covariates: Covariates, rows: Counts, rewards: Floats) -> "_Columns":
-        """Means are shrunk by a few rows, so that rare levels do not claim the ends."""
-        places, centred = {}, rewards[1:] - rewards[1:].mean(axis=1, keepdims=True)
-        for column in covariates.categorical:
-            codes, size = covariates.ranks[column, rows], len(covariates.levels[column]) + 1
-            counts = np.bincount(codes, minlength=size) + PRIOR_ROWS
-            means = max((np.bincount(codes, own, size) / counts for own in centred), key=np.var)
-            places[column] = np.unique(means, return_inverse=True)[1].astype(np.uint32) + 1
-        return cls(covariates, places)
+    def by_size(self, rows: Counts) -> list[list[Rule]]:
+        """The best rules that we find on these rows with at most 1, 2, … leaves."""
+        rewards, ranks = self.rewards[:, rows], self.covariates.ranks[:, rows].astype(np.uint32)
+        places = _order_levels(self.covariates, rows, rewards)
+        for column, own in places.items():
+            ranks[column] = own[ranks[column]]
+        trees = [best_tree(ranks, rewards, own, self.backend) for own in range(self.depth + 1)]
+        if self.depth == 2:
+            pruned = [trees[1], *_with_one_side_pruned(trees[2], len(rewards))]
+            trees.insert(2, max(pruned, key=lambda tree: earnings(tree, ranks, rewards)))
+        return [list(rules_of(tree, self.covariates, places, rows)) for tree in trees]
 
-    def ranks(self, X: Any = None) -> Indices:
-        own = self.covariates
-        ranks = own.ranks.astype(np.uint32) if X is None else own.rank(own.match(X))
-        for column, places in self.places.items():
-            ranks[column] = places[ranks[column]]
-        return ranks
+    def earned(self, rules: list[Rule], rows: Counts) -> Floats:
+        return self.rewards[_actions(rules, _used(rules, self.covariates, rows), len(rows)), rows]
 
-    def conditions(self, node: Split) -> tuple[str, str]:
-        places = self.places.get(node.column, ())
-        split = describe_split(self.covariates, node.column, node.rank, node.missing_right, places)
-        return conditions(
-            split | {"missing": None} if self.covariates.ranks[node.column].all() else split
-        )
-
-
-def leaves(
-    node: Split | int, ranks: Indices, columns: _Columns
-) -> Iterator[tuple[list[str], Any, int]]:
-    """Each leaf's conditions, the mask of its rows and its action."""
-    if isinstance(node, int):
-        yield [], np.ones(ranks.shape[1], bool), node
-        return
-    words, left = columns.conditions(node), node.goes_left(ranks)
-    for child, condition, mask in ((node.left, words[0], left), (node.right, words[1], ~left)):
-        for below, inside, action in leaves(child, ranks, columns):
-            yield [condition, *below], mask & inside, action
+    def cross_validated(self, learning: Population, seed: int) -> list[Rule]:
+        """The smallest tree that no larger one clearly beats on held-out folds."""
+        folds, rows = learning.folds(FOLDS, np.random.default_rng([seed, FOLDS])), learning.rows
+        earned = np.zeros((2 * self.depth, len(rows)))
+        for fold in np.unique(folds):
+            for line, rules in zip(earned, self.by_size(rows[folds != fold]), strict=True):
+                line[folds == fold] = self.earned(rules, rows[folds == fold])
+        gains = (earned[earned.sum(axis=1).argmax()] - earned) / learning.omega
+        means = (gains * learning.omega).sum(axis=1)
+        beaten = [
+            mean > CLEARLY * np.sqrt(learning.variance(gain - mean))
+            for gain, mean in zip(gains, means, strict=True)
+        ]
+        return self.by_size(rows)[beaten.index(False)]
 
 
-def _actions(tree: Split | int, ranks: Indices, columns: _Columns) -> Any:
-    return sum(mask * action for _, mask, action in leaves(tree, ranks, columns))
+def _with_one_side_pruned(tree: Split | int, actions: int) -> list[Split]:
+    if isinstance(tree, int):
+        return []
+    return [
+        pruned
+        for action in range(actions)
+        for pruned in (replace(tree, left=action), replace(tree, right=action))
+    ]
 
 
 @dataclass(frozen=True, repr=False)
 class Policy(Estimates):
     """A rule learnt on half of the clusters. Its rows are net gains per row on the other half."""
 
-    tree: Split | int
+    leaves: list[Rule]
     actions: list[str]
-    columns: _Columns
+    covariates: Covariates
 
     @property
     def rules(self) -> list[str]:
-        found = leaves(self.tree, self.columns.ranks(), self.columns)
-        return [f"{_joined(words)} → {self.actions[action]}" for words, _, action in found]
+        """Each leaf's conditions, then its action."""
+        return [f"{own.words(self.covariates)} → {self.actions[own.action]}" for own in self.leaves]
 
     def predict(self, X: Any = None) -> Any:
         """The chosen action for each row of X, or for each training row."""
-        return np.array(self.actions)[_actions(self.tree, self.columns.ranks(X), self.columns)]
+        if X is None:
+            columns = _used(self.leaves, self.covariates, slice(None))
+            count = self.covariates.ranks.shape[1]
+        else:
+            points = self.covariates.match(X)
+            columns, count = dict(enumerate(points.T)), len(points)
+        return np.array(self.actions)[_actions(self.leaves, columns, count)]
 
     def __repr__(self) -> str:
         return "\n".join([*self.rules, "", super().__repr__()])
-
-
-def _joined(words: list[str]) -> str:
-    return (
-        " and ".join(f"({word})" if " or " in word and words[1:] else word for word in words)
-        or "everyone"
-    )
 
 
 def learn_policy(
@@ -182,20 +124,23 @@ def learn_policy(
     backend: Backend,
 ) -> Policy:
     """`rewards` (actions, n) is 0 for the first action. `names` is (covariates, actions)."""
-    covariates, actions = names
-    learning = population.folds(2, np.random.default_rng([seed, depth])) == 0
-    rows, held_out = population.rows[learning], population.take(np.flatnonzero(~learning))
-    weighted = rewards[:, rows] * population.omega[learning]
-    ranks = (columns := _Columns.of(covariates, rows, weighted)).ranks()
-    tree = best_tree(ranks[:, rows], weighted, depth, backend)
-    earned = rewards[_actions(tree, ranks, columns), np.arange(rewards.shape[1])]
+    (covariates, actions), count = names, rewards.shape[1]
+    halves = population.folds(2, np.random.default_rng([seed, depth]))
+    learning, held_out = (population.take(np.flatnonzero(halves == half)) for half in (0, 1))
+    weighted = np.zeros_like(rewards)
+    weighted[:, learning.rows] = rewards[:, learning.rows] * learning.omega
+    rules = _Search(covariates, weighted, depth, backend).cross_validated(learning, seed)
+    columns = _used(rules, covariates, slice(None))
+    earned = rewards[_actions(rules, columns, count), np.arange(count)]
     found = [
         row("policy_value", f"against {action} for all", *held_out.mean(earned - reward))
         for action, reward in zip(actions, rewards, strict=True)
     ]
-    for words, mask, action in leaves(tree, ranks, columns):
+    for rule in rules:
+        mask = rule.holds(columns, count)
         if len(np.unique(held_out.units[mask[held_out.rows]])) > 1:
-            for other in [action] if action else range(1, len(actions)):
-                term = f"{actions[other]} if {_joined(words)}"
+            for other in [rule.action] if rule.action else range(1, len(actions)):
+                who = "if" if rule.conditions else "for"
+                term = f"{actions[other]} {who} {rule.words(covariates)}"
                 found.append(row("policy_leaf", term, *held_out.tilt(mask).mean(rewards[other])))
-    return Policy.of(found, tree=tree, actions=actions, columns=columns)
+    return Policy.of(found, leaves=rules, actions=actions, covariates=covariates)

@@ -1,6 +1,6 @@
 """Weighted means and regressions over the training rows, with cluster-robust errors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,16 @@ import scipy.sparse
 
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.errors import InputError
+from grf_pipeline.inference.results import Found
+
+HEAVY_TAILS = 6.0  # a kurtosis; normal noise has 3
+FEW_EVENTS = 30
+
+
+def _effective_count(sizes: Any) -> float:
+    """How many equal parts would be as concentrated as these."""
+    shares = sizes / sizes.sum()
+    return float(1 / (shares**2).sum())
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,7 @@ class Population:
     omega: Floats
     units: Counts  # numbered from 0 among these rows
     count: int  # G
+    inflation: float = 1.0  # of variances, for any levels that were absorbed
 
     @classmethod
     def of(cls, weights: Floats, cluster: Any, rows: Counts | None = None) -> "Population":
@@ -37,10 +48,12 @@ class Population:
 
     def tilt(self, factor: Any) -> "Population":
         """Multiply the weights by `factor`, which may be a mask."""
-        return self._weigh(self.rows, self.omega * factor[self.rows], self.units)
+        tilted = self._weigh(self.rows, self.omega * factor[self.rows], self.units)
+        return replace(tilted, inflation=self.inflation)
 
     def take(self, positions: Counts) -> "Population":
-        return self._weigh(self.rows[positions], self.omega[positions], self.units[positions])
+        part = self._weigh(self.rows[positions], self.omega[positions], self.units[positions])
+        return replace(part, inflation=self.inflation)
 
     @property
     def clustered(self) -> bool:
@@ -48,20 +61,45 @@ class Population:
 
     @property
     def degrees(self) -> float:
-        return self.count - 1 if self.clustered else np.inf
+        return self.count - 1
 
     def average(self, values: Floats) -> float:
         return float((self.omega * values[self.rows]).sum())
 
-    def variance(self, own: Floats) -> float:
-        """V(c) = G/(G − 1) × Σ_g (Σ_{i∈g} ωᵢcᵢ)², for `own` values c of these rows only."""
-        sums = np.bincount(self.units, self.omega * own)
-        return float((sums**2).sum()) * self.count / (self.count - 1)
+    def covariance(self, own: Floats) -> Floats:
+        """G/(G − 1) × Σ_g (Σ_{i∈g} ωᵢcᵢ)(…)′, for `own` columns c of these rows only."""
+        sums = np.array([np.bincount(self.units, self.omega * column) for column in own.T])
+        return np.einsum("ag,bg->ab", sums, sums) * self.inflation * self.count / (self.count - 1)
 
-    def mean(self, values: Floats) -> tuple[float, float, float]:
-        """The mean, its standard error and that error's degrees of freedom."""
-        mean = self.average(values)
-        return mean, np.sqrt(self.variance(values[self.rows] - mean)), self.degrees
+    def variance(self, own: Floats) -> float:
+        """`covariance` for one column."""
+        return float(self.covariance(own[:, None])[0, 0])
+
+    def judge(self, estimate: float, variance: float, loadings: Floats, residual: Floats) -> Found:
+        """For an estimate whose noise is Σ ω × loading × residual, over these rows only.
+
+        Its degrees of freedom count the clusters that really carry that sum. If the residuals
+        are mostly a few events, an arm that happened to get none shows no variance; so the
+        variance is then at least what the residuals of all these rows imply.
+        """
+        reach = self.omega * abs(loadings)
+        if not reach.any():
+            return Found(estimate, np.sqrt(variance), self.degrees)
+        reach = reach / (unit := reach.max())
+        clusters = max(_effective_count(np.bincount(self.units, reach) ** 2), 2.0)
+        stretch = np.sqrt(clusters / (clusters - 1) * (self.count - 1) / self.count)
+        squares = residual**2
+        if squares.any() and (kurtosis := len(squares) / _effective_count(squares)) > HEAVY_TAILS:
+            floor = unit**2 * (reach**2).sum() * (self.omega * squares).sum()
+            if _effective_count(reach**2) < FEW_EVENTS * kurtosis:
+                variance = max(variance, floor)
+        return Found(estimate, np.sqrt(variance), clusters - 1, stretch)
+
+    def mean(self, values: Floats, *noise: Floats) -> Found:
+        """The mean of scores. `noise` is their loadings and residuals, if they have such parts."""
+        mean, own = self.average(values), values[self.rows]
+        parts = [part[self.rows] for part in noise] or [np.ones(len(own)), own - mean]
+        return self.judge(mean, self.variance(own - mean), *parts)
 
     def regress(self, design: Floats, outcome: Floats) -> tuple[Floats, Floats, int]:
         """Least squares with clustered HC3: coefficients, their covariance, degrees of freedom.
@@ -85,7 +123,8 @@ class Population:
             leverage = (omega * design * np.einsum("ia,ab->ib", design, inverse)).sum(axis=1)
             scores /= self._spare(1 - leverage)[:, None]
         covariance = inverse @ np.einsum("ia,ib->ab", scores, scores) @ inverse
-        return coefficients / scale, covariance / np.outer(scale, scale), len(design) - len(gram)
+        degrees = min(len(design) - len(gram), self.count - 1)
+        return coefficients / scale, self.inflation * covariance / np.outer(scale, scale), degrees
 
     @staticmethod
     def _spare(shares: Floats) -> Floats:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from grf_kernels.arrays import Floats
+from grf_pipeline.inference.contrast import Complied, Contrast
 from grf_pipeline.inference.population import Population
 from grf_pipeline.inference.results import Row, row
 
@@ -37,17 +38,34 @@ def calibration(
     ]
 
 
+def _among_compliers(
+    population: Population, contrast: Complied, design: Floats
+) -> tuple[Floats, Floats, int]:
+    """Solve Σ ω A (reduced form − first stage × A′β) = 0, which weighs x by its compliance."""
+    rows, omega = population.rows, population.omega
+    design, reduced = design[rows], contrast.net(np.zeros(1))[rows]
+    exposed = design * contrast.exposure[rows, None]
+    inverse = np.linalg.inv(np.einsum("i,ia,ib->ab", omega, design, exposed))
+    slopes = inverse @ np.einsum("i,ia,i->a", omega, design, reduced)
+    residual = reduced - np.einsum("ia,a->i", exposed, slopes)
+    covariance = inverse @ population.covariance(design * residual[:, None]) @ inverse.T
+    return slopes, covariance, population.count - len(slopes)
+
+
 def projection(
-    population: Population, scores: Floats, columns: Floats, names: list[str]
+    population: Population, contrast: Contrast, columns: Floats, quantity: str, names: list[str]
 ) -> list[Row]:
     """Regress the scores on an intercept and `columns`, centred first to keep their precision."""
     means = np.array([population.average(column) for column in columns.T])
-    design = np.column_stack([np.ones(len(scores)), columns - means])
-    slopes, covariance, degrees = population.regress(design, scores)
+    design = np.column_stack([np.ones(len(columns)), columns - means])
+    slopes, covariance, degrees = population.regress(
+        design, contrast.scores
+    )  # refuses collinearity
+    if isinstance(contrast, Complied):
+        slopes, covariance, degrees = _among_compliers(population, contrast, design)
     back = np.eye(len(slopes))
     back[0, 1:] = -means
     errors = np.sqrt(np.diag(back @ covariance @ back.T))
     return [
-        row("projection", *found, degrees)
-        for found in zip(names, back @ slopes, errors, strict=True)
+        row(quantity, *found, degrees) for found in zip(names, back @ slopes, errors, strict=True)
     ]

@@ -32,6 +32,8 @@ class Ranking:
 
     def rank_averages(self, units: Flags | None) -> Floats:
         """AUTOC, Qini and then TOC(q) = the mean score of the top share q, less that of all."""
+        if not self._tie[-1]:  # a constant priority ranks nobody
+            return np.zeros(2 + len(SHARES))
         _, omega, scores, tie = self._keep(units)
         if self._tie[-1] + 1 < len(self._tie):
             scores = np.bincount(tie, omega * scores)[tie] / np.bincount(tie, omega)[tie]

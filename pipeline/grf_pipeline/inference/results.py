@@ -1,8 +1,8 @@
 """Small result objects: they print well, convert to a DataFrame and draw themselves."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -12,18 +12,29 @@ COLUMNS = ["quantity", "term", "estimate", "std_error", "ci_low", "ci_high", "p_
 Row = tuple[str, str, float, float, float, float, float]
 
 
+class Found(NamedTuple):
+    """An estimate, and what its interval needs. `row` takes these in this order."""
+
+    estimate: float
+    error: float
+    degrees: float = np.inf
+    stretch: float = 1.0  # of the error, where a few clusters carry much of the estimate
+
+
 def row(
     quantity: str,
     term: str,
     estimate: float,
     error: float,
     degrees: float = np.inf,
+    stretch: float = 1.0,
+    *,
     one_sided: bool = False,
 ) -> Row:
     """With a 95% interval and a p-value from t. A one-sided test's alternative is positive."""
-    margin = scipy.special.stdtrit(degrees, 0.975) * error
+    margin = scipy.special.stdtrit(degrees, 0.975) * error * stretch
     with np.errstate(divide="ignore", invalid="ignore"):
-        t = np.divide(estimate, error)
+        t = 0.0 if estimate == error == 0 else np.divide(estimate, error * stretch)
     p_value = (
         scipy.special.stdtr(degrees, -t) if one_sided else 2 * scipy.special.stdtr(degrees, -abs(t))
     )
@@ -62,6 +73,12 @@ class Estimates(Table):
         columns = list(zip(*rows, strict=True)) or [()] * len(COLUMNS)
         typed = [pd.array(own, "str") for own in columns[:2]] + list(np.array(columns[2:], float))
         return cls(pd.DataFrame(dict(zip(COLUMNS, typed, strict=True))), **more)
+
+    def against(self, baseline: str | None) -> Self:
+        """With a column that names the baseline arm, if arms have names."""
+        if baseline is None:
+            return self
+        return replace(self, table=self.table.assign(baseline=baseline))
 
     def _column(self, name: str) -> Any:
         if len(self.table) == 1:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.errors import InputError, fields_of
 from grf_pipeline.solvers.base import Equations
 from grf_pipeline.solvers.linear import Variables
@@ -26,6 +27,7 @@ class Moment(ABC):
     single: ClassVar[tuple[str, ...]] = ()  # roles that take one column only
     stabilize: ClassVar[bool] = False  # the default of stabilize_splits
     refinable: ClassVar[bool] = False  # whether the refinements of `adaptive` can apply
+    effects: ClassVar[bool] = False  # whether its parameters are effects of a treatment
     forest_only: ClassVar[bool] = False
     uses_points: ClassVar[bool] = False  # whether ψ involves the query itself
     regression: ClassVar[bool] = False  # whether, under uniform weights, X may be the regressors
@@ -49,6 +51,18 @@ class Moment(ABC):
     @abstractmethod
     def equations(self, sample: Sample) -> Equations:
         """Bind the moment to checked data."""
+
+    def effect_columns(self, sample: Sample, parameters: int) -> Counts:
+        """Which of the parameters are effects on each outcome: (outcomes, effects)."""
+        return np.arange(parameters).reshape(len(sample.names("outcome")), -1)
+
+    def largest_effects(self, sample: Sample) -> Floats:
+        """How far a change of arm could move each outcome."""
+        return np.ptp(sample.roles["outcome"].values, axis=0)
+
+    def baseline_of(self, sample: Sample) -> str | None:
+        """The arm against which the others are compared, if arms have names."""
+        return None
 
     def options(self) -> dict[str, Any]:
         """The options, as JSON values."""

@@ -14,6 +14,7 @@ class Causal(Moment):
 
     name = "causal"
     refinable = True
+    effects = True
     required: ClassVar[tuple[str, ...]] = ("outcome", "treatment")
     optional: ClassVar[tuple[str, ...]] = ("regressors",)
     stabilize = True

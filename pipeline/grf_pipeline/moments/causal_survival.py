@@ -6,6 +6,9 @@ The target is g(T) = min(T, horizon) or 1{T > horizon}. See forest/censoring.py.
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from grf_kernels.arrays import Floats
 from grf_pipeline.errors import InputError
 from grf_pipeline.moments.causal import Causal
 from grf_pipeline.moments.survival import Horizon, check_follow_up, times_and_events
@@ -25,6 +28,10 @@ class CausalSurvival(CausalSurvivalOptions, Causal):
     optional = ()
     forest_only = True
     refinable = False
+
+    def largest_effects(self, sample: Sample) -> Floats:
+        """The uncensored outcome may leave the range of what it stands for."""
+        return np.array([self.horizon if self.target == "rmst" else 1.0], float)
 
     def check(self, sample: Sample) -> None:
         if self.horizon is None:

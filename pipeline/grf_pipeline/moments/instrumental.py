@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from grf_kernels.arrays import Counts
 from grf_pipeline.errors import InputError
 from grf_pipeline.moments.base import Moment, require_independent, variables
 from grf_pipeline.solvers.linear import LinearEquations, WeightMatrix
@@ -18,6 +21,7 @@ class InstrumentalOptions:
 class Instrumental(InstrumentalOptions, Moment):
     name = "instrumental"
     refinable = True
+    effects = True
     required = ("outcome", "treatment", "instrument")
     optional = ("regressors",)
     single = ("outcome",)
@@ -40,6 +44,9 @@ class Instrumental(InstrumentalOptions, Moment):
             )
         require_independent(sample, "treatment", "regressors")
         require_independent(sample, "instrument", "regressors")
+
+    def effect_columns(self, sample: Sample, parameters: int) -> Counts:
+        return self.all_coefficients + np.arange(len(sample.names("treatment")))[None]
 
     def equations(self, sample: Sample) -> LinearEquations:
         treatments = sample.names("treatment")

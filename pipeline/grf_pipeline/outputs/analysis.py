@@ -1,6 +1,7 @@
 """The analyses of one run: which to make, and their results."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,10 +16,12 @@ from grf_pipeline.estimators.effect_forest import EffectForest
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.estimators.forests import RegressionForest
 from grf_pipeline.feedback import warn
+from grf_pipeline.inference.columns import as_terms
+from grf_pipeline.inference.contrast import Complied
 from grf_pipeline.inference.results import COLUMNS, Estimates, Table, row
 from grf_pipeline.outputs import estimates
 from grf_pipeline.outputs.exports import Identities, Overview, RowFiles
-from grf_pipeline.tables.columns import as_numbers, column_names, finite_columns, select
+from grf_pipeline.tables.columns import as_numbers, column_names, finite_columns, select, spelling
 
 COLUMN_KEYS = ("by", "projection", "priority", "cost")
 
@@ -63,7 +66,8 @@ class AnalysisSettings:
                 found["by"][name] = as_numbers(found["by"][[name]])[name]
             except InputError:
                 found["by"][name] = found["by"][name].replace("", None)
-        return found | {key: as_numbers(found[key]) for key in ("projection", "priority")}
+        as_terms(found["projection"])
+        return found | {"priority": as_numbers(found["priority"])}
 
 
 @dataclass
@@ -111,8 +115,7 @@ class Analysis:
                 self._attempt("refit importance", estimator.importance, "refit")
         if along or len(estimator.sample_.covariates.names) == 1:
             self._attempt("along", estimator.along, along or estimator.sample_.covariates.names[0])
-        if settings.averages:
-            self._attempt("checks", estimator.diagnose)
+        self._attempt("checks", estimator.diagnose)
 
     def _of_effects(
         self, forest: EffectForest, settings: AnalysisSettings, columns: dict[str, pd.DataFrame]
@@ -122,12 +125,16 @@ class Analysis:
             if first.arms:
                 self._attempt("levels", forest.outcome_levels)
                 self._attempt("balance", forest.balance)
-            if first.instrument is None and (settings.heterogeneity or not forest.refined):
+            if not isinstance(first, Complied) and (settings.heterogeneity or not forest.refined):
                 self._attempt("calibration", forest.calibration_test)
         for name in columns["by"]:
             self._attempt(f"by {name}", forest.average_effect, by=columns["by"][name])
         if settings.projection:
-            self._attempt("projection", forest.best_linear_projection, columns["projection"])
+            known = forest.sample_.confounders
+            labels = {spelling(known.names[column]) for column in known.categorical}
+            kinds = {name: "category" for name in columns["projection"] if spelling(name) in labels}
+            terms = columns["projection"].astype(kinds)
+            self._attempt("projection", forest.best_linear_projection, terms)
         if settings.priority:
             self._attempt("priority", forest.rank_average_effect, columns["priority"])
         cost = columns["cost"] if isinstance(settings.cost, str) else settings.cost
@@ -162,12 +169,14 @@ class Analysis:
         tables = [result.table for result in self.found.values() if isinstance(result, Estimates)]
         if "coefficients" not in self.found:
             means = self.overview.means
+            quantity = "mean_estimate" + "_trimmed" * bool(self.overview.status["no_overlap"])
             tables.append(
                 Estimates.of(
-                    row("mean_estimate", name, mean, np.nan) for name, mean in means.items()
+                    row(quantity, name, mean, np.nan) for name, mean in means.items()
                 ).table
             )
-        return pd.concat(tables, ignore_index=True)[COLUMNS]
+        summary = Estimates(pd.concat(tables, ignore_index=True)[COLUMNS])
+        return summary.against(self.estimator.baseline_).table
 
     def write(self, folder: Path, training: Identities) -> None:
         self.summary().to_parquet(folder / "summary.parquet", index=False)
@@ -203,14 +212,10 @@ class Analysis:
 
 
 def _averages(forest: EffectForest) -> Estimates:
-    first = forest.effects().contrasts[0]
-    targets = [
-        "all",
-        *["treated", "control"] * bool(first.arms),
-        *["overlap"] * bool(first.arms or first.alone),
-    ]
-    tables = [
-        *(forest.average_effect(target).table for target in targets),
-        forest.unadjusted_effect().table,
-    ]
+    """The headline, then the others that the data identify, then the plain comparison."""
+    tables, arms = [forest.average_effect().table], forest.effects().contrasts[0].arms
+    for target in (*("treated", "control", "trimmed") * bool(arms), "overlap"):
+        with suppress(InputError):
+            tables.append(forest.average_effect(target).table)
+    tables.append(forest.unadjusted_effect().table)
     return Estimates(pd.concat(tables).drop_duplicates(["quantity", "term"], ignore_index=True))

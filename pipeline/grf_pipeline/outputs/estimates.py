@@ -21,6 +21,8 @@ _ADVICE = {
     "neighbourhoods",
     Status.WEAK_INSTRUMENT: "have a first-stage F below 10, so their estimates and intervals are "
     "unreliable",
+    Status.NO_OVERLAP: "lie outside the overlap, where the data do not identify the effect. Any "
+    "estimate there is carried over from other rows",
 }
 
 
@@ -61,8 +63,10 @@ def by_parameter(queries: int, parameters: list[str]) -> pd.DataFrame:
     return pd.DataFrame({"row": rows, "parameter": pd.array(parameters, "str").take(positions)})
 
 
-def estimates_table(solution: Solution, parameters: list[str]) -> pd.DataFrame:
-    """One row per query and parameter, with 95% intervals."""
+def estimates_table(
+    solution: Solution, parameters: list[str], baseline: str | None
+) -> pd.DataFrame:
+    """One row per query and parameter, with 95% intervals, and any `baseline` arm."""
     queries, count = solution.estimate.shape
     estimate = solution.estimate.ravel()
     error, low, high = (part.ravel() for part in interval_of(solution))
@@ -75,6 +79,7 @@ def estimates_table(solution: Solution, parameters: list[str]) -> pd.DataFrame:
         ci_low=low,
         ci_high=high,
         status=_STATUS_NAMES.take(status),
+        **{} if baseline is None else {"baseline": baseline},
     )
 
 

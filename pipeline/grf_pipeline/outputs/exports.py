@@ -22,7 +22,7 @@ from grf_pipeline.tables.oddities import Oddities
 from grf_pipeline.weightings.base import Queries
 
 RESERVED = {"row", "parameter", "estimate", "std_error", "ci_low", "ci_high", "status"}
-RESERVED |= {"label", "score", "outside_range"}
+RESERVED |= {"label", "score", "outside_range", "baseline"}
 ESTIMATES_PER_BLOCK = 500_000
 MOST_SAMPLED = 400_000  # estimates kept for the report
 
@@ -77,7 +77,7 @@ class RowFiles(ExitStack[None]):
             writer = pq.ParquetWriter(
                 self._folder / f"{name}.parquet",
                 table.schema,
-                use_dictionary=["parameter", "status", "label"],
+                use_dictionary=["parameter", "status", "label", "baseline"],
                 column_encoding=counters,
             )
             self._writers[name] = self.enter_context(writer)
@@ -97,10 +97,8 @@ class Overview:
 
     def add(self, solution: Solution, table: pd.DataFrame) -> None:
         self._row_status += estimates.count_status(solution)
-        self._sums += (
-            np.nansum(solution.estimate, axis=0),
-            np.isfinite(solution.estimate).sum(axis=0),
-        )
+        identified = solution.estimate[solution.status != Status.NO_OVERLAP]
+        self._sums += np.nansum(identified, axis=0), np.isfinite(identified).sum(axis=0)
         self.status.update(table["status"].value_counts().to_dict())
         table = table.assign(row=table["row"] + self.rows)
         self.rows += len(solution.status)
@@ -152,7 +150,9 @@ class EstimateWriter:
                 first += alpha.shape[0]
 
     def _write_block(self, solution: Solution, who: Identities) -> None:
-        table = estimates.estimates_table(solution, self.estimator.parameters_)
+        table = estimates.estimates_table(
+            solution, self.estimator.parameters_, self.estimator.baseline_
+        )
         self.overview.add(solution, table)
         self.files.append("estimates", who.label(table))
         if solution.diagnostics:

@@ -44,6 +44,8 @@ def intervals(table: pd.DataFrame, *, ax: Any) -> None:
     table = table[:MOST_BARS]
     varying = [key for key in ("quantity", "term") if table[key].nunique() > 1] or ["term"]
     ax.hlines(range(len(table)), table["ci_low"], table["ci_high"], color="C0")
+    for unbounded in np.flatnonzero(np.isinf(table["ci_low"])):
+        ax.axhline(unbounded, color="C0", linestyle="dotted")
     ax.plot(table["estimate"], range(len(table)), "o", color="C0")
     _label_rows(ax, [", ".join(parts) for parts in table[varying].to_numpy()])
     ax.set_xlabel("estimate, with its 95% interval")

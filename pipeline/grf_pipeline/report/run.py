@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
+from grf_pipeline.estimators.effect_forest import EffectForest
+from grf_pipeline.inference.identification import who_is_left_out
 from grf_pipeline.outputs.analysis import Analysis
 from grf_pipeline.report import figures
 from grf_pipeline.report.page import Section, number, picture, write_page
@@ -16,9 +19,9 @@ QUANTITIES = {
     "att": "average effect on the treated",
     "atc": "average effect on the controls",
     "ato": "overlap-weighted effect",
-    "late": "average local effect",
-    "ate_trimmed": "average effect where it is identified",
-    "late_trimmed": "average local effect where it is identified",
+    "late": "effect on compliers",
+    "ate_trimmed": "average effect within the overlap",
+    "late_trimmed": "effect on compliers within the overlap",
     "2sls": "2SLS, no covariates",
     "least_squares": "least squares, no covariates",
     "autoc": "AUTOC",
@@ -84,8 +87,8 @@ SECTIONS = {
         listed=False,
     ),
     "importance": Topic(
-        "What the trees split on",
-        "Shares of the splits in the top four levels. They describe the forest, not causes.",
+        "What the fit relies on",
+        "Shares of the trees' top splits and of any trend. They describe the fit, not causes.",
         listed=False,
     ),
     "refit importance": Topic(
@@ -112,11 +115,14 @@ SECTIONS = {
 
 
 def _interval(found: Any) -> str:
+    if np.isinf(found.ci_low):
+        return f"{number(found.estimate)}, but the instrument is too weak to rule out any value"
     ends = f" (95% interval {number(found.ci_low)} to {number(found.ci_high)})"
     return number(found.estimate) + ("" if pd.isna(found.ci_low) else ends)
 
 
 def _spread(estimates: pd.DataFrame) -> Iterator[str]:
+    estimates = estimates[estimates["status"] != "no_overlap"]
     for name, values in list(estimates.groupby("parameter", sort=False)["estimate"])[
         :MOST_SENTENCES
     ]:
@@ -138,11 +144,17 @@ def headline(analysis: Analysis) -> list[str]:
     if "averages" not in found:
         return list(_spread(analysis.estimates))
     rows = found["averages"].table.drop_duplicates("term")[:MOST_SENTENCES]
-    on = f" on {outcomes[0]}" * (len(outcomes) == 1)
+    forest = analysis.estimator
+    assert isinstance(forest, EffectForest)
+    on = f" against {forest.baseline_}" * bool(forest.baseline_)
+    on += f" on {outcomes[0]}" * (len(outcomes) == 1)
     sentences = [
         f"The {QUANTITIES[r.quantity]} of {r.term}{on} is {_interval(r)}."
         for r in rows.itertuples()
     ]
+    effects = forest.effects()
+    left_out = (who_is_left_out(c, effects.population) for c in effects.contrasts[:MOST_SENTENCES])
+    sentences += filter(None, left_out)
     if "heterogeneity" in found:
         tests = found["heterogeneity"].table.query("quantity == 'autoc'")["p_value"].fillna(1)
         p_value = min(1.0, tests.min() * len(tests))  # Bonferroni, for several effects

@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
     NOT_CONVERGED = 3
     NO_STD_ERROR = 4
     WEAK_INSTRUMENT = 5
+    NO_OVERLAP = 6
 
 
 @dataclass

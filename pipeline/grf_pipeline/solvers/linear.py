@@ -124,7 +124,9 @@ class LinearEquations(Equations):
         return 0.0
 
     def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
-        moments = LocalMoments(local, self.products)
+        return self.solve_from(LocalMoments(local, self.products), errors)
+
+    def solve_from(self, moments: LocalMoments, errors: bool) -> Solution:
         fit = LocalFit(moments, self.y, self.w, self.z)
         # Centring can lend a column variation that the data lack here, as where nobody is treated.
         for raw in {tuple(self.raw_w), tuple(self.raw_z)} - {tuple(self.z)}:

@@ -97,6 +97,10 @@ class QuantileEquations(Equations):
             # F̂ is 1 at the largest neighbour whatever the sample, so its spread says nothing there.
             blank = np.where((shares == 1) & (estimate > found[:, -1:]), np.nan, 1.0)
             low, below, above, high = (part * blank for part in np.hsplit(found[:, :-1], 4))
+            # Within a run of ties F̂⁻¹ is flat, though the next value on either side is plausible.
+            places = np.nan_to_num(ranks).astype(int)
+            before, after = (self.distinct.take(places + step, mode="clip") for step in (-1, 1))
+            low, high = np.where(low == high, before, low), np.where(low == high, after, high)
             solution.interval = np.stack([low, high], axis=-1)
-            solution.std_error = (above - below) / 2
+            solution.std_error = np.where(above == below, (high - low) / Z_95, above - below) / 2
         return solution

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Counts, Floats, Indices
+from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_pipeline.errors import InputError, fields_of
 from grf_pipeline.tables.columns import Columns, as_frame, finite_columns
 from grf_pipeline.tables.covariates import Covariates
@@ -23,6 +23,8 @@ class Sample:
     sample_weight: Floats | None = None
     nuisances: dict[str, Floats] = field(default_factory=dict)  # E[role | X], shaped like the role
     controls: Covariates | None = None  # seen by the nuisance models only
+    observed: dict[str, Floats] = field(default_factory=dict)  # roles whose wild cells were tamed
+    flat: Flags | None = None  # (n, outcomes): in a segment where that outcome never varies
 
     def __len__(self) -> int:
         return int(self.covariates.ranks.shape[1])
@@ -48,6 +50,16 @@ class Sample:
         """How much each row counts in an average. Equalised clusters count once each."""
         return 1 / np.bincount(self.units)[self.units] if equalize else self.weights
 
+    def design_effect(self, residual: Floats) -> float:
+        """By how much clusters and weights raise the variance of a residual's mean. At least 1."""
+        sums = np.bincount(self.units, self.weights * residual)
+        return max(1.0, float((sums**2).sum() / ((self.weights * residual**2).sum() or 1.0)))
+
+    def as_observed(self) -> "Sample":
+        """With any wild cells as they were given."""
+        given = {role: replace(self.roles[role], values=own) for role, own in self.observed.items()}
+        return replace(self, roles=self.roles | given, observed={})
+
     @cached_property
     def confounders(self) -> Covariates:
         """The covariates, then the controls."""
@@ -64,6 +76,7 @@ class Sample:
             cluster,
             None if self.sample_weight is None else self.sample_weight[rows],
             {role: fitted[rows] for role, fitted in self.nuisances.items()},
+            flat=None if self.flat is None else self.flat[rows],
         )
 
     def state(self) -> dict[str, Any]:
@@ -111,21 +124,10 @@ def check_weights(data: Any) -> Floats:
         )
     if not weights.any():
         raise InputError(f"The sample weight {name!r} is zero in every row. Some must be positive.")
+    row, (second, first) = int(weights.argmax()), np.partition(np.append(weights, 0), -2)[-2:]
+    if np.count_nonzero(weights) >= 20 and first > max(weights.sum() / 2, 10 * second):
+        raise InputError(
+            f"The sample weight {name!r} is {first:g} in data row {row + 1}, more than in all "
+            "other rows together, so every result would describe that one row. Correct or cap it."
+        )
     return weights
-
-
-def check_nuisance(data: Any, role: str, columns: Columns) -> Floats:
-    """A known E[role | X]: a number, one number per column, or one value per row and column."""
-    key, shape = f"{role}_hat", columns.values.shape
-    constant = np.ndim(data) == 0 or (np.shape(data) == shape[1:] and shape[1] > 1)
-    frame = as_frame(np.reshape(data, (1, -1)) if constant else data, key)
-    if columns.labels is not None and set(frame.columns) == set(columns.names):
-        frame = frame[columns.names]
-    values = finite_columns(frame, key).values
-    if not constant and values.shape != shape:
-        raise InputError(f"{key} has shape {values.shape}, but the {role} has shape {shape}.")
-    values = np.array(np.broadcast_to(values, shape))
-    binary = np.isin(columns.values, (0, 1)).all(axis=0) & (role != "outcome")
-    if ((values < 0) | (values > 1))[:, binary].any():
-        raise InputError(f"{key} must lie between 0 and 1, because the {role} is 0 or 1.")
-    return values

@@ -1,0 +1,73 @@
+"""A covariate that restates the outcome or the treatment would explain it away."""
+
+import itertools
+
+import numpy as np
+import scipy.stats
+
+from grf_kernels.arrays import Counts, Floats
+from grf_kernels.records import MISSING
+from grf_pipeline.errors import InputError
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.sample import Sample
+
+SCREENED_ROWS, COMPARED_ROWS, FEWEST_ROWS = 200, 20_000, 30
+SAME_ORDER = 0.99995  # a rank correlation that last year's value of the outcome does not reach
+
+
+def _suspects(table: Covariates, values: Floats, rows: Counts) -> Counts:
+    """The columns that a quick look at a few rows cannot clear."""
+    ranks, order = table.ranks[:, rows].astype(float), scipy.stats.rankdata(values[rows])
+    seen = ranks != MISSING
+    counts = seen.sum(axis=1, keepdims=True).clip(1)
+    first, second = (
+        seen * (own - (own * seen).sum(axis=1, keepdims=True) / counts) for own in (ranks, order)
+    )
+    sizes = (first**2).sum(axis=1) * (second**2).sum(axis=1)
+    return np.flatnonzero((first * second).sum(axis=1) ** 2 >= 0.25 * sizes)
+
+
+def _restates(ranks: Counts, values: Floats, ordered: bool, coarse: bool) -> bool:
+    """Whether the `ranks` of a column follow `values` one to one; or if `coarse`, in bands."""
+    ranks, values = ranks[ranks != MISSING].astype(np.int64), values[ranks != MISSING]
+    own, theirs = (np.unique(column, return_inverse=True)[1] for column in (ranks, values))
+    if len(own) < FEWEST_ROWS or not own.any() or not theirs.any():
+        return False
+    pairs = len(np.unique(own * (theirs.max() + 1) + theirs))
+    if pairs == own.max() + 1 == theirs.max() + 1 <= len(own) / 10:
+        return True
+    if not ordered:
+        return False
+    correlation = scipy.stats.spearmanr(own, theirs).statistic
+    signed = own * int(np.sign(correlation) or 1)
+    monotone = (np.diff(signed[np.lexsort((signed, theirs))]) >= 0).all()
+    rounded = abs(correlation) > 0.98 or (coarse and pairs == theirs.max() + 1)
+    return bool((monotone and rounded) or abs(correlation) > SAME_ORDER)
+
+
+def refuse_restatements(sample: Sample, unchosen: bool = False) -> None:
+    """Stop at a covariate or control that is a role in another unit, or its logarithm.
+
+    Among `unchosen` covariates, which the user never listed, bands of the outcome count too.
+    """
+    rows, few = sample.spaced_rows(COMPARED_ROWS), sample.spaced_rows(SCREENED_ROWS)
+    for role in ("outcome", "treatment", "instrument"):
+        if not (own := sample.roles.get(role)):
+            continue
+        columns = [own.values.argmax(axis=1).astype(float)] if own.labels else own.values.T
+        tables = filter(None, (sample.covariates, sample.controls))
+        for (name, values), table in itertools.product(
+            zip(own.names, columns, strict=False), tables
+        ):
+            # Labels have no order that a correlation could show.
+            labels = np.flatnonzero(table.level_counts == len(own.labels or ()))
+            suspects = {*_suspects(table, values, few), *table.categorical, *labels}
+            for column in sorted(suspects):
+                ordered = table.kinds[column] != "category" and not own.labels
+                coarse = unchosen and role == "outcome"
+                if _restates(table.ranks[column, rows], values[rows], ordered, coarse):
+                    raise InputError(
+                        f"The covariate {table.names[column]!r} restates the {role}"
+                        f"{f' {name!r}' * (not own.labels)}, and would explain it away. Leave it "
+                        "out of the covariates."
+                    )

@@ -1,0 +1,58 @@
+"""The index of pandas inputs: rows are matched by it, and results carry it."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from grf_pipeline.errors import InputError
+
+
+def collected(data: Any) -> Any:
+    """A Dask table as the pandas one that it stands for; anything else as it is."""
+    return data.compute() if hasattr(data, "npartitions") else data
+
+
+def labels_of(data: Any) -> pd.Index | None:
+    return data.index if isinstance(data, pd.Series | pd.DataFrame) else None
+
+
+def is_default(index: pd.Index) -> bool:
+    """Whether it only counts the rows, as pandas' own does."""
+    return bool(index.equals(pd.RangeIndex(len(index))))
+
+
+def align(data: Any, index: pd.Index | None, name: str, owner: str) -> Any:
+    """`data` in the order of `index`, which is that of `owner`. Arrays stay as they are."""
+    own = labels_of(data := collected(data))
+    if own is None or index is None or len(own) != len(index) or own.equals(index):
+        return data
+    remedy = "Give both the same index or, to match rows by position, pass .to_numpy()."
+    if not (own.is_unique and index.is_unique and own.isin(index).all()):
+        raise InputError(f"The index of {name} differs from that of {owner}. {remedy}")
+    if isinstance(own, pd.RangeIndex):  # it may be a new one, or come from a reversal
+        raise InputError(f"{name} has the index of {owner} in another order. {remedy}")
+    return data.reindex(index)
+
+
+def label_rows(table: pd.DataFrame, index: pd.Index | None) -> pd.DataFrame:
+    """Give a result, which has the same number of lines for each row, its rows' labels."""
+    if index is None or is_default(index):
+        return table
+    return table.set_axis(index.repeat(len(table) // len(index)))
+
+
+def store_labels(index: pd.Index | None) -> Any:
+    """Plain values or an array. Labels of mixed types are stored as text."""
+    if index is None or isinstance(index, pd.RangeIndex):
+        return None if index is None else [index.start, index.stop, index.step]
+    mixed = index.nlevels == 1 and index.inferred_type.startswith("mixed")
+    frame = pd.DataFrame(index=index.astype(str) if mixed else index)
+    return np.frombuffer(pa.ipc.serialize_pandas(frame, preserve_index=True), np.uint8)
+
+
+def restore_labels(stored: Any) -> pd.Index | None:
+    if stored is None or isinstance(stored, list):
+        return None if stored is None else pd.RangeIndex(*stored)
+    return pa.ipc.deserialize_pandas(pa.py_buffer(stored)).index
