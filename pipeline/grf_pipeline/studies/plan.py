@@ -13,6 +13,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from grf_pipeline.errors import InputError, blaming, checked, suggest
 from grf_pipeline.estimators.build import from_sections
+from grf_pipeline.estimators.effect_forest import EffectForest
 from grf_pipeline.feedback import collecting
 from grf_pipeline.studies.designs import DESIGNS
 from grf_pipeline.studies.designs.planted import read_covariates
@@ -42,6 +43,7 @@ class StudySettings:
     replications: Annotated[int, Field(ge=1)]
     test_points: Annotated[int, Field(ge=1, le=100_000)] = 200
     fresh_points: bool = False  # new test points in every replication
+    headline: bool = False  # judge the average effect, not the estimates at test points
     grid: dict[str, Any]
     options: dict[str, Any] = field(default_factory=dict)
     methods: Annotated[dict[str, Any], Field(min_length=1)]
@@ -208,11 +210,17 @@ def make_plan(values: Mapping[str, Any], folder: Path, keep_points: bool) -> Pla
         method = checked(MethodSettings, section, f"methods.{name}")
         with blaming(f"methods.{name}"):
             methods.append(_method(name, method, folder))
+            if settings.headline and not isinstance(methods[-1].estimator, EffectForest):
+                raise InputError("headline needs a causal, multi-arm or instrumental forest.")
             for design in set(method.designs or ()) - set(names):
                 raise InputError(f"{design!r} is not one of the designs. {suggest(design, names)}")
         limits.append(method.designs or names)
+    if settings.headline:  # the average is then the one point, and it belongs to its own sample
+        settings.test_points, settings.fresh_points = 1, True
     points = settings.test_points, settings.fresh_points, keep_points or not settings.fresh_points
-    experiment = Experiment(settings.seed, cells, methods, *points, code_version())
+    experiment = Experiment(
+        settings.seed, cells, methods, *points, settings.headline, code_version()
+    )
     pairs = [
         (index, [number for number, limit in enumerate(limits) if cell.design in limit])
         for index, cell in enumerate(cells)

@@ -5,7 +5,8 @@ import inspect
 import json
 import pickle
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -17,7 +18,10 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.backends.base import Shared
 from grf_pipeline.errors import InputError
 from grf_pipeline.estimators.base import Estimator
+from grf_pipeline.estimators.effect_forest import EffectForest
 from grf_pipeline.feedback import collecting
+from grf_pipeline.inference.averages import average
+from grf_pipeline.inference.identification import members_of, widest
 from grf_pipeline.outputs.estimates import interval_of
 
 Nuisances = Literal["estimated", "known", "none"]
@@ -99,6 +103,7 @@ class Experiment(Shared):
     test_points: int
     fresh_points: bool
     keep_points: bool
+    headline: bool
     code: str  # the hash of our own source
 
     def data_seed(self, cell: Cell, replication: int) -> str:
@@ -106,7 +111,7 @@ class Experiment(Shared):
 
     def key(self, cell: Cell, replication: int, method: Method) -> str:
         """Equal keys mean equal results, so a finished one is never computed again."""
-        points = self.test_points, self.fresh_points, self.keep_points
+        points = self.test_points, self.fresh_points, self.keep_points, self.headline
         return digest(
             self.data_seed(cell, replication), cell.version, method.version, points, self.code
         )
@@ -154,23 +159,47 @@ def _score(estimate: Floats, truth: Floats, error: Floats, low: Floats, high: Fl
     }
 
 
+def _at_test_points(estimator: Estimator, test: Mapping[str, Any]) -> dict[str, Sequence[Floats]]:
+    """By parameter: the estimates, the truths, the standard errors and the intervals' ends."""
+    solution, found = estimator.solution(test["X"]), {}
+    if np.isnan(solution.estimate).all():
+        raise InputError("No test point could be estimated.")
+    for name, truth in truths(test, estimator.parameters_, len(solution.status)).items():
+        column = estimator.parameters_.index(name)
+        spread = (part[:, column] for part in interval_of(solution))
+        found[name] = [solution.estimate[:, column], truth, *spread]
+    return dict(found)
+
+
+def _of_headlines(forest: EffectForest, train: Mapping[str, Any]) -> dict[str, Sequence[Floats]]:
+    """The same for each average, whose truth is that of the rows it speaks for. NaN if refused."""
+    effects = forest.effects()
+    known, everyone = truths(train, forest.parameters_, effects.rows.count), effects.population
+    found: dict[str, Sequence[Floats]] = {name: [np.full(1, np.nan)] * 5 for name in known}
+    for contrast in (own for own in effects.contrasts if own.name in known):
+        with suppress(InputError):
+            estimate, *spread = average(contrast, everyone, None, "")[2:6]
+            members = members_of(contrast, widest(contrast, everyone)) * train.get("complier", 1)
+            truth = everyone.tilt(np.asarray(members)).average(known[contrast.name])
+            found[contrast.name] = [np.array([own]) for own in (estimate, truth, *spread)]
+    return found
+
+
 def _run_method(
     experiment: Experiment, method: Method, seed: str, data: tuple[Any, Any]
 ) -> list[Record]:
     (train, test), started = data, time.perf_counter()
     estimator = clone(method.estimator).set_params(random_state=int(seed[:15], 16), n_jobs=1)
     with collecting([]):
-        solution = estimator.fit(train["X"], train["y"], **method.arguments(train)).solution(
-            test["X"]
+        estimator.fit(train["X"], train["y"], **method.arguments(train))
+        found = (
+            _of_headlines(estimator, train)
+            if experiment.headline
+            else _at_test_points(estimator, test)
         )
-    if np.isnan(solution.estimate).all():
-        raise InputError("No test point could be estimated.")
     seconds, records = time.perf_counter() - started, []
     kept = None if experiment.keep_points else POINTS_FOR_FIGURES
-    for name, truth in truths(test, estimator.parameters_, experiment.test_points).items():
-        column = estimator.parameters_.index(name)
-        spread = (part[:, column] for part in interval_of(solution))
-        points = solution.estimate[:, column], truth, *spread
+    for name, points in found.items():
         kept_points = {
             key: values[:kept] for key, values in zip(POINT_COLUMNS, points, strict=True)
         }
@@ -190,7 +219,7 @@ def run_batch(
             try:
                 data = data or (
                     cell.draw(cell.n, seed, False),
-                    experiment.test_rows(cell, replication),
+                    None if experiment.headline else experiment.test_rows(cell, replication),
                 )
                 found = _run_method(experiment, method, seed, data)
             except Exception as error:

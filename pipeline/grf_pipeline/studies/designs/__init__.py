@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from grf_pipeline.studies.designs import families, generators, paper
+from grf_pipeline.studies.designs import awkward, families, generators, paper
 from grf_pipeline.studies.designs.planted import planted
 
 _FUNCTIONS: list[Callable[..., dict[str, Any]]] = [
@@ -31,6 +31,16 @@ _FUNCTIONS: list[Callable[..., dict[str, Any]]] = [
     families.counts,
     families.lifetimes,
     families.treated_lifetimes,
+    awkward.weak_compliance,
+    awkward.one_sided_compliance,
+    awkward.absent_compliance,
+    awkward.good_overlap,
+    awkward.poor_overlap,
+    awkward.never_treated,
+    awkward.sharp_rule,
+    awkward.few_clusters,
+    awkward.rare_outcome,
+    awkward.heavy_tails,
     planted,
 ]
 DESIGNS = {function.__name__: function for function in _FUNCTIONS} | {
