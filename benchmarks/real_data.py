@@ -1,9 +1,10 @@
-"""Two published analyses through `grf run` and Prefect: python benchmarks/real_data.py FOLDER
+"""Published studies: their headlines by default, and two analyses of the paper through `grf run`.
 
-FOLDER holds the four files that docs/benchmarks.md describes.
+The folder holds the files that docs/benchmarks.md describes.
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,8 @@ from pathlib import Path
 
 import pandas as pd
 import statsmodels.api as sm
-from jobs import RSCRIPT, fit, run_grf, timed
+from classic_studies import STUDIES, compare_all
+from jobs import RSCRIPT, fit, parser, run_grf, timed
 from shapes import KNOWN
 
 from grf_pipeline.inference import Effects
@@ -92,7 +94,8 @@ def family_size(source, folder):
         f"error of the authors' (farthest {distance.max():.2f}); median ratio of standard errors "
         f"{(ours.std_error / theirs.grf_std_error).median():.2f}"
     )
-    time_family_size(table, theirs, folder)
+    if RSCRIPT.exists():
+        time_family_size(table, theirs, folder)
 
 
 def time_family_size(table, queries, folder):
@@ -118,6 +121,13 @@ def time_family_size(table, queries, folder):
 
 
 if __name__ == "__main__":
+    parsing = parser(__doc__)
+    parsing.add_argument("folder", type=Path)
+    parsing.add_argument("--seeds", type=int, default=10)
+    chosen = parsing.parse_args()
+    source = chosen.folder.resolve()
+    compare_all(source, [name for name in STUDIES if re.search(chosen.only, name)], chosen.seeds)
     for analysis in (school_trial, family_size):
-        with tempfile.TemporaryDirectory() as scratch:
-            analysis(Path(sys.argv[1]).resolve(), Path(scratch))
+        if re.search(chosen.only, analysis.__name__):
+            with tempfile.TemporaryDirectory() as scratch:
+                analysis(source, Path(scratch))
