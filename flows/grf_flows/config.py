@@ -15,6 +15,8 @@ from grf_pipeline.outputs.analysis import AnalysisSettings
 
 Names = str | list[str] | None
 Known = float | str | list[float] | list[str] | None
+ByArm = Annotated[dict[str, float | str], Field(min_length=1)]  # each a chance, or its column
+Sheet = Annotated[str, Field(coerce_numbers_to_str=True)] | None  # one may be called 2024
 Decimal = Literal[".", ","] | None
 
 
@@ -30,19 +32,21 @@ class DataSection:
     cluster: str | None = None
     sample_weight: str | None = None
     id: str | None = None
-    covariates: Names = None  # by default, every column without another role
+    covariates: Names = None  # by default, every column that has no other role and is no id
     categorical: Names = None  # covariates whose numbers are only labels
-    drop_blank: bool = False  # drop rows with a blank outcome, treatment or other role
+    drop_blank: bool = False  # drop rows with a blank outcome, other role, cluster or weight
     outcome_hat: Known = None
-    treatment_hat: Known = None
+    treatment_hat: Known | ByArm = None
     instrument_hat: Known = None
     decimal: Decimal = None  # needed only where the numbers leave it in doubt
+    sheet: Sheet = None  # needed only where several sheets of a workbook have the columns
 
 
 @dataclass(kw_only=True)
 class PredictSection:
     path: str
     decimal: Decimal = None
+    sheet: Sheet = None
 
 
 @dataclass(kw_only=True)

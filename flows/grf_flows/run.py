@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from grf_flows.config import DataSection, read_run_config
 from grf_flows.job import Stage
-from grf_flows.scoring import RUN_FILE, QueryFile, ScoringJob, kept_rows
+from grf_flows.scoring import RUN_FILE, QueryFile, ScoringJob, kept_rows, read_ids
 from grf_pipeline.backends.base import count_threads
 from grf_pipeline.disk import storage
 from grf_pipeline.disk.checkpoints import resuming
@@ -22,11 +23,19 @@ from grf_pipeline.estimators.build import from_sections
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.feedback import announce, warn
 from grf_pipeline.outputs.analysis import COLUMN_KEYS
-from grf_pipeline.outputs.exports import Identities, are_integers, check_id_name
-from grf_pipeline.tables.columns import column_names, find_column, select, spelling
-from grf_pipeline.tables.files import Source, fingerprint, stored_bytes
-from grf_pipeline.tables.kinds import to_text
+from grf_pipeline.outputs.exports import Identities, check_id_name
+from grf_pipeline.tables.columns import (
+    blank_labels,
+    column_names,
+    find_column,
+    finite_columns,
+    select,
+    spelling,
+)
+from grf_pipeline.tables.files import Source
+from grf_pipeline.tables.identifiers import default_covariates
 from grf_pipeline.tables.sample import ROLES, Sample
+from grf_pipeline.tables.words import to_text
 
 FIT_KEYS = (
     *ROLES,
@@ -39,13 +48,13 @@ FIT_KEYS = (
 )
 
 
-def _covariates(data: DataSection, table: pd.DataFrame) -> list[str]:
-    """By default, the columns without a role."""
-    if data.covariates is not None:
-        return column_names(data.covariates)
-    named = (name for key in (*FIT_KEYS, "id") for name in column_names(getattr(data, key)))
-    used = {*(find_column(table, name) for name in named), *table.attrs["index"]}
-    return [name for name in table if name not in used]
+def _argument(table: pd.DataFrame, key: str, value: Any) -> Any:
+    """A key of [data] as `fit` takes it: with columns in place of their names."""
+    if isinstance(value, dict):
+        chances = finite_columns(select(table, list(dict.fromkeys(column_names(value)))), key)
+        columns = pd.DataFrame(chances.values, table.index, chances.names)
+        return {arm: columns[own] if isinstance(own, str) else own for arm, own in value.items()}
+    return select(table, names) if (names := column_names(value)) else value
 
 
 def _check_overlap(data: DataSection) -> None:
@@ -57,11 +66,14 @@ def _check_overlap(data: DataSection) -> None:
                 raise InputError(f"{shared.pop()!r} is both data.{role} and data.{key}.")
 
 
-def _blank_rows(table: pd.DataFrame, names: list[str]) -> list[int]:
+def _blank_rows(table: pd.DataFrame, named: dict[str, list[str]]) -> list[int]:
+    """Those that lack a role, a weight or a cluster."""
+    names = dict.fromkeys(name for key in (*ROLES, "sample_weight") for name in named[key])
     blank = [
-        column.isna() if column.dtype.kind in "biuf" else to_text(column).isna()
-        for _, column in select(table, names).items()
+        column.isna() if column.dtype.kind in "biufmM" else to_text(column).isna()
+        for _, column in select(table, list(names)).items()
     ]
+    blank += [blank_labels(column) for _, column in select(table, named["cluster"]).items()]
     return np.flatnonzero(np.any(blank, axis=0)).tolist()
 
 
@@ -83,48 +95,69 @@ class Run(ScoringJob):
     def stages(self) -> list[Stage]:
         return [self.read, self.fit, self.estimate, self.summarise]
 
-    def _read_table(self, named: dict[str, list[str]]) -> pd.DataFrame:
+    def _source(self, named: dict[str, list[str]]) -> Source:
         data = self.config.data
-        remedy = "Fit on a sample, and score the rest with grf predict."
-        if not data.covariates:
-            require_memory(stored_bytes(data.path), f"Reading {data.path}", remedy)
         wanted = [name for names in named.values() for name in names]
         wanted += [name for key in COLUMN_KEYS for name in self.config.analysis.names(key)]
         labels = named["id"] + named["cluster"] + named["categorical"]
-        table = Source(data.path, wanted, labels, data.decimal, bool(data.covariates)).read()
-        self.dropped: list[int] = []
-        if data.drop_blank:
-            with blaming(data.path):
-                self.dropped = _blank_rows(table, [name for key in ROLES for name in named[key]])
-        if self.dropped:
-            warn(f"Dropped {len(self.dropped):,} row(s) with a blank outcome or other role.")
-            table = table.drop(index=self.dropped).reset_index(drop=True)
-        return table
+        source = Source(data.path, wanted, labels, data.decimal, bool(data.covariates), data.sheet)
+        if not data.covariates:
+            remedy = "Fit on a sample, and score the rest with grf predict."
+            require_memory(source.stored_bytes(), f"Reading {data.path}", remedy)
+        return source
+
+    def _choose_covariates(
+        self, table: pd.DataFrame, named: dict[str, list[str]]
+    ) -> dict[str, str]:
+        """Settle data.covariates, and return the columns that the default leaves out, with why."""
+        data = self.config.data
+        if data.covariates is not None:
+            data.covariates = named["covariates"]
+            return {}
+        roles = [find_column(table, name) for key in (*FIT_KEYS, "id") for name in named[key]]
+        meant = set(map(spelling, named["categorical"] + self.config.analysis.names("along")))
+        keep = [name for name in table if spelling(name) in meant] if meant else []
+        data.covariates, left_out = default_covariates(table, roles, keep)
+        if left_out:
+            listed = ", ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
+            message = f"Left out of the covariates: {listed}. To choose, set data.covariates."
+            if not data.covariates and isinstance(self.estimator, Forest):
+                raise InputError(f"No covariate remains. {message}")
+            warn(message)
+        return left_out
 
     def read(self) -> None:
         data = self.config.data
         keys = (*FIT_KEYS, "id", "covariates", "categorical")
         named = {key: column_names(getattr(data, key)) for key in keys}
-        table = self._read_table(named)
+        source = self._source(named)
+        table = source.read()
         with blaming(data.path):
+            left_out = self._choose_covariates(table, named)  # before a dropped row leaves a gap
+            self.dropped = _blank_rows(table, named) if data.drop_blank else []
+            if self.dropped:
+                warn(
+                    f"Dropped {len(self.dropped):,} row(s) with a blank outcome, other role, "
+                    "cluster or weight."
+                )
+                table = table.drop(index=self.dropped).reset_index(drop=True)
             self.arguments = {
-                key: select(table, named[key]) if named[key] else getattr(data, key)
+                key: _argument(table, key, getattr(data, key))
                 for key in FIT_KEYS
                 if key == "outcome" or getattr(data, key) != []
             }
             self.columns = self.config.analysis.columns(table)
-            data.covariates = _covariates(data, table)
-            self.covariates = select(table, data.covariates)
+            self.covariates = select(table, column_names(data.covariates))
             select(self.covariates, self.config.analysis.names("along"))
             self._mark_categories(named["categorical"])
-            ids = select(table, [data.id])[data.id] if data.id else None
-        if ids is not None and table.attrs["text"] and are_integers(ids):
-            ids = ids.astype("int64")
+            ids = read_ids(table, data.id) if data.id else None
+        data.sheet = data.sheet or table.attrs["sheet"]
         self.training = Identities(kept_rows(len(table), self.dropped), ids)
         self.manifest["data"] = {
             "rows": len(table),
             "dropped_rows": len(self.dropped),
-            "sha256": fingerprint(data.path),
+            "left_out": left_out,
+            "sha256": source.fingerprint(),
         }
 
     def _mark_categories(self, names: list[str]) -> None:
@@ -141,10 +174,8 @@ class Run(ScoringJob):
     def _check_queries(self, sample: Sample) -> None:
         """Read them through once, so that a bad cell is found before any tree grows."""
         if predict := self.config.predict:
-            decimal = predict.decimal or self.config.data.decimal
-            self.queries = QueryFile.of(
-                predict.path, sample.covariates, self.config.data.id, decimal
-            )
+            predict = replace(predict, decimal=predict.decimal or self.config.data.decimal)
+            self.queries = QueryFile.of(predict, sample.covariates, self.config.data.id)
             for where, frame, _ in replace(self.queries, integer_ids=False).batches(
                 sample.covariates
             ):

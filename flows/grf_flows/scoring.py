@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from grf_flows.config import read_predict_config
+from grf_flows.config import PredictSection, read_predict_config
 from grf_flows.job import Job, Stage
 from grf_kernels.arrays import Counts
 from grf_pipeline.disk.locations import anchor
@@ -29,7 +29,8 @@ from grf_pipeline.report import run as report
 from grf_pipeline.report.page import number
 from grf_pipeline.tables.columns import select, spelling
 from grf_pipeline.tables.covariates import Covariates
-from grf_pipeline.tables.files import Source, fingerprint
+from grf_pipeline.tables.files import Source
+from grf_pipeline.tables.words import TEXT
 from grf_pipeline.user_code import load_reference
 
 RUN_FILE = "run.json"  # in the model's folder: the id column, and the training rows dropped
@@ -37,6 +38,28 @@ RUN_FILE = "run.json"  # in the model's folder: the id column, and the training 
 
 class _IdsAreText(Exception):
     """A later batch has ids that are not integers, as the first batch's were."""
+
+
+def read_ids(table: pd.DataFrame, name: str, integers: bool = True) -> pd.Series:
+    """A table's id column, as the outputs will hold it.
+
+    Parameters
+    ----------
+    table : A frame from a `Source`.
+    name : The column.
+    integers : Whether a text file's ids may become integers, if that loses nothing.
+
+    Examples
+    --------
+    >>> read_ids(Source("data/tutoring.csv", []).read(), "pupil").dtype  # doctest: +SKIP
+    dtype('int64')
+    """
+    ids = select(table, [name])[name]
+    if isinstance(ids.dtype, pd.CategoricalDtype):  # whose type would differ from batch to batch
+        ids = pd.Series(np.asarray(ids), ids.index, name=name)
+    if integers and table.attrs["text"] and ids.dtype == TEXT and are_integers(ids):
+        return ids.astype("int64")
+    return ids
 
 
 @dataclass(frozen=True)
@@ -48,17 +71,18 @@ class QueryFile:
     integer_ids: bool = True  # whether ids read as text may become integers
 
     @classmethod
-    def of(
-        cls, path: str, covariates: Covariates, id_name: str | None, decimal: str | None
-    ) -> "QueryFile":
+    def of(cls, file: PredictSection, covariates: Covariates, id_name: str | None) -> "QueryFile":
+        """The file of a config's section, of which only the covariates and the id are read."""
         check_id_name(id_name)
         ids = [id_name] if id_name else []
         labels = ids + [covariates.names[column] for column in covariates.categorical]
-        return cls(Source(path, covariates.names + ids, labels, decimal, only_named=True), id_name)
+        names = covariates.names + ids
+        source = Source(file.path, names, labels, file.decimal, only_named=True, sheet=file.sheet)
+        return cls(source, id_name)
 
-    def _ids(self, table: pd.DataFrame) -> pd.Series | None:
+    def _ids(self, table: pd.DataFrame, integers: bool) -> pd.Series | None:
         if self.id_name and spelling(self.id_name) in map(spelling, table.columns):
-            return select(table, [self.id_name])[self.id_name]
+            return read_ids(table, self.id_name, integers)
         if self.id_name:
             name = Path(self.source.path).name
             warn(f"{name} has no id column {self.id_name!r}, so only `row` identifies its rows.")
@@ -67,15 +91,22 @@ class QueryFile:
     def batches(self, covariates: Covariates) -> Iterator[tuple[str, pd.DataFrame, Identities]]:
         """Where each batch is, for messages; its covariates; and who its rows are."""
         first, integers = 0, self.integer_ids
+        # One reader for all batches, so that a whole file has one order of day and month.
+        date_readers = {
+            name: covariates.date_reader(column)
+            for column, name in enumerate(covariates.names)
+            if covariates.kinds[column] == "date"
+        }
         for table in self.source.batches():
             where = f"{self.source.path}" + f", counting from after row {first:,}" * (first > 0)
             with blaming(where):
-                frame, ids = select(table, covariates.names), self._ids(table)
+                frame, ids = select(table, covariates.names), self._ids(table, integers)
+                for name, reader in date_readers.items():
+                    frame[name] = reader.read(frame[name])
             if ids is not None and table.attrs["text"] and integers:
-                integers = are_integers(ids)
+                integers = ids.dtype != TEXT
                 if first and not integers:
                     raise _IdsAreText
-                ids = ids.astype("int64") if integers else ids
             yield where, frame, Identities(first + np.arange(len(table)), ids)
             first += len(table)
 
@@ -122,9 +153,9 @@ class ScoringJob(Job):
         }
         if self.queries:
             self.manifest["queries"] = {
-                "path": (path := self.queries.source.path),
+                "path": self.queries.source.path,
                 "rows": overview.rows,
-                "sha256": fingerprint(path),
+                "sha256": self.queries.source.fingerprint(),
                 "outside_range": overview.outside,
                 "unseen_levels": overview.oddities.unseen_levels,
             }
@@ -190,9 +221,7 @@ class Prediction(ScoringJob):
             )
         sample = self.estimator.sample_
         self.training = Identities(kept_rows(len(sample), run.get("dropped", [])))
-        self.queries = QueryFile.of(
-            data.path, sample.covariates, data.id or run.get("id"), data.decimal
-        )
+        self.queries = QueryFile.of(data, sample.covariates, data.id or run.get("id"))
         if data.id and next(self.queries.batches(sample.covariates))[2].ids is None:
             raise InputError(f"{data.path}: there is no id column {data.id!r}.")
         self.estimator.client = self.connect()

@@ -3,12 +3,11 @@
 import json
 from pathlib import Path
 
-import pandas as pd
-
+from grf_flows.guesses import Column, guess_id, guess_roles
 from grf_pipeline.disk.locations import anchor
-from grf_pipeline.errors import InputError
+from grf_pipeline.errors import InputError, blaming
 from grf_pipeline.tables.files import Source
-from grf_pipeline.tables.kinds import read_covariate
+from grf_pipeline.tables.identifiers import default_covariates, why_identifier
 
 TEMPLATE = """\
 # Columns, from the first {rows:,} rows:
@@ -17,11 +16,9 @@ seed = 0
 
 [data]
 path = {path}
-outcome = {outcome} # a guess: check it
-{treatment}
+{guesses}
 # cluster = "" # rows that share a value are not independent
-# id = "" # copied to the outputs
-# covariates = [] # by default, every column without another role
+# covariates = [] # by default, every column that has no other role and is no id
 # categorical = [] # covariates whose numbers are only labels
 
 [model]
@@ -38,38 +35,67 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _describe(column: pd.Series) -> tuple[str, int]:
-    """Its type in words, and its number of blanks."""
-    try:
-        kind, values, labels = read_covariate(column)
-    except InputError as error:
-        return f"unusable as it is. {' '.join(str(error).split())}", 0
-    numbers = pd.Series(values)
-    binary = kind == "number" and set(numbers.dropna()) == {0, 1}
-    words = "0 or 1" if binary else f"category, {len(labels):,} levels" if labels else kind
-    return words, int(numbers.isna().sum())
+def _describe(column: Column) -> str:
+    words = column.kind
+    if column.kind == "category":
+        words += f", {column.levels:,} levels"
+    elif column.binary:
+        words = "0 or 1"
+    return words + f", {column.blanks:,} blank" * (column.blanks > 0)
+
+
+def _guess(key: str, value: str | None, otherwise: str = "") -> str:
+    return f"{key} = {_quoted(value)} # a guess: check it" if value else f'# {key} = ""{otherwise}'
+
+
+def _moment(treatment: Column | None) -> str:
+    if treatment is None:
+        return "mean"
+    return "multi_arm" if treatment.kind == "category" and not treatment.binary else "causal"
 
 
 def starter(data: str) -> str:
-    table = next(Source(path := anchor(data, Path()), ()).batches())
-    found = {name: _describe(table[name]) for name in table if name not in table.attrs["index"]}
-    lines = (
-        f"#   {_quoted(name)}: {words}" + f", {blanks:,} blank" * (blanks > 0)
-        for name, (words, blanks) in found.items()
+    """A config for `grf run`, with a guess at each role and a comment on each column.
+
+    Parameters
+    ----------
+    data : A file, a folder of parts or a glob. Only its first rows are read.
+
+    Examples
+    --------
+    >>> tomllib.loads(starter("data/tutoring.csv"))["data"]["outcome"]  # doctest: +SKIP
+    'score'
+    """
+    table = next(Source(path := anchor(data, Path()), (), preview=True).batches())
+    with blaming(path):
+        names, left_out = default_covariates(table)
+    columns = [Column.of(table[name]) for name in names]
+    outcome, treatment = guess_roles(columns)
+    if not columns:
+        raise InputError(f"{path}: it holds only ids and row numbers, so none can be an outcome.")
+    outcome = outcome or next(
+        (own for own in reversed(columns) if own is not treatment), columns[0]
     )
-    numbers, binary = (
-        [name for name in found if found[name] == (kind, 0)] for kind in ("number", "0 or 1")
-    )
-    outcome = (numbers or binary or list(found))[-1]
-    treatments = [name for name in binary if name != outcome]
+    treatment = None if treatment is outcome else treatment
+    stored = {
+        name: why_identifier(table[name]) or "" for name in table.attrs["index"] if name in table
+    }
+    guesses = [
+        *([_guess("sheet", table.attrs["sheet"])] if table.attrs["sheet"] else []),
+        _guess("outcome", outcome.name),
+        _guess("treatment", treatment.name if treatment else None),
+        _guess("id", guess_id(left_out | stored), " # copied to the outputs"),
+    ]
+    if outcome.blanks or (treatment and treatment.blanks):
+        guesses.append("# drop_blank = true # without it, a blank outcome or treatment is an error")
+    found = {own.name: _describe(own) for own in columns}
+    found |= {name: f"{what}, so no covariate" for name, what in left_out.items()}
+    order = [name for name in (*table, *table.attrs["composite"]) if name in found]
     return TEMPLATE.format(
         rows=len(table),
-        columns="\n".join(lines),
+        columns="\n".join(f"#   {_quoted(name)}: {found[name]}" for name in order),
         path=_quoted(path),
-        outcome=_quoted(outcome),
-        treatment=f"treatment = {_quoted(treatments[-1])} # a guess: check it"
-        if treatments
-        else '# treatment = ""',
-        moment="causal" if treatments else "mean",
+        guesses="\n".join(guesses),
+        moment=_moment(treatment),
         output=_quoted(f"runs/{Path(path).name.partition('.')[0].strip('*') or 'first'}"),
     )

@@ -11,12 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import scipy.sparse
 
-from grf_kernels.arrays import Floats, Indices
+from grf_kernels.arrays import Flags, Floats, Indices
 from grf_pipeline.errors import InputError, suggest
-
-MISSING_WORDS = ["", ".", "na", "n/a", "#n/a", "nan", "null", "<na>"]
-TRUTH_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+from grf_pipeline.tables.words import (
+    MISSING_LABELS,
+    MISSING_WORDS,
+    NUMBER,
+    TEXT,
+    TRUTH_WORDS,
+    as_text,
+    durations_in_days,
+    to_text,
+    two_way_coding,
+)
 
 
 @dataclass(frozen=True)
@@ -28,21 +35,34 @@ class Columns:
     labels: list[Any] | None = None  # what each column indicates, if the role holds labels
 
 
+def _with_blanks(masked: Any) -> Any:
+    """A masked array as a plain one, of a type that can hold a blank."""
+    kind = masked.dtype.kind
+    array = np.array(masked, float if kind in "biuf" else masked.dtype if kind in "mM" else object)
+    array[masked.mask] = None
+    return array
+
+
 def as_frame(data: Any, stem: str) -> pd.DataFrame:
     """Any table, column or array as a DataFrame. Unnamed columns are called `stem`0, `stem`1, …
 
     A lone unnamed column is `stem` itself. attrs["named"] says whether the names are the user's.
+    A Dask collection is computed, and masked cells become blanks.
     """
     if isinstance(data, pd.Series):
         frame = data.to_frame(0 if data.name is None else data.name)
     elif isinstance(data, pd.DataFrame):
         frame = data.copy(deep=False)
+    elif hasattr(data, "__dask_graph__"):
+        return as_frame(data.compute(), stem)
     elif hasattr(data, "to_pandas"):
         return as_frame(data.to_pandas(), stem)
     elif scipy.sparse.issparse(data):
         raise InputError(f"{stem} is sparse, which is not supported. Pass {stem}.toarray().")
     else:
         array = np.asarray(data, dtype=object if isinstance(data, list | tuple) else None)
+        if np.ma.is_masked(data):
+            array = _with_blanks(data)
         if array.ndim not in (1, 2):
             raise InputError(f"{stem} must be a column or a table; it has {array.ndim} dimensions.")
         frame = pd.DataFrame(array, copy=False).infer_objects()
@@ -66,7 +86,8 @@ def spelling(name: str) -> str:
 
 
 def column_names(value: Any) -> list[str]:
-    """The column names in a config value, which may also be absent or a number."""
+    """The column names in a config value, which may also be absent, a number or a table."""
+    value = list(value.values()) if isinstance(value, dict) else value
     values = value if isinstance(value, list) else [value]
     return [name for name in values if isinstance(name, str)]
 
@@ -100,16 +121,17 @@ def _plain_digits(words: pd.Series) -> pd.Series:
     plain = pc.utf8_normalize(pa.array(words), "NFKC")
     grouped = pc.match_substring_regex(plain, r"^[+-]?\d{1,3}( \d{3})+(\.\d+)?$")
     plain = pc.if_else(grouped, pc.replace_substring(plain, " ", ""), plain)
+    plain = pc.replace_substring(plain, "\N{MINUS SIGN}", "-")
     changed = pc.and_(pc.match_substring_regex(plain, NUMBER), pc.not_equal(plain, pa.array(words)))
     return (
-        pc.if_else(changed, plain, pa.array(words)).to_pandas()
+        pd.Series(pc.if_else(changed, plain, pa.array(words)), dtype=TEXT)
         if pc.any(changed).as_py()
         else words
     )
 
 
 def _parse(column: pd.Series) -> Floats:
-    text = pa.array(column.astype("str"), pa.large_string(), from_pandas=True)
+    text = pa.array(as_text(column), pa.large_string(), from_pandas=True)
     with contextlib.suppress(pa.ArrowInvalid):  # most columns need no cleaning
         return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
@@ -117,27 +139,65 @@ def _parse(column: pd.Series) -> Floats:
     try:
         return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
-        words = text.to_pandas()
+        words = pd.Series(text, dtype=TEXT)
     if (plain := _plain_digits(words)) is not words:
         return _parse(plain.set_axis(column.index).rename(column.name))
     if words.dropna().isin(list(TRUTH_WORDS)).all():
         return words.map(TRUTH_WORDS).astype("float64").to_numpy()
-    bad = (words.notna() & ~words.str.match(NUMBER)).to_numpy()
+    if (days := durations_in_days(words)) is not None:
+        return days
+    bad = (words.notna() & ~words.str.match(NUMBER, na=False)).to_numpy()
+    remedy = "Correct it, or leave the column out."
+    if bad[0] and not bad[1:].any():
+        remedy = "Correct it, or remove that row if it holds units or the rest of the header."
     raise InputError(
         f"Column {column.name!r} must hold numbers, but has text in {_first(bad)}: "
-        f"{column.iloc[int(np.argmax(bad))]!r}. Correct it, or leave the column out."
+        f"{column.iloc[int(np.argmax(bad))]!r}. {remedy}"
     )
 
 
 def to_numbers(column: pd.Series) -> Floats:
-    """A float64 column in which NaN means missing. TRUE/FALSE and yes/no are 1 and 0."""
+    """A float64 column in which NaN means missing.
+
+    TRUE/FALSE and yes/no are 1 and 0. A duration, or a time of day, is a number of days.
+    """
     if pd.api.types.is_complex_dtype(column):
         raise InputError(f"Complex data not supported: make column {column.name!r} real.")
+    if column.dtype.kind == "m":
+        return column.astype("timedelta64[us]").to_numpy() / np.timedelta64(1, "D")
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
-    if pd.api.types.is_timedelta64_dtype(column):
-        return (column / pd.Timedelta(days=1)).to_numpy(np.float64, na_value=np.nan)
     return _parse(column)
+
+
+def role_numbers(column: pd.Series, role: str) -> Floats:
+    """`to_numbers` for a column with a role, in which more pairs of words are 1 and 0.
+
+    Parameters
+    ----------
+    column : Numbers, or words such as Y and N.
+    role : For a treatment or an instrument, "control" is 0 and the other arm is 1.
+
+    Examples
+    --------
+    >>> role_numbers(pd.Series(["Treated", "Control"]), "treatment").tolist()
+    [1.0, 0.0]
+    """
+    try:
+        return to_numbers(column)
+    except InputError as error:
+        if pd.api.types.is_complex_dtype(column):
+            raise
+        text = to_text(column).str.lower()
+        words = text.dropna().unique().tolist()
+        if coding := two_way_coding(words, arms=role in ("treatment", "instrument")):
+            return text.map(coding).astype("float64").to_numpy()
+        if role == "treatment" and not text.str.match(NUMBER, na=False).any():
+            raise InputError(
+                f"{error} If these are arms, write them as treated and control, or use the "
+                "multi_arm moment, which takes any labels."
+            ) from None
+        raise
 
 
 def are_plain_numbers(frame: pd.DataFrame) -> bool:
@@ -160,21 +220,40 @@ def require_finite(values: Floats, name: str, role: str) -> None:
 def finite_columns(frame: pd.DataFrame, role: str) -> Columns:
     values = np.empty(frame.shape)
     for position, name in enumerate(frame.columns):
-        values[:, position] = to_numbers(frame[name])
+        values[:, position] = role_numbers(frame[name], role)
         require_finite(values[:, position], name, role)
     return Columns(list(frame.columns), values)
+
+
+def _factorize(column: pd.Series) -> tuple[Any, Any]:
+    """Each row's code, which is −1 for a blank, and the labels. Spaces around them do not count."""
+    codes, labels = pd.factorize(column)
+    if np.asarray(labels[:1]).dtype.kind not in "OU":
+        return codes, labels
+    labels = pd.Series(
+        [own.strip() if isinstance(own, str) else own for own in labels.tolist()], dtype=object
+    )
+    merged, labels = pd.factorize(labels.mask(labels.isin(MISSING_LABELS)))
+    return np.append(merged, -1)[codes], labels
+
+
+def blank_labels(column: pd.Series) -> Flags:
+    """The rows that `to_codes` would refuse as blank.
+
+    Examples
+    --------
+    >>> blank_labels(pd.Series(["Nan", "NA", None])).tolist()
+    [False, True, True]
+    """
+    return _factorize(column)[0] < 0
 
 
 def to_codes(frame: pd.DataFrame, role: str) -> tuple[Indices, list[Any]]:
     """Number one column's labels in order of appearance, which no spelling can change."""
     if frame.shape[1] != 1:
         raise InputError(f"The {role} must be one column, not {frame.shape[1]}.")
-    column = frame.iloc[:, 0]
-    if pd.api.types.is_string_dtype(column):
-        column = column.str.strip()
-        column = column.mask(column.isin(["", ".", "NA", "NaN", "N/A", "#N/A"]))
-    codes, labels = pd.factorize(column)
-    require_finite(np.where(codes < 0, np.nan, 0.0), column.name, role)
+    codes, labels = _factorize(frame.iloc[:, 0])
+    require_finite(np.where(codes < 0, np.nan, 0.0), frame.columns[0], role)
     return codes.astype(np.uint32), labels.tolist()
 
 

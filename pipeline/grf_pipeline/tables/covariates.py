@@ -1,7 +1,7 @@
 """Covariates as dense ranks. Forests use their order alone, so units cannot matter."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,8 @@ from grf_kernels.records import MISSING
 from grf_pipeline.backends.base import Scratch, Threads
 from grf_pipeline.disk.spill import LARGE, Bulky, allocate, to_disk
 from grf_pipeline.errors import InputError
-from grf_pipeline.tables import kinds
+from grf_pipeline.feedback import collecting, warn
+from grf_pipeline.tables import dates, kinds
 from grf_pipeline.tables.columns import (
     are_plain_numbers,
     as_frame,
@@ -35,22 +36,24 @@ def divide(lines: int, length: int) -> list[tuple[int, int]]:
     return [(start, min(start + step, lines)) for start in range(0, lines, step)]
 
 
-def _read_columns(frame: pd.DataFrame, values: Floats) -> list[tuple[kinds.Kind, list[str]]]:
-    """Fill `values`, and return each column's kind and labels."""
+def _read_columns(frame: pd.DataFrame, values: Floats) -> list[tuple[Any, ...]]:
+    """Fill `values`, and return each column's kind, labels and day order."""
     if are_plain_numbers(frame):
         values[:] = frame.to_numpy(np.float64).T
-        return [("number", [])] * len(values)
+        return [("number", [], None)] * len(values)
     described = []
     for (_, column), out in zip(frame.items(), values, strict=True):
-        kind, out[:], labels = kinds.read_covariate(column)
-        described.append((kind, labels))
+        kind, out[:], labels, day_first = kinds.read_covariate(column)
+        described.append((kind, labels, day_first))
     return described
 
 
-def _encode_columns(part: tuple[pd.DataFrame, Any], scratch: Scratch, large: bool) -> list[Any]:
-    """Fill some columns' ranks, and return the levels, kind and labels of each."""
+def _encode_columns(
+    part: tuple[pd.DataFrame, Any], scratch: Scratch, large: bool, notes: list[str]
+) -> list[Any]:
+    """Fill some columns' ranks, and return the levels, kind, labels and day order of each."""
     (frame, ranks), found = part, []
-    with scratch.borrow() as buffers:
+    with scratch.borrow() as buffers, collecting(notes):
         values, counts = buffers.get("values", float, *ranks.shape), np.empty(len(ranks), np.int64)
         described, keys = _read_columns(frame, values), buffers.get("keys", np.uint64, *ranks.shape)
         encode.make_keys(values, keys)
@@ -74,6 +77,7 @@ class Covariates(Bulky):
     levels: list[Floats]  # each column's distinct values, ascending
     kinds: list[kinds.Kind]
     labels: list[list[str]]  # of each category's codes 1, 2, …; empty for other kinds
+    day_first: dict[str, bool] = field(default_factory=dict)  # of the dates whose text showed it
 
     @classmethod
     def encode(cls, frame: pd.DataFrame, threads: int = 1) -> "Covariates":
@@ -82,13 +86,18 @@ class Covariates(Bulky):
         large, shape = frame.size > LARGE, (frame.shape[1], len(frame))
         ranks = allocate(shape, np.min_scalar_type(len(frame)), large)
         parts = [(frame.iloc[:, start:end], ranks[start:end]) for start, end in divide(*shape)]
-        encoded = Threads(threads).map("", _encode_columns, parts, Scratch(), large)
+        notes: list[str] = []  # the threads' warnings, which the caller would not hear
+        encoded = Threads(threads).map("", _encode_columns, parts, Scratch(), large, notes)
         found = list(itertools.chain.from_iterable(encoded))
-        levels, own_kinds, labels = ([part[field] for part in found] for field in range(3))
+        for note in sorted(notes):
+            warn(note)
+        levels, own_kinds, labels, orders = ([part[item] for part in found] for item in range(4))
+        names = frame.columns.tolist()
+        day_first = {name: own for name, own in zip(names, orders, strict=True) if own is not None}
         if (narrowest := np.min_scalar_type(max(map(len, levels), default=0))) != ranks.dtype:
             wide, ranks = ranks, allocate(shape, narrowest, large)
             ranks[:] = wide
-        made = cls(frame.columns.tolist(), frame.attrs["named"], ranks, levels, own_kinds, labels)
+        made = cls(names, frame.attrs["named"], ranks, levels, own_kinds, labels, day_first)
         return made.spill(large)
 
     @cached_property
@@ -105,6 +114,7 @@ class Covariates(Bulky):
     def beside(self, other: "Covariates") -> "Covariates":
         lists = ("names", "levels", "kinds", "labels")
         joined = {key: getattr(self, key) + getattr(other, key) for key in lists}
+        joined["day_first"] = other.day_first | self.day_first
         return replace(self, ranks=np.vstack([self.ranks, other.ranks]), **joined)
 
     def column(self, column: int, rows: Any = slice(None)) -> Floats:
@@ -151,14 +161,25 @@ class Covariates(Bulky):
         """New values of one covariate."""
         if self.kinds[column] == "category":
             return kinds.to_level_codes(cells, self.labels[column])
-        return kinds.to_days(cells) if self.kinds[column] == "date" else to_numbers(cells)
+        if self.kinds[column] == "date":
+            return dates.to_days(self.date_reader(column).read(cells))
+        return to_numbers(cells)
+
+    def date_reader(self, column: int) -> dates.DateReader:
+        """Reads new dates of one covariate in the order that training found.
+
+        A two-digit year may reach as far as the training dates do, short of stand-ins for "never".
+        """
+        levels, today = self.levels[column], dates.today()
+        latest = levels[levels < today + 50 * dates.YEAR].max(initial=today)
+        return dates.DateReader(self.day_first.get(self.names[column]), float(latest))
 
     def show(self, column: int, value: float) -> Any:
         """A value as the user knows it."""
         if self.kinds[column] == "category":
             return self.labels[column][int(value) - 1] if value >= 1 else "blank"
         return (
-            kinds.show_date(value)
+            dates.show_date(value)
             if self.kinds[column] == "date" and np.isfinite(value)
             else float(value)
         )

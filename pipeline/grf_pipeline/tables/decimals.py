@@ -48,6 +48,7 @@ class Decimals:
 
     given: str | None
     semicolons: bool  # only they hint that 1.234 could be a thousand and more
+    guess: bool = False  # whether a doubtful mark is taken for a point, rather than refused
     _proof: dict[str, str] = field(default_factory=dict)  # gathered from chunk to chunk
 
     def _weigh(self, name: str, cells: _Cells) -> str | None:
@@ -71,7 +72,7 @@ class Decimals:
         if len(self._proof) == 2:
             proofs = " but ".join(self._proof.values())
             raise InputError(f"The decimal mark varies: {proofs}. Use one.")
-        if doubts and not self._proof:
+        if doubts and not self._proof and not self.guess:
             raise InputError(
                 f"{doubts[0]} could be a decimal or thousands. "
                 'Say which: set data.decimal to "," or ".".'

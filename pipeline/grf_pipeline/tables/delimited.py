@@ -4,20 +4,20 @@ import csv
 import io
 import itertools
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 import charset_normalizer
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from grf_pipeline.errors import InputError
-from grf_pipeline.tables.columns import spelling
 from grf_pipeline.tables.decimals import Decimals
+from grf_pipeline.tables.headers import MOST_TITLE_ROWS, TEXT_MARK, find_header, name_columns
+from grf_pipeline.tables.request import Request
 
 ENCODINGS = ["utf_8", "utf_16", "cp932", "cp1252"]
 DELIMITERS = ",;\t|"
-MOST_TITLE_LINES = 100
 CHUNK = 1 << 25
 
 
@@ -27,29 +27,29 @@ def _decode(stream: IO[bytes]) -> IO[str]:
     if len(head) == CHUNK and b"\0" not in head:  # whole characters only; UTF-16's are even
         head = head.rpartition(b"\n")[0]
     decoded = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1.0).best()
-    if decoded is None or "\0" in str(decoded)[:4096]:
+    if decoded is None or "\0" in str(decoded)[:4096].partition("\n")[0]:
         raise InputError("The file is not text. Save it as CSV in UTF-8, or as Parquet.")
     return io.TextIOWrapper(
         stream, "utf_8_sig" if decoded.encoding == "utf_8" else decoded.encoding
     )
 
 
-def _find_header(text: IO[str], names: Collection[str]) -> tuple[list[str], str]:
-    """The header is the line that holds the most wanted names. Leaves `text` just after it."""
-    wanted, best = set(map(spelling, names)), None
-    for line in itertools.islice(iter(text.readline, ""), MOST_TITLE_LINES):
-        for delimiter in DELIMITERS:
-            cells = [
-                cell.strip()
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-            fit = len(wanted & set(map(spelling, cells))), sum(map(bool, cells))
-            if best is None or fit > best[0]:
-                best = fit, cells, delimiter, text.tell()
-    if best is None or not best[0][1]:
+def _split_header(lines: list[str], names: Collection[str]) -> tuple[list[str], str, int]:
+    """The header's cells, the delimiter, and the number of lines up to the header's end."""
+    candidates: list[tuple[Any, list[str], str, int]] = []
+    for delimiter in DELIMITERS:
+        if candidates and not any(delimiter in line for line in lines):
+            continue
+        reader, rows, ends = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [], []
+        with suppress(csv.Error):  # under a wrong delimiter, a wide line is one overlong cell
+            for cells in reader:
+                rows.append(cells)
+                ends.append(reader.line_num)
+        if header := find_header(rows, names):
+            candidates.append((header[:-1], rows[header.row], delimiter, ends[header.row]))
+    if not candidates:
         raise InputError("The file is empty. It needs a header and rows of data.")
-    text.seek(best[3])
-    return best[1], best[2]
+    return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
 def _parse(body: bytes, width: int, delimiter: str, rows_before: int) -> pa.Table:
@@ -81,45 +81,40 @@ def _parse(body: bytes, width: int, delimiter: str, rows_before: int) -> pa.Tabl
         ) from error
 
 
-def _without_empty_rows(columns: list[Any]) -> list[Any]:
-    filled = pc.not_equal(columns[0], "")
-    for column in columns[1:]:
-        if pc.all(filled).as_py():
-            return columns
-        filled = pc.or_(filled, pc.not_equal(column, ""))
-    return [column.filter(filled) for column in columns]
-
-
-def _chunks(text: IO[str]) -> Iterator[bytes]:
-    """Whole lines, which end outside quotes."""
-    chunk = ""
+def _chunks(start: str, text: IO[str]) -> Iterator[bytes]:
+    """Whole lines, which end outside quotes. NULs pad the cells of some fixed-width exports."""
+    chunk = start
     while more := text.read(CHUNK) + text.readline():
         chunk += more
         if chunk.count('"') % 2 == 0:
-            yield chunk.encode()
+            yield chunk.encode().replace(b"\0", b"")
             chunk = ""
     if chunk:
-        yield chunk.encode()
+        yield chunk.encode().replace(b"\0", b"")
 
 
-def read_delimited(
-    stream: IO[bytes], names: Collection[str], labels: Collection[str], decimal: str | None
-) -> Iterator[pa.Table]:
-    """`names` locate the header. Columns named in `labels` are never read as numbers."""
-    text, exempt, rows = _decode(stream), set(map(spelling, labels)), 0
-    header, delimiter = _find_header(text, names)
-    decimals = Decimals(decimal, semicolons=delimiter == ";")
-    for body in _chunks(text):
+def read_delimited(stream: IO[bytes], request: Request) -> Iterator[pa.Table]:
+    """Read a text file a chunk at a time, with its numbers written plainly.
+
+    Parameters
+    ----------
+    stream : The file's bytes.
+    request : Its `names` locate the header, and its `labels` stay as they were typed.
+
+    Examples
+    --------
+    >>> stream = io.BytesIO(b"age;spend\\n31;9,5")
+    >>> next(read_delimited(stream, Request("a.csv", ["age"]))).to_pydict()
+    {'age': ['31'], 'spend': ['9.5']}
+    """
+    text, rows = _decode(stream), 0
+    lines = list(itertools.islice(iter(text.readline, ""), MOST_TITLE_ROWS))
+    header, delimiter, end = _split_header(lines, request.names)
+    decimals = Decimals(request.decimal, semicolons=delimiter == ";", guess=request.preview)
+    for body in _chunks("".join(lines[end:]), text):
         parsed = _parse(body, len(header), delimiter, rows)
-        cells, rows = [pc.utf8_trim_whitespace(column) for column in parsed], rows + len(parsed)
-        cells = _without_empty_rows(cells)
-        columns: dict[str, Any] = {}
-        for name, column in zip(header, cells, strict=True):
-            if name in columns:
-                raise InputError(f"Column {name!r} appears more than once. Rename or drop one.")
-            if name and name != "Unnamed: 0":  # row numbers, as R and pandas write them
-                columns[name] = column
-        if decimal or delimiter != "," or b'"' in body:
-            numeric = {name: own for name, own in columns.items() if spelling(name) not in exempt}
+        columns, rows = name_columns(header, parsed.columns), rows + len(parsed)
+        if request.decimal or delimiter != "," or b'"' in body:
+            numeric = {name: own for name, own in columns.items() if not request.is_label(name)}
             columns |= decimals.with_points(numeric)
-        yield pa.table(columns, metadata={"text": ""})
+        yield pa.table(columns, metadata=TEXT_MARK)

@@ -1,87 +1,53 @@
-"""Tell a covariate's kind from its column, and read dates and categories as numbers."""
+"""Tell a covariate's kind from its column, and read it as numbers."""
 
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.errors import InputError
-from grf_pipeline.tables.columns import MISSING_WORDS, to_numbers
+from grf_pipeline.tables.columns import to_numbers
+from grf_pipeline.tables.dates import DATE, DateReader, to_days
+from grf_pipeline.tables.words import CLOCK, MISSING_WORDS, TEXT, as_text, tidy, to_text
 
 Kind = Literal["number", "date", "category"]
 MOST_LEVELS = 100_000
 UNSEEN = 0.0  # the code of a level that the training data lack
-EPOCH = pd.Timestamp(0, unit="s", tz="UTC")
-_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DAY_AND_MONTH = r"(\d\d?)[-/.](\d\d?)[-/.](?:\d\d){1,2}\b"
-_DATE = (
-    rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_DAY_AND_MONTH}"
-    rf"|\d\d?[- ]?{_MONTH}[- ,]*\d\d|{_MONTH}\.? \d\d?,? \d{{4}}"
-)
-_NUMBER_LIKE = r"\W*\d[\d.,' \x{a0}\x{202f}]*(e[+-]?\d+)?\W*"  # also 12% and $1 200
+# Also 12% and $1 200, and durations.
+_NUMBER_LIKE = rf"(?:\W*\d[\d.,' ]*(?:e[+-]?\d+)?\W*|(?:-?\d+ days?,? )?{CLOCK})"
 
 
-def to_text(column: pd.Series) -> pd.Series:
-    """Blanks are missing, and 5, 5.0 and "5" are one level, as are Unicode's twin spellings."""
-    text = (
-        column.astype("str")
-        .str.normalize("NFKC")
-        .str.strip()
-        .str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
-    )
-    return text.mask(text.str.lower().isin(MISSING_WORDS))
+class Covariate(NamedTuple):
+    """One column, read."""
 
-
-def _day_comes_first(text: pd.Series, name: Any) -> bool:
-    first, second = text.str.extract(f"^{_DAY_AND_MONTH}").dropna().astype(int).to_numpy().T
-    if (first > 12).any() != (second > 12).any():
-        return bool((first > 12).any())
-    if (first != second).any():
-        example = text[text.str.match(_DAY_AND_MONTH)].iloc[int(np.argmax(first != second))]
-        raise InputError(
-            f"Column {name!r} has dates such as {example!r}, which do not show whether the day or "
-            "the month comes first. Write them as 2024-01-31."
-        )
-    return False
-
-
-def to_days(column: pd.Series) -> Floats:
-    """Days since 1970, in UTC. A time without a zone is taken as UTC."""
-    if pd.api.types.is_numeric_dtype(column) and column.notna().any():
-        raise InputError(f"Column {column.name!r} must hold dates, but has numbers.")
-    if not pd.api.types.is_datetime64_any_dtype(column):
-        text = to_text(column)
-        text = text.str.replace(r"^(\d{4})[/.](\d\d?)[/.]", r"\1-\2-", regex=True)
-        day_first = _day_comes_first(text, column.name)
-        column = pd.to_datetime(text, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
-        if (bad := (text.notna() & (column.isna() | ~text.str.lower().str.match(_DATE)))).any():
-            row = int(np.argmax(bad))
-            raise InputError(
-                f"Column {text.name!r} must hold dates, but has {text.iloc[row]!r} in data row "
-                f"{row + 1}. Correct it, or leave the column out."
-            )
-    elapsed = pd.to_datetime(column, utc=True).dt.as_unit("us") - EPOCH
-    return (elapsed / pd.Timedelta(days=1)).to_numpy(np.float64, na_value=np.nan)
-
-
-def show_date(days: float) -> str:
-    return f"{EPOCH + pd.Timedelta(seconds=round(days * 86400)):%Y-%m-%d %H:%M:%S}".removesuffix(
-        " 00:00:00"
-    )
+    kind: Kind
+    values: Floats  # a date's is its day number, and a category's its code
+    labels: list[str]  # of a category's codes 1, 2, …
+    day_first: bool | None = None  # the order that a date's text showed, if any
 
 
 def to_level_codes(column: pd.Series, labels: list[str]) -> Floats:
-    """Codes count from 1 along `labels`."""
+    """Codes count from 1 along `labels`. A blank is NaN, and any other level is `UNSEEN`.
+
+    Examples
+    --------
+    >>> to_level_codes(pd.Series(["b", "new", None]), ["a", "b"]).tolist()
+    [2.0, 0.0, nan]
+    """
     positions, distinct = pd.factorize(column)
-    text = to_text(pd.Series(distinct))
-    codes = np.where(text.isna(), np.nan, pd.Index(labels, dtype="str").get_indexer(text) + 1)
+    text, known = tidy(pd.Series(distinct, name=column.name)), pd.Index(labels, dtype=TEXT)
+    if not known.str.match(r"0\d").any():  # training saw 007 as 7, if it saw it as a number
+        text = text.str.replace(r"^0+(\d+)$", r"\1", regex=True)
+    codes = known.get_indexer(text) + 1.0
+    codes[(codes == UNSEEN) & text.str.lower().isin(MISSING_WORDS).to_numpy()] = np.nan
     return np.append(codes, np.nan)[positions]
 
 
 def _levels(column: pd.Series) -> list[str]:
     """In order of appearance, which no spelling can change."""
-    labels = to_text(pd.Series(column.unique())).dropna().unique()
+    labels = to_text(pd.Series(column.unique(), name=column.name)).dropna().unique()
     if len(labels) > MOST_LEVELS:
         raise InputError(
             f"Column {column.name!r} has {len(labels):,} categories; the limit is "
@@ -90,23 +56,56 @@ def _levels(column: pd.Series) -> list[str]:
     return labels.tolist()
 
 
-def read_covariate(column: pd.Series) -> tuple[Kind, Floats, list[str]]:
-    """Its kind, its values and any levels. Text is what most of its cells are."""
-    if pd.api.types.is_datetime64_any_dtype(column):
-        return "date", to_days(column), []
-    if not isinstance(column.dtype, pd.CategoricalDtype):
+def _is_declared_category(column: pd.Series) -> bool:
+    if isinstance(column.dtype, pd.ArrowDtype):
+        return pa.types.is_dictionary(column.dtype.pyarrow_dtype)
+    return isinstance(column.dtype, pd.CategoricalDtype)
+
+
+def kind_of_text(column: pd.Series) -> Kind:
+    """What most of a text column's cells look like.
+
+    Examples
+    --------
+    >>> kind_of_text(pd.Series(["12%", "7%", "unknown"]))
+    'number'
+    """
+    positions, distinct = pd.factorize(as_text(column))
+    text = to_text(pd.Series(distinct)).str.lower()
+    counts = np.bincount(positions[positions >= 0], minlength=len(text)) * text.notna().to_numpy()
+    if 2 * counts[text.str.match(DATE, na=False)].sum() >= counts.sum() > 0:
+        return "date"
+    numbers = counts[text.str.fullmatch(_NUMBER_LIKE, na=False)].sum()
+    return "number" if 2 * numbers >= counts.sum() else "category"
+
+
+def _read_dates(column: pd.Series) -> Covariate:
+    reader = DateReader()
+    return Covariate("date", to_days(reader.read(column)), [], reader.day_first)
+
+
+def read_covariate(column: pd.Series) -> Covariate:
+    """Read a column as the kind that its type declares, or that most of its cells are.
+
+    Examples
+    --------
+    >>> read_covariate(pd.Series(["north", "south", "north"]))[:3]
+    ('category', array([1., 2., 1.]), ['north', 'south'])
+    """
+    if column.dtype.kind == "M":
+        return _read_dates(column)
+    if not _is_declared_category(column):
         try:
-            return "number", to_numbers(column), []
+            return Covariate("number", to_numbers(column), [])
         except InputError as error:
             if pd.api.types.is_complex_dtype(column):
                 raise
-            text = to_text(column).dropna().str.lower()
-            if text.str.match(_DATE).mean() >= 0.5:
-                return "date", to_days(column), []
-            if text.str.fullmatch(_NUMBER_LIKE).mean() >= 0.5:
+            if (kind := kind_of_text(column)) == "date":
+                return _read_dates(column)
+            if kind == "number":
                 raise InputError(
                     f"{error} If it holds categories, list it in data.categorical, or in Python "
                     'give it the dtype "category".'
                 ) from None
     labels = _levels(column)
-    return "category", to_level_codes(column, labels), labels
+    return Covariate("category", to_level_codes(column, labels), labels)

@@ -11,18 +11,19 @@ from grf_pipeline.errors import blaming, suggest
 from grf_pipeline.studies.designs.paper import Draw
 from grf_pipeline.tables.columns import select
 from grf_pipeline.tables.files import Source
+from grf_pipeline.tables.identifiers import default_covariates
 from grf_pipeline.tables.kinds import read_covariate
 
 
 def read_covariates(path: Path, names: list[str] | None) -> pd.DataFrame:
-    table = Source(path, names or []).read()
+    table = Source(path, names or [], only_named=True).read()
     with blaming(path):
-        table = select(table, names) if names else table.drop(columns=table.attrs["index"])
+        table = select(table, names or default_covariates(table)[0])
         read = {name: read_covariate(table[name]) for name in table}
     return pd.DataFrame(
         {
-            name: pd.Categorical(table[name]) if kind == "category" else values
-            for name, (kind, values, _) in read.items()
+            name: pd.Categorical(table[name]) if own.kind == "category" else own.values
+            for name, own in read.items()
         }
     )
 
