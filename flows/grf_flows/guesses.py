@@ -22,7 +22,8 @@ _OUTCOME_HINTS = [
 ]
 _TREATMENT_HINTS = [
     r"\b(?:treat\w*|trt|intervention|arm|variant)\b|^w$",
-    r"\b(?:assign\w*|expos\w*|condition|group|dose|campaign|promo\w*|coupon)\b|^[dt]$",
+    r"\b(?:assign\w*|expos\w*|dose|campaign|promo\w*|coupon)\b"
+    r"|^(?:d|(?:test |study |experiment\w* )?(?:group|condition))$",
 ]
 _BEFORE_TREATMENT = re.compile(r"\b(?:pre|prior|prev\w*|past|last|baseline|before|lag\w*)\b")
 
@@ -88,32 +89,26 @@ def guess_roles(columns: list[Column]) -> tuple[Column | None, Column | None]:
     """
     varying = [column for column in reversed(columns) if column.levels > 1]
 
-    def as_treatment(column: Column) -> tuple[int, bool, bool]:
-        hint = _hint(column, _TREATMENT_HINTS)
-        return hint + 2 * column.worded, column.binary, not column.blanks
+    def treatment_hint(column: Column) -> int:
+        return _hint(column, _TREATMENT_HINTS) + 2 * column.worded
 
     def as_outcome(column: Column) -> tuple[bool, int, bool, bool]:
         hint = _hint(column, _OUTCOME_HINTS)
-        return as_treatment(column)[0] <= 0 or hint > 0, hint, not column.blanks, not column.binary
+        return hint > 0 or treatment_hint(column) <= 0, hint, not column.blanks, not column.binary
 
-    numbers = [own for own in varying if own.kind == "number" or own.binary > own.worded]
+    def as_treatment(column: Column) -> tuple[float, bool]:
+        # A weak hint in a name does not outweigh a column of 0 and 1.
+        return treatment_hint(column) + 1.5 * column.binary, not column.blanks
+
+    def may_be_treatment(column: Column) -> bool:
+        if treatment_hint(column) <= 0:
+            return column.binary and not column.blanks
+        return column.kind == "number" or (column.kind == "category" and column.levels <= MOST_ARMS)
+
+    numbers = [own for own in varying if own.kind == "number" or (own.binary and not own.worded)]
     outcome = max(numbers, key=as_outcome, default=None)
-    treatments = [
-        own
-        for own in varying
-        if own is not outcome
-        and (
-            (own.binary and not own.blanks)
-            or (as_treatment(own)[0] > 0 and (own.binary or own.kind == "number"))
-            or (as_treatment(own)[0] > 0 and own.kind == "category" and own.levels <= MOST_ARMS)
-        )
-    ]
-    # A weak hint, as in age_group, does not outweigh a column of 0 and 1.
-    return outcome, max(
-        treatments,
-        key=lambda own: (as_treatment(own)[0] + 1.5 * own.binary, not own.blanks),
-        default=None,
-    )
+    treatments = [own for own in varying if own is not outcome and may_be_treatment(own)]
+    return outcome, max(treatments, key=as_treatment, default=None)
 
 
 def guess_id(identifiers: dict[str, str]) -> str | None:

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from grf_flows.guesses import Column, guess_id, guess_roles
 from grf_pipeline.disk.locations import anchor
-from grf_pipeline.errors import InputError, blaming
+from grf_pipeline.errors import InputError
+from grf_pipeline.feedback import collecting
 from grf_pipeline.tables.files import Source
 from grf_pipeline.tables.identifiers import default_covariates, why_identifier
 
 TEMPLATE = """\
 # Columns, from the first {rows:,} rows:
-{columns}
+{columns}{notes}
 seed = 0
 
 [data]
@@ -66,10 +67,11 @@ def starter(data: str) -> str:
     >>> tomllib.loads(starter("data/tutoring.csv"))["data"]["outcome"]  # doctest: +SKIP
     'score'
     """
-    table = next(Source(path := anchor(data, Path()), (), preview=True).batches())
-    with blaming(path):
+    notes: list[str] = []
+    with collecting(notes):
+        table = next(Source(path := anchor(data, Path()), (), preview=True).batches())
         names, left_out = default_covariates(table)
-    columns = [Column.of(table[name]) for name in names]
+        columns = [Column.of(table[name]) for name in names]
     outcome, treatment = guess_roles(columns)
     if not columns:
         raise InputError(f"{path}: it holds only ids and row numbers, so none can be an outcome.")
@@ -94,6 +96,7 @@ def starter(data: str) -> str:
     return TEMPLATE.format(
         rows=len(table),
         columns="\n".join(f"#   {_quoted(name)}: {found[name]}" for name in order),
+        notes="".join(f"\n# {' '.join(note.split())}" for note in notes),
         path=_quoted(path),
         guesses="\n".join(guesses),
         moment=_moment(treatment),

@@ -76,7 +76,7 @@ def test_a_delta_table_has_only_its_live_rows(tmp_path):
     assert all(xs(tmp_path) == table.x.tolist() for _ in range(5))
     assert fingerprint(tmp_path) != first
     for inside in (tmp_path / "*/*.parquet", tmp_path / "store=12"):
-        with pytest.raises(InputError, match="by Delta.*the table's own folder"):
+        with pytest.raises(InputError, match=r"by Delta.*the table's own folder"):
             xs(inside)
 
 
@@ -124,7 +124,7 @@ def test_every_data_member_of_a_zip_is_read(tmp_path):
 def test_faults_in_a_zip_name_the_member(tmp_path):
     with pytest.raises(InputError, match=r"a.zip/b.csv: It lacks the column 'y'"):
         xs(zipped(tmp_path / "a.zip", {"a.csv": "x,y\n1,2\n", "b.csv": "x\n1\n"}))
-    with pytest.raises(InputError, match="a.zip: The zip holds no data file"):
+    with pytest.raises(InputError, match=r"a\.zip: The zip holds no data file"):
         xs(zipped(tmp_path / "a.zip", {"README": "none"}))
 
 

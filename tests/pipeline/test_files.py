@@ -39,6 +39,8 @@ VARIANTS = {
     "trailing.csv": CLEAN.replace("\n", ",\n"),
     "words.csv": CLEAN.replace(",1,", ",TRUE,").replace(",0,", ",false,NA"),
     "stata.csv": CLEAN.replace(",1,", ",yes,").replace(",0,", ",No,."),
+    "padded.csv": CLEAN.replace("7", "7\0\0"),
+    "minus.csv": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "zipped.csv.gz": gzip.compress(CLEAN.encode()),
     "zipped.csv.xz": lzma.compress(CLEAN.encode()),
 }
@@ -49,6 +51,11 @@ def test_variants_read_as_the_clean_file(tmp_path, name):
     content = VARIANTS[name]
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     np.testing.assert_array_equal(read(tmp_path / name), EXPECTED)
+
+
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path):
+    (tmp_path / "a.csv").write_bytes(("région,x\n" + "Tuë Lélî-Raçvôlä,1\n" * 50).encode())
+    assert Source(tmp_path / "a.csv", []).read().région[0] == "Tuë Lélî-Raçvôlä"
 
 
 def test_japanese_names_in_cp932(tmp_path):

@@ -55,7 +55,7 @@ def test_sheets_that_fit_alike_need_the_key(tmp_path):
     path = workbook(tmp_path / "a.xlsx", May=[["x"], [1]], June=[["x"], [2], ["#DIV/0!"]])
     with pytest.raises(InputError, match=r"\['May', 'June'\].*data\.sheet"):
         Source(path, ["x"]).read()
-    with pytest.raises(InputError, match="no sheet 'Jun'. Did you mean 'June'"):
+    with pytest.raises(InputError, match=r"no sheet 'Jun'\. Did you mean 'June'"):
         Source(path, ["x"], sheet="Jun").read()
     assert Source(path, ["x"], sheet="june").read().x.tolist() == ["2", "#DIV/0!"]
 

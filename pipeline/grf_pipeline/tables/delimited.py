@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import charset_normalizer
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from grf_pipeline.errors import InputError
@@ -26,7 +27,9 @@ def _decode(stream: IO[bytes]) -> IO[str]:
     stream.seek(0)
     if len(head) == CHUNK and b"\0" not in head:  # whole characters only; UTF-16's are even
         head = head.rpartition(b"\n")[0]
-    decoded = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1.0).best()
+    matches = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1.0)
+    # Nothing is valid UTF-8 by chance, though the library may find its accents likelier as cp932.
+    decoded = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
     if decoded is None or "\0" in str(decoded)[:4096].partition("\n")[0]:
         raise InputError("The file is not text. Save it as CSV in UTF-8, or as Parquet.")
     return io.TextIOWrapper(
@@ -86,7 +89,7 @@ def _chunks(start: str, text: IO[str]) -> Iterator[bytes]:
     chunk = start
     while more := text.read(CHUNK) + text.readline():
         chunk += more
-        if chunk.count('"') % 2 == 0:
+        if '"' not in chunk or chunk.count('"') % 2 == 0:
             yield chunk.encode().replace(b"\0", b"")
             chunk = ""
     if chunk:
@@ -113,7 +116,10 @@ def read_delimited(stream: IO[bytes], request: Request) -> Iterator[pa.Table]:
     decimals = Decimals(request.decimal, semicolons=delimiter == ";", guess=request.preview)
     for body in _chunks("".join(lines[end:]), text):
         parsed = _parse(body, len(header), delimiter, rows)
-        columns, rows = name_columns(header, parsed.columns), rows + len(parsed)
+        cells, rows = parsed.columns, rows + len(parsed)
+        if not body.isascii() or any(own.encode() in body for own in set(' \t"') - {delimiter}):
+            cells = list(map(pc.utf8_trim_whitespace, cells))
+        columns = name_columns(header, cells)
         if request.decimal or delimiter != "," or b'"' in body:
             numeric = {name: own for name, own in columns.items() if not request.is_label(name)}
             columns |= decimals.with_points(numeric)

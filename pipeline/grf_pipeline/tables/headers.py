@@ -67,21 +67,20 @@ def _without_empty_rows(columns: list[Any]) -> list[Any]:
 
 
 def name_columns(header: Sequence[str], cells: Sequence[Any]) -> dict[str, Any]:
-    """Columns of text by name, trimmed, without empty rows and without unnamed columns.
+    """Columns of text by name, without empty rows and without unnamed columns.
 
     Parameters
     ----------
     header : The header's cells.
-    cells : An Arrow column of text below each.
+    cells : An Arrow column of trimmed text below each.
 
     Examples
     --------
     >>> list(name_columns(["", "age "], [pa.array(["0"]), pa.array(["31"])]))  # doctest: +SKIP
     ['age']
     """
-    trimmed = _without_empty_rows([pc.utf8_trim_whitespace(column) for column in cells])
     columns: dict[str, Any] = {}
-    for name, column in zip(map(str.strip, header), trimmed, strict=True):
+    for name, column in zip(map(str.strip, header), _without_empty_rows(list(cells)), strict=True):
         if name in columns:
             raise InputError(f"Column {name!r} appears more than once. Rename or drop one.")
         if name and name != "Unnamed: 0":  # row numbers, as R and pandas write them

@@ -46,11 +46,11 @@ def name_words(name: str) -> str:
     return spelling(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", name))
 
 
-def _whole_numbers(column: pd.Series) -> Floats | None:
+def _numbers(column: pd.Series) -> Floats | None:
+    """Its filled cells, if they all read as numbers."""
     with suppress(InputError):
         values = to_numbers(column)
-        values = values[~np.isnan(values)]
-        return values if np.isfinite(values).all() and (values == np.round(values)).all() else None
+        return values[~np.isnan(values)]
     return None
 
 
@@ -68,7 +68,7 @@ def _may_identify(column: pd.Series, named: bool) -> bool:
     if column.dtype.kind in "bmMc":
         return False
     with suppress(TypeError, ValueError):
-        if float(column.iloc[0]) % 1 > 0:
+        if float(column.array[0]) % 1 > 0:
             return False
     if named:
         return True
@@ -97,19 +97,18 @@ def why_identifier(column: pd.Series) -> str | None:
     named = bool(row_name or id_name or _NUMBERED_NAME.fullmatch(words))
     if not _may_identify(column, named):
         return None
-    head = column.iloc[:ROWS_SEEN]
-    kind = "number" if column.dtype.kind in "iuf" else kind_of_text(head)
-    if kind == "date" or (kind == "number" and _whole_numbers(head) is None):
+    kind = "number" if column.dtype.kind in "iuf" else kind_of_text(column.iloc[:ROWS_SEEN])
+    numbers = _numbers(column) if kind != "date" else None
+    # Text reads as numbers if it holds durations; and a stray word among numbers is an error.
+    if kind != ("category" if numbers is None else "number"):
         return None
-    if (numbers := _whole_numbers(column) if kind == "number" else None) is not None:
-        if not len(numbers):
+    if numbers is not None:
+        if len(numbers) < 3 or not np.isfinite(numbers).all() or (numbers % 1).any():
             return None
-        if row_name and len(numbers) > 2 and np.mean(np.diff(numbers) == 1) >= NEARLY_ALL:
+        if row_name and np.mean(np.diff(numbers) == 1) >= NEARLY_ALL:
             return SERIAL  # which may start again in each part
         if not named:
             return SERIAL if _counts_rows(numbers, words) else None
-    elif kind == "number":
-        return None  # a stray word among numbers, which is an error to report
     cells = column.dropna() if column.dtype.kind in "iuf" else to_text(column).dropna()
     # A customer may have two rows. A store with many is a stratum, and so a real covariate.
     if len(cells) < (3 if named else FEWEST_ROWS):

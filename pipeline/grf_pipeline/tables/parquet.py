@@ -7,6 +7,8 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet
 
+ROWS_WORTH_THREADS = 50_000  # in a row group. With fewer, threads mostly wait for the stream
+
 
 class ParquetPart:
     """One open Parquet file.
@@ -57,5 +59,7 @@ class ParquetPart:
 
     def tables(self, columns: list[str], rows: int) -> Iterator[pa.Table]:
         """These columns, so many rows at a time."""
-        for batch in self._file.iter_batches(rows, columns=columns):
+        metadata = self._file.metadata
+        threads = metadata.num_rows >= ROWS_WORTH_THREADS * metadata.num_row_groups
+        for batch in self._file.iter_batches(rows, columns=columns, use_threads=threads):
             yield pa.Table.from_batches([batch])

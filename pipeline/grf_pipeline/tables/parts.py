@@ -78,12 +78,12 @@ class Part:
     stored: Callable[[], Any]  # opens its bytes, still compressed
     member: bool = False
 
-    @property
+    @functools.cached_property
     def title(self) -> str:
         """Its name for a manifest: without its folders, or a URL's query, which may be a secret."""
         return PurePosixPath(re.sub(r"\?\w[\w-]*=.*", "", self.name)).name
 
-    @property
+    @functools.cached_property
     def compression(self) -> str | None:
         """What its name says it is packed with, as fsspec calls that."""
         return infer_compression(self.title)

@@ -40,6 +40,8 @@ def as_text(column: pd.Series) -> pd.Series:
     >>> as_text(pd.Series([1.5, None])).tolist()
     ['1.5', nan]
     """
+    if column.dtype == TEXT:
+        return column
     if column.dtype == object:
         first = next((cell for cell in column if cell is not None and cell is not np.nan), None)
         if isinstance(first, list | dict | set | np.ndarray):

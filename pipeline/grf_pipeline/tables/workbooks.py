@@ -23,7 +23,7 @@ def _as_text(cell: Any) -> str:
     if isinstance(cell, float):
         return repr(cell).removesuffix(".0")
     if isinstance(cell, str | int | datetime.date | datetime.time | datetime.timedelta):
-        return str(cell)
+        return str(cell).strip()
     return cell.value  # an error, such as #DIV/0!
 
 
@@ -67,7 +67,7 @@ def _with_points(header: list[str], columns: list[Any], request: Request) -> lis
         mask = pa.array([isinstance(cell, str) for cell in cells], pa.bool_())
         if name.strip() and not request.is_label(name):
             is_typed[name] = position, mask
-            typed[name] = pc.if_else(mask, pc.utf8_trim_whitespace(text[position]), "")
+            typed[name] = pc.if_else(mask, text[position], "")
     decimals = Decimals(request.decimal, semicolons=False, guess=request.preview)
     for name, plain in decimals.with_points(typed).items():
         position, mask = is_typed[name]
