@@ -67,7 +67,7 @@ def _parse(body: bytes, width: int, delimiter: str, rows_before: int) -> pa.Tabl
     positions = list(map(str, range(width)))
     try:
         return pyarrow.csv.read_csv(
-            pa.BufferReader(body + b"\n"),
+            pa.BufferReader(body),
             pyarrow.csv.ReadOptions(column_names=positions, use_threads=False, block_size=1 << 24),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
@@ -86,14 +86,14 @@ def _parse(body: bytes, width: int, delimiter: str, rows_before: int) -> pa.Tabl
 
 def _chunks(start: str, text: IO[str]) -> Iterator[bytes]:
     """Whole lines, which end outside quotes. NULs pad the cells of some fixed-width exports."""
-    chunk = start
-    while more := text.read(CHUNK) + text.readline():
-        chunk += more
-        if '"' not in chunk or chunk.count('"') % 2 == 0:
-            yield chunk.encode().replace(b"\0", b"")
-            chunk = ""
-    if chunk:
-        yield chunk.encode().replace(b"\0", b"")
+    pieces, quotes = [start], start.count('"')
+    while pieces:
+        more = [text.read(CHUNK), text.readline()]
+        pieces += more
+        quotes += sum(piece.count('"') for piece in more if '"' in piece)
+        if quotes % 2 == 0 or not more[1]:
+            body, pieces = "".join([*pieces, "\n"]).encode(), [""] if more[1] else []
+            yield body.replace(b"\0", b"")
 
 
 def read_delimited(stream: IO[bytes], request: Request) -> Iterator[pa.Table]:

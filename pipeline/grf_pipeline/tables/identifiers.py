@@ -140,9 +140,7 @@ def default_covariates(
     {'pupil': 'an id'}
     """
     used, names, left_out = {*roles, *table.attrs["index"]}, [], {}
-    plain = table.copy(deep=False)
-    plain.attrs = {}  # which pandas would copy for every column
-    for name, column in plain.items():
+    for name, column in table.items():
         if name in used:
             continue
         if reason := name not in keep and why_identifier(column):
