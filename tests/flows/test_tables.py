@@ -115,6 +115,12 @@ def test_chances_by_arm_reach_fit_as_numbers_and_columns(project):
     np.testing.assert_array_equal(given["email"], chances)
 
 
+def test_init_notes_a_row_of_totals_and_leaves_a_doubtful_mark_to_the_run(project):
+    Path("a.csv").write_text("who;spend\na;1.100\nb;1.200\nc;1.300\nTotal;3.600\n")
+    assert "# a.csv: left out the last 1 row(s)" in (text := starter("a.csv"))
+    assert tomllib.loads(text)["data"] == {"path": str(project / "a.csv"), "outcome": "spend"}
+
+
 IDS = random.permutation(200) + 1000
 ARMS = random.choice(["none", "email", "coupon"], 200)
 WORDED = TRIAL.treat.map({0: "control", 1: "treated"})

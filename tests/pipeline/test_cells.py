@@ -137,6 +137,12 @@ def test_durations_are_days(cells):
     np.testing.assert_array_equal(read.values, [0.25, 1.5, np.nan])
 
 
+def test_a_stray_word_among_durations_is_named_and_bands_are_categories():
+    with pytest.raises(InputError, match="data row 3: 'closed'"):
+        read_covariate(pd.Series(["9:00", "17:30", "closed"]))
+    assert read_covariate(pd.Series(["(18, 25]", "(25, 40]"])).kind == "category"
+
+
 def test_an_arrow_dictionary_of_integers_is_a_category():
     codes = pd.arrays.ArrowExtensionArray(pa.array([30, 10, 30]).dictionary_encode())
     assert read_covariate(pd.Series(codes)).labels == ["30", "10"]

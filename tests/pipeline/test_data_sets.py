@@ -80,6 +80,12 @@ def test_a_delta_table_has_only_its_live_rows(tmp_path):
             xs(inside)
 
 
+def test_a_delta_table_may_map_its_columns(tmp_path):
+    mapped = {"delta.columnMapping.mode": "name"}
+    write_deltalake(tmp_path, pa.table({"x": [1, 2]}), configuration=mapped)
+    assert xs(tmp_path) == [1, 2]
+
+
 @pytest.mark.parametrize(
     "path", ["", "table", "table/data", "table/data/*.parquet", "**/*.parquet"]
 )
@@ -119,6 +125,13 @@ def test_every_data_member_of_a_zip_is_read(tmp_path):
     }
     table = Source(zipped(tmp_path / "a.ZIP", members), ["x"]).read()
     assert table.to_dict("list") == {"x": ["1", "2", "3"], "day": ["1", "9", "10"]}
+
+
+def test_a_signed_url_s_zip_is_read_whole(tmp_path):
+    archive = zipped(tmp_path / "a.zip", {"1.csv": "x\n1\n", "2.csv": "x\n2\n"})
+    name = f"/{tmp_path.name}/a.zip?signature=s3cret"
+    fsspec.filesystem("memory").pipe_file(name, archive.read_bytes())
+    assert xs(f"memory://{name}") == [1, 2]
 
 
 def test_faults_in_a_zip_name_the_member(tmp_path):

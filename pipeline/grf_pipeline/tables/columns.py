@@ -14,6 +14,7 @@ import scipy.sparse
 from grf_kernels.arrays import Flags, Floats, Indices
 from grf_pipeline.errors import InputError, suggest
 from grf_pipeline.tables.words import (
+    DURATION,
     MISSING_LABELS,
     MISSING_WORDS,
     NUMBER,
@@ -146,7 +147,8 @@ def _parse(column: pd.Series) -> Floats:
         return words.map(TRUTH_WORDS).astype("float64").to_numpy()
     if (days := durations_in_days(words)) is not None:
         return days
-    bad = (words.notna() & ~words.str.match(NUMBER, na=False)).to_numpy()
+    forms = (words.str.match(form, na=False) for form in (NUMBER, f"{DURATION}$"))
+    bad = (words.notna() & ~max(forms, key=np.sum)).to_numpy()
     remedy = "Correct it, or leave the column out."
     if bad[0] and not bad[1:].any():
         remedy = "Correct it, or remove that row if it holds units or the rest of the header."

@@ -11,7 +11,7 @@ import pyarrow as pa
 from grf_pipeline.disk.locations import Location, is_url, open_location
 from grf_pipeline.errors import InputError
 from grf_pipeline.tables.delta import DeltaSnapshot
-from grf_pipeline.tables.listing import DELTA_LOG
+from grf_pipeline.tables.listing import DELTA_LOG, is_file
 from grf_pipeline.tables.parts import Part, list_parts
 from grf_pipeline.tables.reader import Reader, reading
 from grf_pipeline.tables.request import Request
@@ -36,7 +36,7 @@ class Source(Request):
     def _contents(self) -> list[Part] | DeltaSnapshot:
         system, path = open_location(self.path)
         with reading(self.path):
-            if system.isdir(path) and system.isdir(f"{path}/{DELTA_LOG}"):
+            if not is_file(system, path) and system.isdir(f"{path}/{DELTA_LOG}"):
                 return DeltaSnapshot(str(self.path) if is_url(self.path) else path)
             if parts := list_parts(system, path):
                 return parts

@@ -15,8 +15,8 @@ from grf_pipeline.tables.words import CLOCK, MISSING_WORDS, TEXT, as_text, tidy,
 Kind = Literal["number", "date", "category"]
 MOST_LEVELS = 100_000
 UNSEEN = 0.0  # the code of a level that the training data lack
-# Also 12% and $1 200, and durations.
-_NUMBER_LIKE = rf"(?:\W*\d[\d.,' ]*(?:e[+-]?\d+)?\W*|(?:-?\d+ days?,? )?{CLOCK})"
+# Also 12% and $1 200, and durations; but not a band such as (18, 25].
+_NUMBER_LIKE = rf"(?:\W*\d(?:[\d.' ]|,\d)*(?:e[+-]?\d+)?\W*|(?:-?\d+ days?,? )?{CLOCK})"
 
 
 class Covariate(NamedTuple):

@@ -129,6 +129,17 @@ def _contents(system: Any, folder: str) -> list[str]:
     return names
 
 
+def is_file(system: Any, path: str) -> bool:
+    """Whether a path on an fsspec file system is a file, and not the marker of a folder.
+
+    Examples
+    --------
+    >>> is_file(LocalFileSystem(), "/")
+    False
+    """
+    return bool(system.isfile(path) and (system.size(path) != 0 or not system.isdir(path)))
+
+
 def list_files(system: Any, path: str) -> tuple[dict[str, int], str]:
     """The data files at a path.
 
@@ -146,8 +157,8 @@ def list_files(system: Any, path: str) -> tuple[dict[str, int], str]:
     >>> list_files(fsspec.filesystem("file"), "/trial/*.csv")  # doctest: +SKIP
     ({'/trial/1.csv': 120, '/trial/2.csv': 96}, '/trial/')
     """
-    if system.isfile(path) and ((size := system.size(path)) or not system.isdir(path)):
-        return {path: size or 0}, path.rpartition("/")[0] + "/"
+    if is_file(system, path):
+        return {path: system.size(path) or 0}, path.rpartition("/")[0] + "/"
     pattern = not system.isdir(path)
     if pattern and not glob.has_magic(path):
         return {}, path

@@ -5,7 +5,7 @@ import io
 import re
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -18,6 +18,7 @@ from grf_pipeline.errors import InputError, blaming
 from grf_pipeline.tables.listing import choose_data, list_files
 
 MOST_EXPANSION, ANY_EXPANSION_BELOW = 500, 100_000_000  # a ratio, and bytes
+_URL_QUERY = re.compile(r"\?[\w-]+=.*")
 BLANK_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -72,7 +73,9 @@ class _Unpacking(io.RawIOBase):
 class Part:
     """One file of a data set, or one member of a zip."""
 
-    name: str  # its path; a member's goes on from its zip's
+    name: (
+        str  # its path, without a URL's query, which may be a secret. A member's follows its zip's
+    )
     size: int  # bytes
     keys: dict[str, str | None]  # from the folders above it, named column=value
     stored: Callable[[], Any]  # opens its bytes, still compressed
@@ -80,8 +83,8 @@ class Part:
 
     @functools.cached_property
     def title(self) -> str:
-        """Its name for a manifest: without its folders, or a URL's query, which may be a secret."""
-        return PurePosixPath(re.sub(r"\?\w[\w-]*=.*", "", self.name)).name
+        """Its name without its folders."""
+        return PurePosixPath(self.name).name
 
     @functools.cached_property
     def compression(self) -> str | None:
@@ -112,21 +115,21 @@ def _partition_keys(path: str) -> dict[str, str | None]:
     }
 
 
-def _members(file: str, root: str, archive: Callable[[str], zipfile.ZipFile]) -> Iterator[Part]:
+def _members(zipped: Part, archive: Callable[[], zipfile.ZipFile]) -> Iterator[Part]:
     def open_member(name: str) -> IO[bytes]:
         try:
-            return archive(file).open(name)
+            return archive().open(name)
         except RuntimeError as error:  # a password, or a method that Python lacks
             raise InputError(f"{error}. Unpack the zip first.") from error
 
-    sizes = {member.filename: member.file_size for member in archive(file).infolist()}
+    sizes = {member.filename: member.file_size for member in archive().infolist()}
     if not (names := choose_data(sizes, "")):
         raise InputError("The zip holds no data file.")
     for name in names:
         if infer_compression(name) == "zip":
             raise InputError(f"It holds another zip, {name}. Unpack the outer one first.")
-        keys = _partition_keys(f"{file.removeprefix(root)}/{name}")
-        yield Part(f"{file}/{name}", sizes[name], keys, functools.partial(open_member, name), True)
+        keys, stored = zipped.keys | _partition_keys(name), functools.partial(open_member, name)
+        yield Part(f"{zipped.name}/{name}", sizes[name], keys, stored, member=True)
 
 
 def list_parts(system: Any, path: str) -> list[Part]:
@@ -146,12 +149,11 @@ def list_parts(system: Any, path: str) -> list[Part]:
     # Members are read in turn, so one zip is open at a time and its directory is parsed once.
     archive = functools.lru_cache(1)(lambda file: open_archive(system.open(file, "rb")))
     for file, size in sizes.items():
-        if infer_compression(file) != "zip":
-            keys = _partition_keys(file.removeprefix(root))
-            parts.append(Part(file, size, keys, functools.partial(system.open, file, "rb")))
-        elif file == path:
-            parts += _members(file, root, archive)
-        else:
-            with blaming(file):
-                parts += _members(file, root, archive)
+        name, keys = _URL_QUERY.sub("", file), _partition_keys(file.removeprefix(root))
+        part = Part(name, size, keys, functools.partial(system.open, file, "rb"))
+        if part.compression != "zip":
+            parts.append(part)
+            continue
+        with nullcontext() if file == path else blaming(name):
+            parts += _members(part, functools.partial(archive, file))
     return parts

@@ -26,7 +26,7 @@ TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 INTEGER = r"(?:0|-?[1-9]\d{0,17})"  # text that loses nothing as an int64
 NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 CLOCK = r"[+-]?\d+:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
-_DURATION = rf"(?:{CLOCK}|-?\d+ days?(?:,? {CLOCK})?|p(?:\d+d)?t(?:[\d.]+[hms])+)"
+DURATION = rf"(?:{CLOCK}|-?\d+ days?(?:,? {CLOCK})?|p(?:\d+d)?t(?:[\d.]+[hms])+)"
 _PAIRS = [{"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0}, {"t": 1.0, "c": 0.0}]
 _CONTROLS = {"control", "ctrl", "untreated", "not treated", "unexposed", "placebo", "holdout"}
 _CONTROLS |= {"comparison", "none"}
@@ -110,7 +110,7 @@ def durations_in_days(words: pd.Series) -> Floats | None:
     >>> durations_in_days(pd.Series(["6:00", "2 days 12:00:00"], dtype=TEXT)).tolist()
     [0.25, 2.5]
     """
-    if not words.dropna().str.fullmatch(_DURATION).all():
+    if not words.dropna().str.fullmatch(DURATION).all():
         return None
     words = words.str.replace(r"(^|\s)([+-]?\d+:\d\d)$", r"\1\2:00", regex=True)
     words = words.mask(words.str.startswith("p", na=False), words.str.upper())
