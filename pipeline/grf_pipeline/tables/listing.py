@@ -22,7 +22,7 @@ _KEEPER = re.compile(
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|~\$|_[^/=]*(?:/|$))")  # ~$ starts Excel's lock files
 _FOLDER_MARKER = re.compile(r"(?:/|_\$folder\$)$")
 _NOTES = re.compile(
-    r"(?:^|/)(?:read_?me|licen[cs]e|codebook|citation)(?:\.\w+)?$|(?:^|/)(?:thumbs\.db|manifest)$"
+    r"(?:^|/)(?:read_?me|licen[cs]e|codebook)(?:\.\w+)?$|(?:^|/)(?:thumbs\.db|manifest)$"
     r"|\.(?:pdf|md|rtf|docx?|html?|png|jpe?g|json|xml|toml|ya?ml|ini|log|crc|py|ipynb|r|do|sql)$",
     re.IGNORECASE,
 )
