@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LOWEST := .venv-lowest
 
-.PHONY: demo test lint format
+.PHONY: demo test test-lowest lint format
 
 demo: $(INSTALLED)
 	$(BIN)/grf run conf/quickstart.toml
 
 test: lint
 	$(BIN)/pytest -q -n 2
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -q -n 2
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -22,4 +26,11 @@ format: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Each direct dependency at the floor that pyproject.toml declares. pip cannot resolve downwards.
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --editable ".[dev]"
 	touch $@
