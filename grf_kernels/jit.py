@@ -4,17 +4,20 @@ import atexit
 import functools
 import hashlib
 import importlib
+import io
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 import platformdirs
-from numba.core import config, types
+from numba.core import caching, config, types
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,6 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _config: Any = config
+_NumbaFiles: Any = caching.IndexDataCacheFile
 _fingerprint = importlib.import_module("numba._dispatcher").compute_fingerprint
 # Numba compiles a step again for each literal that it is given. This cast hides the literal.
 word_sized = cast(Callable[[int], int], np.int64)
@@ -55,14 +59,48 @@ def cache_folder() -> str:
     return os.fspath(folder)
 
 
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4)
+
+
+def _is_intact(path: str) -> bool:
+    try:
+        content = Path(path).read_bytes()
+    except OSError:
+        return False
+    return len(content) > 4 and content.endswith(_checksum(content[:-4]))
+
+
+class _CheckedFiles(_NumbaFiles):
+    """Cache files that end in a checksum. A damaged one counts as absent, and is written again.
+
+    Numba itself would fail on a truncated file in every later run, and execute an altered one.
+    """
+
+    @contextmanager
+    def _open_for_write(self, filepath: str) -> Iterator[io.BytesIO]:
+        yield (buffer := io.BytesIO())
+        with super()._open_for_write(filepath) as file:
+            file.write(buffer.getvalue() + _checksum(buffer.getvalue()))
+
+    def _load_index(self) -> Any:
+        return super()._load_index() if _is_intact(self._index_path) else {}
+
+    def _load_data(self, name: str) -> Any:
+        return super()._load_data(name) if _is_intact(self._data_path(name)) else None
+
+
 def kernel(function: Function) -> Function:
     """Compile, on first use, a function that Python calls or passes to another kernel."""
     folder, users_folder = cache_folder(), _config.CACHE_DIR
     _config.CACHE_DIR = folder
     try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        dispatcher: Any = numba.njit(cache=True, **_OPTIONS)(function)
     finally:
         _config.CACHE_DIR = users_folder
+    if not _config.DISABLE_JIT:
+        dispatcher._cache._cache_file.__class__ = _CheckedFiles
+    return cast(Function, dispatcher)
 
 
 def step(function: Function) -> Function:

@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import grf_kernels
+from grf_kernels import jit
 
 DRAW = """
 import numpy as np
@@ -41,6 +44,37 @@ def test_the_cache_is_reused_until_any_kernel_file_changes(tmp_path):
     assert (cold[1], warm[1], edited[1]) == ("0", "1", "0")
     assert cold[0] == warm[0] != edited[0]
     assert not list(copy.rglob("*.nbi"))
+
+
+def triple(number):
+    return 3 * number
+
+
+def flip_a_bit_of_machine_code(data):
+    at = data.index(b"\x7fELF") + 200 if b"\x7fELF" in data else len(data) // 2
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("files", "damage"),
+    [
+        ("*.nbi", lambda data: b""),
+        ("*.nbc", lambda data: data[: len(data) // 2]),
+        ("*.nbc", flip_a_bit_of_machine_code),
+    ],
+    ids=["empty index", "truncated code", "altered code"],
+)
+def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, files, damage):
+    monkeypatch.setattr("grf_kernels.jit.cache_folder", lambda: str(tmp_path))
+
+    def answer_and_hits():
+        compiled = jit.kernel(triple)
+        return compiled(14), len(compiled.stats.cache_hits)
+
+    assert answer_and_hits() == (42, 0)
+    (file,) = tmp_path.rglob(files)
+    file.write_bytes(damage(file.read_bytes()))
+    assert [answer_and_hits(), answer_and_hits()] == [(42, 0), (42, 1)]
 
 
 def test_kernels_work_with_nowhere_to_cache(tmp_path):
