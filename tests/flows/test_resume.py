@@ -5,16 +5,18 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
 
 from grf_flows.run import Run
-from grf_pipeline import load
-from grf_pipeline.disk.needs import Needs
+from grf_pipeline import ProbabilityForest, QuantileForest, load
+from grf_pipeline.disk.needs import BYTES_PER_ESTIMATE, Needs
 from grf_pipeline.disk.publish import publishing
 from grf_pipeline.forest.settings import ForestSettings
 from outputs import same_output, snapshot
@@ -124,6 +126,26 @@ def test_wide_data_needs_little_memory_per_thread():
     """Its nodes sort only their candidates, so a machine with many cores must not refuse it."""
     wide, narrow = (Needs.of((300_000, p), ForestSettings(), True) for p in (1000, 100))
     assert wide.per_thread <= narrow.per_thread < 0.3e9
+
+
+@pytest.mark.parametrize("wide", ["quantiles", "classes"])
+def test_the_stated_memory_bounds_what_many_parameters_take(wide):
+    """NumPy reports its arrays to tracemalloc. The interpreter's share is a separate constant."""
+    X, y = np.random.default_rng(0).random((1500, 3)), np.arange(1500) % 250
+    settings = {"n_estimators": 50, "n_jobs": 1}
+    forest = (
+        QuantileForest(quantiles=np.linspace(0.01, 0.99, 250).tolist(), **settings)
+        if wide == "quantiles"
+        else ProbabilityForest(**settings)
+    )
+    forest.fit(X, y).solution(X[:2])  # so that the kernels are loaded
+    tracemalloc.start()
+    forest.solution()
+    taken = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    for equations in [forest.equations_] + [None] * (wide == "quantiles"):
+        needs = Needs.of(X.shape, forest, False, equations)
+        assert 10e6 < taken < needs.per_thread + BYTES_PER_ESTIMATE * 1500 * 250 < 10 * taken
 
 
 def test_spilling_to_disk_changes_no_bit(grf, client, monkeypatch):

@@ -1,19 +1,29 @@
-"""The memory and disk that a forest run will take, roughly and before it starts."""
+"""The memory and disk that a forest run will take, erring high, before it starts."""
 
 import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from distributed.system import memory_limit
 
 from grf_pipeline.disk.spill import LARGE
 from grf_pipeline.errors import InputError
+from grf_pipeline.forest.routing import ENTRIES_PER_BLOCK
 from grf_pipeline.forest.settings import ForestSettings, default_mtry, sorts_on_demand
-from grf_pipeline.forest.weighting import LEAVES_PER_TASK
+from grf_pipeline.forest.weighting import LEAVES_PER_TASK, MOST_FACTORED_STATISTICS
+from grf_pipeline.outputs.exports import ESTIMATES_PER_BLOCK
+from grf_pipeline.solvers.base import Equations
+from grf_pipeline.solvers.linear import LinearEquations
+from grf_pipeline.solvers.survival import SurvivalEquations
 
-INTERPRETER = 500e6
-BYTES_PER_ROW = 330  # roles, nuisances, statistics and scores
+INTERPRETER = 800e6  # with the compiler at work, and Prefect's temporary server
+BYTES_PER_ROW = 330  # roles, nuisances, statistics and scores, for one parameter
+BYTES_PER_ESTIMATE = 100  # with its error and interval, in pieces and then joined
+BYTES_PER_EXPORTED = 300  # of a block of estimates, as a table on its way to Parquet
+BYTES_PER_STORED = 60  # of an estimate, in a checkpoint and in Parquet
 BYTES_PER_SPLIT = 20
 BYTES_PER_LEAF_MEANS = 50
 
@@ -30,18 +40,78 @@ def require_memory(count: float, what: str, remedy: str) -> None:
         )
 
 
+class _Width(NamedTuple):
+    """How many numbers a moment handles for each query."""
+
+    parameters: int
+    statistics: int = 0  # that a linear moment averages
+    influences: int = 1  # held at once for each entry of α
+
+    @classmethod
+    def of(cls, settings: ForestSettings, equations: Equations | None) -> "_Width":
+        if equations is None:  # only what the settings list is known
+            quantiles = np.size(getattr(settings, "quantiles", 0))
+            return cls(max(quantiles, np.size(getattr(settings, "times", 0))), 0, quantiles)
+        count = len(equations.parameters)
+        if isinstance(equations, LinearEquations):
+            return cls(count, len(equations.products.pairs))
+        return cls(count, 0, 1 if isinstance(equations, SurvivalEquations) else count)
+
+    def solving(self, rows: int, queries: int, trees: int) -> float:
+        """One thread's bytes: the leaves of a task's queries, and the work on a block of them."""
+        routed = min(queries, LEAVES_PER_TASK // trees)
+        factored = 0 < self.statistics <= MOST_FACTORED_STATISTICS
+        block = routed if factored else min(routed, ENTRIES_PER_BLOCK // trees + 1)
+        entries = ENTRIES_PER_BLOCK + rows  # a block ends with the query that fills it
+        per_query = 64 * (self.parameters + self.statistics) + 128 * self.influences
+        return 4 * routed * trees + block * per_query + 8 * entries * self.influences
+
+
 @dataclass(frozen=True)
 class Needs:
     """Bytes. Mapped files count as disk, since the system can page them out."""
 
     client: float
-    per_thread: float  # of each worker: for growing or for routing, whichever takes more
+    per_thread: float  # of each worker: for growing or for solving, whichever takes more
     output: float  # the model, most of which starts as checkpoints
     temporary: float
 
     @classmethod
-    def of(cls, shape: tuple[int, int], settings: ForestSettings, stabilised: bool) -> "Needs":
+    def of(
+        cls,
+        shape: tuple[int, int],
+        settings: ForestSettings,
+        stabilised: bool,
+        equations: Equations | None = None,
+        queries: int = 0,
+    ) -> "Needs":
+        """Upper bounds for one run.
+
+        Parameters
+        ----------
+        shape : tuple of int
+            The training rows and covariates.
+        settings : ForestSettings
+            The forest, or its settings.
+        stabilised : bool
+            Whether splits are stabilised, which makes leaves larger.
+        equations : Equations, optional
+            The moment on these data, which knows how many classes, arms or outcomes there are.
+        queries : int
+            The most new rows that are scored at a time.
+
+        Returns
+        -------
+        Needs
+
+        Examples
+        --------
+        >>> Needs.of((3000, 10), ForestSettings(), stabilised=True).client < 1e9
+        True
+        """
         (rows, columns), trees = shape, settings.n_estimators
+        width, queries = _Width.of(settings, equations), max(rows, queries)
+        parameters, statistics, _ = width
         drawn = rows * (
             settings.sample_fraction or (1 if settings.sampling == "bootstrap" else 0.5)
         )
@@ -55,14 +125,22 @@ class Needs:
             if sorts_on_demand(columns, mtry)
             else 4 * cells + 8 * growing * columns
         )
-        spilled = (rows * trees > LARGE) * trees * leaves * BYTES_PER_LEAF_MEANS
+        per_leaf = max(BYTES_PER_LEAF_MEANS, 8 * min(statistics, MOST_FACTORED_STATISTICS))
+        leaf_means, spilled = trees * leaves * per_leaf, rows * trees > LARGE
+        further = queries * parameters - rows  # estimates, past one for each training row
         return cls(
-            client=INTERPRETER + BYTES_PER_ROW * rows + cells * (12 if cells > LARGE else 28),
+            client=INTERPRETER
+            + BYTES_PER_ROW * rows
+            + cells * (12 if cells > LARGE else 28)
+            + BYTES_PER_ESTIMATE * further
+            + BYTES_PER_EXPORTED * min(queries * parameters, ESTIMATES_PER_BLOCK)
+            + (0 if spilled else leaf_means),
             per_thread=max(
-                lines + 200 * growing + 8 * rows, 4 * min(rows * trees, LEAVES_PER_TASK)
+                lines + (176 + 24 * parameters) * growing + 8 * rows,
+                width.solving(rows, queries, trees),
             ),
-            output=1.1 * forest + 12 * cells + 100 * rows,
-            temporary=spilled + (cells > LARGE) * 16 * cells,
+            output=1.1 * forest + 12 * cells + 100 * rows + BYTES_PER_STORED * further,
+            temporary=spilled * leaf_means + (cells > LARGE) * 16 * cells,
         )
 
     def __str__(self) -> str:
