@@ -1,16 +1,20 @@
 """Functions that users write: find them by name, and ship them to workers that lack their file."""
 
+import pickle
 import pkgutil
+import platform
 import runpy
 import sys
 import threading
 import types
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from grf_pipeline.errors import InputError, suggest
+from grf_pipeline.version import library_version, mismatch
 
 INSTALLED_EVERYWHERE = ("grf_pipeline", "sklearn", "functools")
 _registry_lock = threading.Lock()
@@ -49,6 +53,22 @@ def load_model(reference: str, folder: Path) -> Any:
         raise InputError(f"nuisance_model = {reference!r} cannot be loaded: {error}") from error
 
 
+def _unpack_model(pickled: bytes, version: str) -> Any:
+    if (own := library_version("scikit-learn")) != version:
+        raise mismatch(f"A worker on {platform.node()}", own, version)
+    return pickle.loads(pickled)
+
+
+@dataclass
+class _PackedModel:
+    """Unpickles as its content, but only under the scikit-learn that pickled it."""
+
+    pickled: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack_model, (self.pickled, library_version("scikit-learn"))
+
+
 def pack(*functions: Any) -> bytes:
     """Pickle functions by value, with the helpers and constants that they use from their files.
 
@@ -65,7 +85,9 @@ def pack(*functions: Any) -> bytes:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return cloudpickle.dumps(functions)
+            pickled = cloudpickle.dumps(functions)
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
+    # A pickle names the module of every class in it, however deeply that is nested.
+    return pickle.dumps(_PackedModel(pickled)) if b"sklearn" in pickled else pickled

@@ -14,15 +14,11 @@ from typing import Any
 from grf_pipeline.backends.base import Backend, Shared, Submit, Threads, count_threads
 from grf_pipeline.disk.spill import allowance
 from grf_pipeline.errors import ClusterError
-from grf_pipeline.version import code_version
+from grf_pipeline.version import code_version, mismatch
 
 WORKER_SHARE = 0.2  # of a worker's memory limit, for trees and leaf means that are not spilled
 PATIENCE = 600.0  # seconds without any worker; a job queue can be slow to start them
 patience = contextvars.ContextVar("patience", default=PATIENCE)
-
-
-def mismatch(name: object, theirs: object, ours: str) -> ClusterError:
-    return ClusterError(f"{name} has {theirs}, but this client has {ours}. Install the same there.")
 
 
 def _guarded(version: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -55,8 +51,26 @@ class Cluster(Backend):
         self._assigned: dict[Any, str | None] = {}
         self._count_workers()
 
+    def _require_open(self) -> None:
+        if self.client.status != "running":
+            raise ClusterError(
+                "The Dask client is closed, or has lost its scheduler. Give an open one, or "
+                "set client=None to use this machine's threads."
+            )
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        """Dask reports a closed client by a different error from each of its methods."""
+        self._require_open()
+        try:
+            yield
+        except Exception:
+            self._require_open()
+            raise
+
     def _count_workers(self) -> None:
-        self._threads, self._counted = self.client.nthreads(), time.monotonic()
+        with self._connected():
+            self._threads, self._counted = self.client.nthreads(), time.monotonic()
         self.workers = max(1, sum(self._threads.values()))
         if self._threads:
             self._staffed = self._counted
@@ -85,7 +99,7 @@ class Cluster(Backend):
 
     def _submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         key = _task_key(function)
-        with warnings.catch_warnings():
+        with self._connected(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             return self.client.submit(
                 _guarded, code_version(), function, *arguments, key=key, **options
@@ -132,6 +146,7 @@ class Cluster(Backend):
                 "They may lack memory: give each more, or fewer threads, and run again."
             ) from error
         except FutureCancelledError as error:
+            self._require_open()
             raise ClusterError(f"The scheduler was lost ({error.reason}). Run again.") from error
 
     def _collect(self, future: Any) -> Any:
@@ -161,7 +176,8 @@ class InProcessCluster(Cluster):
         def submit(item: Any) -> Any:
             keys.append(key := _task_key(function))
             _calls[key] = functools.partial(function, item, *common)
-            return self.client.submit(functools.partial(_call, key), key=key)
+            with self._connected():
+                return self.client.submit(functools.partial(_call, key), key=key)
 
         try:
             yield submit

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,8 @@ def _batches(plan: Plan, finished: set[str]) -> Iterator[tuple[Any, ...]]:
 
 
 def _run_as_table(batch: Any, experiment: Any) -> pa.Table:
+    for method in experiment.methods:
+        _ = method.estimator  # a worker that cannot load one stops the study: it is no failed fit
     return pa.Table.from_pylist(run_batch(batch, experiment), SCHEMA)
 
 
@@ -87,9 +90,11 @@ class Ledger:
     def compute(self, plan: Plan, backend: Backend, folder: Path) -> None:
         """Run what is lacking. Each batch goes to a file in `folder`."""
         folder.mkdir(parents=True, exist_ok=True)
-        for table in backend.map(
-            "Replications", _run_as_table, self.lacking(plan), plan.experiment
-        ):
+        # These copies hold users' code only in its packed form, which a worker checks as it loads.
+        cells = [replace(cell) for cell in plan.experiment.cells]
+        methods = [replace(method) for method in plan.experiment.methods]
+        experiment = replace(plan.experiment, cells=cells, methods=methods)
+        for table in backend.map("Replications", _run_as_table, self.lacking(plan), experiment):
             pq.write_table(
                 table,
                 folder / f"{uuid.uuid4().hex}.parquet",
