@@ -11,25 +11,32 @@ from distributed import Client, LocalCluster
 
 from grf_flows.config import DaskSection
 from grf_pipeline.backends.base import count_threads
-from grf_pipeline.backends.cluster import mismatch, patience
+from grf_pipeline.backends.cluster import patience
 from grf_pipeline.errors import ClusterError, InputError
-from grf_pipeline.version import code_version
+from grf_pipeline.version import code_version, mismatch
 
 LOOPBACK = "127.0.0.1"
 _REPORT_VERSION = "__import__('grf_pipeline.version').version.code_version()"
+_LOCAL_CONFIG = {
+    "distributed.worker.profile.enabled": False,
+    # Dask always opens HTTP ports, which TLS does not cover. They would show logs and call stacks.
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+}
 
 
 def _local_cluster(n_jobs: int | None, processes: bool, stack: ExitStack) -> Any:
     # The kernels release the GIL, so threads of this process need no second import or compilation.
     cores = count_threads(n_jobs)
-    stack.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
+    stack.enter_context(dask.config.set(_LOCAL_CONFIG))
     cluster = LocalCluster(
         n_workers=cores if processes else 1,
         threads_per_worker=1 if processes else cores,
         processes=processes,
         memory_limit=0,
         host=LOOPBACK,
-        protocol="tcp://",
+        protocol="tls://",
+        security=True,  # temporary credentials, or any local user could submit code
         dashboard_address=f"{LOOPBACK}:0",
         scheduler_kwargs={"dashboard": False},
         silence_logs=logging.CRITICAL,

@@ -5,10 +5,13 @@ from collections import Counter
 from pathlib import Path
 
 import dask.config
+import httpx
 import pytest
 from distributed import Client, Security
 
 import grf_pipeline
+from grf_flows.cluster import dask_client
+from grf_flows.config import DaskSection
 from grf_flows.run import Run
 from grf_pipeline.feedback import reporting_to
 from outputs import same_output
@@ -113,6 +116,26 @@ def test_no_workers_and_other_code_are_named(grf, cluster, tmp_path):
         )
     status, printed = grf("run", CONFIG, dask__address=cluster.address, **SETTINGS)
     assert (status, printed.startswith("Error: Worker stale has")) == (1, True), printed
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_the_default_cluster_serves_only_its_own_client(processes):
+    encrypted = dask.config.set({"distributed.comm.require-encryption": True})
+    with encrypted, dask_client(DaskSection(), 1, processes) as own:
+        assert own.submit(abs, -42).result() == 42
+        (worker,) = own.scheduler_info()["workers"].values()
+        assert all(own.run(lambda dask_worker: dask_worker.security.require_encryption).values())
+        with pytest.raises(OSError, match=r"(?i)certificate|timed out"):
+            Client(own.scheduler.address, security=Security.temporary(), timeout=0.5)
+        for node, page in ((own.scheduler_info(), "info/main/logs.html"), (worker, "health")):
+            url = f"http://{LOOPBACK}:{node['services']['dashboard']}/{page}"
+            assert httpx.get(url, trust_env=False).status_code == 404
+
+
+def test_a_plain_address_is_refused_where_encryption_is_required(grf, client):
+    with dask.config.set({"distributed.comm.require-encryption": True}):
+        status, printed = grf("run", CONFIG, dask__address=client.scheduler.address, **SETTINGS)
+    assert (status, "encryption required" in printed) == (2, True), printed
 
 
 def test_a_cluster_class_is_started_with_its_options(grf):
