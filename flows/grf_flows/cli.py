@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,11 +91,7 @@ def _run_job(command: str, arguments: dict[str, Any]) -> list[str]:
         return getattr(flows, command)(**arguments)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
-    if arguments["command"] != "init":
-        _jobs()  # before the next line, which imports the library with the collector on
+def _outcome(arguments: dict[str, Any]) -> int:
     from grf_pipeline.errors import ClusterError, InputError
 
     try:
@@ -111,4 +108,40 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted. Nothing was published; the same command resumes.", file=sys.stderr)
         return FAILED
+    except Exception:
+        traceback.print_exc()  # here, where it passes through the filter
+        return FAILED
     return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a `grf` command.
+
+    Parameters
+    ----------
+    argv : sequence of str, optional
+        The words after `grf`. By default, those of the command line.
+
+    Returns
+    -------
+    int
+        The exit status: 0, 2 for bad input, or 1 for any other failure.
+
+    Examples
+    --------
+    >>> main(["run", "conf/quickstart.toml", "--direct"])  # doctest: +SKIP
+    0
+    """
+    parsed, unknown = (parser := _parser()).parse_known_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
+    if parsed.command != "init" and not unknown:
+        _jobs()  # before the next lines, which import the library with the collector on
+    from grf_flows.secrecy import public
+    from grf_flows.terminal import filtered_output
+
+    for override in getattr(parsed, "overrides", ()):
+        public(override)  # before an error can quote it
+    with filtered_output():
+        if unknown:
+            parser.error(f"unrecognized arguments: {' '.join(map(public, unknown))}")
+        return _outcome(vars(parsed))

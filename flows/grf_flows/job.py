@@ -4,7 +4,6 @@ import datetime
 import importlib.metadata
 import json
 import platform
-import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,8 +13,10 @@ from typing import Any, ClassVar
 
 from grf_flows.cluster import dask_client
 from grf_flows.config import DaskSection
-from grf_pipeline.disk.locations import is_url
-from grf_pipeline.disk.publish import MANIFEST, check_replaceable, publishing
+from grf_flows.secrecy import note_options, redacted
+from grf_pipeline.disk.inventory import MANIFEST, check_replaceable
+from grf_pipeline.disk.publish import publishing
+from grf_pipeline.disk.redaction import escape_controls, redact
 from grf_pipeline.feedback import collecting
 from grf_pipeline.version import code_version
 
@@ -32,15 +33,6 @@ PACKAGES = (
 )
 
 
-def _without_passwords(value: Any) -> Any:
-    """A manifest gets shared, and a URL may hold credentials before its host or in its query."""
-    if isinstance(value, dict):
-        return {key: _without_passwords(part) for key, part in value.items()}
-    if isinstance(value, str) and is_url(value):
-        return re.sub(r"(://)[^/]*@|\?.*", r"\1", value)
-    return value
-
-
 class Job(ABC):
     """Building one checks its settings. Stages hand tables to each other through attributes."""
 
@@ -55,6 +47,7 @@ class Job(ABC):
             output += (
                 f"/run={self.started:%Y-%m-%dT%H-%M-%S}.{self.started.microsecond // 1000:03}Z"
             )
+        note_options(dask.options)
         check_replaceable(output, self.kind)
         self.output, self.dask, self._dated = output, dask, dated
         self.manifest: dict[str, Any] = {"kind": self.kind}
@@ -68,14 +61,12 @@ class Job(ABC):
     def summary(self) -> list[str]:
         """A few lines on the finished job."""
 
-    def published(self) -> None:  # noqa: B027
-        """Called once the output is in place."""
-
     def report(self) -> list[str]:
         """What the command prints at the end."""
         seconds = sum(self.manifest["seconds"].values())
         warnings = (f"Warning: {warning}" for warning in self.warnings)
-        return [*self.summary(), *warnings, f"Done in {seconds:.1f} s. Output: {self.output}"]
+        lines = [*self.summary(), *warnings, f"Done in {seconds:.1f} s. Output: {self.output}"]
+        return [escape_controls(redact(line)) for line in lines]
 
     def connect(self, n_jobs: int | None = None, processes: bool = False) -> Any:
         """Open the Dask client, which closes when the job ends."""
@@ -104,8 +95,5 @@ class Job(ABC):
                 | {"python": platform.python_version(), "code": code_version()},
                 "warnings": self.warnings,
             }
-            text = json.dumps(
-                _without_passwords(self.manifest), indent=2, ensure_ascii=False, default=str
-            )
-            (self.folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
-        self.published()
+            text = json.dumps(redacted(self.manifest), indent=2, ensure_ascii=False, default=str)
+            (self.folder / MANIFEST).write_text(escape_controls(text) + "\n", encoding="utf-8")

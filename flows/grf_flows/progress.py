@@ -10,8 +10,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskID,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
+from grf_flows.secrecy import scrub
+from grf_flows.terminal import filtered_output, unfiltered_stderr
 from grf_pipeline.feedback import reporting_to
 
 SECONDS_BETWEEN_LINES = 5.0
@@ -42,15 +51,20 @@ class _Lines:
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    if not sys.stderr.isatty():
+    if not (terminal := unfiltered_stderr()).isatty():
         with reporting_to(_Lines()):
             yield
         return
-    columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    description = TextColumn("{task.description}", markup=False)
+    columns = description, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     bars: dict[str, TaskID] = {}
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+    with (
+        Progress(*columns, console=Console(file=terminal), transient=True) as progress,
+        filtered_output(),  # again, since the bars take over both streams
+    ):
 
         def update(label: str, done: int, total: int) -> None:
+            label = scrub(label)
             if not done and not total:
                 progress.console.print(label, markup=False, highlight=False)
                 return

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from grf_flows import flows
 from grf_flows.run import Run
+from grf_flows.secrecy import withhold
 from grf_pipeline.errors import InputError
 
 
@@ -31,7 +32,7 @@ def serve(config: str, overrides: Sequence[str]) -> None:
     flows.run.serve(
         name=settings.name or path.stem,
         schedules=[when],
-        parameters={"config": str(path), "overrides": overrides},
+        parameters={"config": str(path), "overrides": withhold(overrides)},
         global_limit=settings.concurrency_limit,
         entrypoint_type=EntrypointType.MODULE_PATH,
     )

@@ -57,8 +57,5 @@ class StudyJob(Job):
         self.manifest["failures"] = int(self.study.results["failure"].count())
         report.write_report(self.study, self.warnings, self.folder / "report.html")
 
-    def published(self) -> None:
-        self.study.finish()
-
     def summary(self) -> list[str]:
         return [report.headline(self.study), f"Computed {self.study.to_compute:,} new fits."]

@@ -11,6 +11,10 @@ CONFIG = "conf/quickstart.toml"
 QUICK = ["--set=forest.n_estimators=60", "--set=analysis={}"]
 SCHEDULE = '--set=schedule={cron = "0 6 * * *", timezone = "Asia/Tokyo"}'
 
+PRIVATE = f'host = "{LOOPBACK}", dashboard_address = "{LOOPBACK}:0", protocol = "tcp://"'
+CLUSTER = ["--set=dask.cluster=distributed.LocalCluster"]
+CLUSTER += [f'--set=dask.options={{name = "hunter2", processes = false, {PRIVATE}}}']
+
 
 def test_a_served_config_publishes_dated_partitions(grf, project):
     (port,) = free_ports(1)
@@ -25,7 +29,7 @@ def test_a_served_config_publishes_dated_partitions(grf, project):
         processes.start(BIN / "prefect", "server", "start", "--host", LOOPBACK, "--port", port)
         assert grf("run", CONFIG, *QUICK, output__dated="true")[0] == 0
         eventually(lambda: ask("deployments/count") == 0)
-        processes.start(BIN / "grf", "serve", project / CONFIG, *QUICK, SCHEDULE)
+        processes.start(BIN / "grf", "serve", project / CONFIG, *QUICK, SCHEDULE, *CLUSTER)
         (deployment,) = eventually(lambda: ask("deployments/filter"))
         schedule = deployment["schedules"][0]["schedule"]
         assert (schedule["cron"], schedule["timezone"]) == ("0 6 * * *", "Asia/Tokyo")
@@ -36,6 +40,9 @@ def test_a_served_config_publishes_dated_partitions(grf, project):
         assert "The average effect of tutored on score" in artifact["data"]
         stages = {"read", "fit", "estimate", "summarise"}
         eventually(lambda: {run["name"].split("-")[0] for run in ask("task_runs/filter")} == stages)
+        for records in ("deployments", "flow_runs", "logs"):
+            assert "hunter2" not in str(ask(f"{records}/filter"))
+        assert "dask.options=***" in deployment["parameters"]["overrides"]
 
     table = Source(project / "runs/quickstart/*/estimates.parquet", []).read()
     assert table.groupby("run").size().tolist() == [3000, 3000]

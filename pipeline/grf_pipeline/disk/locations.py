@@ -5,6 +5,7 @@ from typing import Any
 
 import fsspec
 
+from grf_pipeline.disk.redaction import note_credentials, redact
 from grf_pipeline.errors import InputError
 
 Location = str | Path
@@ -18,7 +19,8 @@ def anchor(location: Location, folder: Path) -> str:
     """An absolute path or a URL. A relative path starts at `folder`."""
     location = str(location).removeprefix("file://")
     if is_url(location):
-        return location.rstrip("/")
+        note_credentials(url := location.rstrip("/"))
+        return url
     return str((folder / Path(location).expanduser()).resolve())
 
 
@@ -26,7 +28,8 @@ def open_location(location: Location) -> tuple[Any, str]:
     """Its file system, and its path there."""
     if not is_url(location):
         return fsspec.filesystem("file"), Path(location).absolute().as_posix()
+    note_credentials(str(location))
     try:
         return fsspec.core.url_to_fs(str(location), use_listings_cache=False)
     except (ImportError, ValueError) as error:
-        raise InputError(f"{location}: {error}") from error
+        raise InputError(redact(f"{location}: {error}")) from None

@@ -1,8 +1,7 @@
-"""Output folders that appear whole or not at all, and replace nothing but our own files."""
+"""Output folders that appear whole or not at all, and stay as private as the user made them."""
 
 import ctypes
 import hashlib
-import json
 import os
 import shutil
 import uuid
@@ -14,43 +13,22 @@ from typing import Any
 import locket
 import platformdirs
 
-from grf_pipeline.disk.locations import Location, is_url, open_location
+from grf_pipeline.disk.access import copy_access, must_stay
+from grf_pipeline.disk.inventory import (
+    WORK_INSIDE,
+    check_replaceable,
+    files_in,
+    refill,
+    write_inventory,
+)
+from grf_pipeline.disk.locations import Location, is_url
+from grf_pipeline.disk.redaction import redact
+from grf_pipeline.disk.upload import upload, withdraw
 from grf_pipeline.errors import InputError
 
-INVENTORY, MANIFEST = ".grf-pipeline.json", "manifest.json"
-_LITTER = {".DS_Store", "Thumbs.db", INVENTORY}
 MOST_SIMULTANEOUS = 64
-
-
-def _files(folder: Location) -> list[str]:
-    system, root = open_location(folder)
-    found = (name.removeprefix(root).lstrip("/") for name in system.find(root))
-    return sorted(name for name in found if name.rpartition("/")[2] not in _LITTER)
-
-
-def check_replaceable(target: Location, kind: str) -> None:
-    """Refuse unless `target` is absent, empty, or holds only what we wrote as the same `kind`."""
-    if not (present := _files(target)):
-        return
-    system, root = open_location(target)
-    try:
-        inventory = json.loads(system.cat_file(f"{root}/{INVENTORY}"))
-        written, files = inventory["kind"], inventory["files"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{target} exists and grf-pipeline did not write it. Choose another output path."
-        ) from None
-    if written != kind:
-        raise InputError(f"{target} holds a {written}, not a {kind}. Choose another output path.")
-    if foreign := sorted(set(present) - set(files)):
-        raise InputError(
-            f"{target} holds {foreign[0]}, which grf-pipeline did not write and will not delete. "
-            "Move it, or choose another output path."
-        )
-
-
-def _inventory(kind: str, files: list[str]) -> bytes:
-    return json.dumps({"kind": kind, "files": files}).encode()
+# In a work folder: checkpoints; the output being replaced; a note of each dated upload under way.
+KEPT, PREVIOUS, UPLOADING = "kept", "old", "uploading-"
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -62,28 +40,19 @@ def _exchange(first: Path, second: Path) -> bool:
     return False
 
 
-def _move_in(staging: Path, target: Path, previous: Path) -> None:
-    if not (target.exists() and _exchange(staging, target)):
+def _move_in(staging: Path, target: Path, kind: str) -> None:
+    def move_file(name: str) -> None:
+        (target / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(target / name)
+
+    for entry in (*staging.iterdir(), staging):  # the user may have closed model/ alone
+        copy_access(target / entry.relative_to(staging), entry)
+    if staging.is_relative_to(target):
+        refill(target, kind, files_in(staging), move_file)
+    elif not (target.exists() and _exchange(staging, target)):
         if target.exists():
-            target.rename(previous)
+            target.rename(staging.with_name(PREVIOUS))
         staging.rename(target)
-
-
-def _upload(staging: Path, target: Location, kind: str) -> None:
-    """An object store cannot rename a folder. Its manifest leaves first and arrives last."""
-    system, root = open_location(target)
-    parent, _, name = root.rpartition("/")
-    hidden, old, new = f"{parent or name}/.{name}.upload", _files(target), _files(staging)
-    new.sort(key=MANIFEST.__eq__)
-    for file in new:
-        system.put_file(str(staging / file), f"{hidden}/{file}")
-    system.pipe_file(f"{root}/{INVENTORY}", _inventory(kind, old + new))
-    for file in sorted(set(old) - set(new) | {MANIFEST} & set(old), key=MANIFEST.__ne__):
-        system.rm_file(f"{root}/{file}")
-    for file in new:
-        system.cp_file(f"{hidden}/{file}", f"{root}/{file}")
-    system.pipe_file(f"{root}/{INVENTORY}", _inventory(kind, new))
-    system.rm(hidden, recursive=True)
 
 
 def _workplaces(target: Location, dated: bool) -> list[Path]:
@@ -92,55 +61,95 @@ def _workplaces(target: Location, dated: bool) -> list[Path]:
     if is_url(stem):
         name = hashlib.sha256(stem.encode()).hexdigest()[:16]
         stem = str(platformdirs.user_cache_path("grf-pipeline") / "outputs" / name)
+    elif not dated and must_stay(Path(stem)):
+        return [Path(stem, WORK_INSIDE)]
     slots = range(MOST_SIMULTANEOUS) if dated else [""]
     return [Path(stem).with_name(f".{Path(stem).name}.work{slot}") for slot in slots]
 
 
+def kept_folder(target: Path) -> Path:
+    """Where `publishing` keeps the checkpoints of an undated output. It may not exist yet."""
+    return _workplaces(target, dated=False)[0] / KEPT
+
+
 def _claim(target: Location, dated: bool, stack: ExitStack) -> Path:
+    """Lock a work folder, and make it no more open than the target."""
+    shown = redact(str(target))
+    if not is_url(target) and Path(target).exists() and not os.access(target, os.W_OK):
+        raise InputError(f"Cannot write {shown}: it is read-only. Choose another path.")
     for folder in _workplaces(target, dated):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             lock: Any = locket.lock_file(str(folder / "lock"), timeout=0)
             stack.enter_context(lock)
+            if is_url(target):
+                folder.chmod(0o700)  # who may read the store is not known here
+            else:
+                copy_access(Path(target), folder)
         except locket.LockError:
             continue
         except OSError as error:
             raise InputError(
-                f"Cannot write {target}: {error.strerror}. Choose another path."
+                f"Cannot write {shown}: {error.strerror}. Choose another path."
             ) from error
         return folder
-    raise InputError(f"Another run is writing {target}. Wait for it, or choose another path.")
+    raise InputError(f"Another run is writing {shown}. Wait for it, or choose another path.")
+
+
+def _tidy(work: Path, target: Location) -> None:
+    """Undo what an interrupted attempt, this one or an earlier one, left half done."""
+    previous = work / PREVIOUS
+    if previous.exists() and not Path(target).exists():  # stopped between two renames
+        previous.rename(target)
+    for leftover in (*work.glob("new-*"), previous):
+        shutil.rmtree(leftover, ignore_errors=True)
+    for note in work.glob(f"{UPLOADING}*"):
+        if withdraw(f"{str(target).rpartition('/')[0]}/{note.name.removeprefix(UPLOADING)}"):
+            note.unlink()
 
 
 @contextmanager
 def publishing(target: Location, kind: str, dated: bool = False) -> Iterator[tuple[Path, Path]]:
-    """Yield a folder that takes the place of `target` if the block succeeds, and a second folder.
+    """Fill a folder that takes the place of `target` if the block succeeds.
 
-    The second is for checkpoints: it outlives a failure, and the next attempt gets it again.
+    Parameters
+    ----------
+    target : str or Path
+        An absolute path or a URL. A folder that exists keeps its mode and group.
+    kind : str
+        What it holds, such as "run". An output of another kind is never replaced.
+    dated : bool
+        Whether `target` is one of many runs in the folder above it.
+
+    Yields
+    ------
+    staging, kept : Path
+        The folder to fill, and one for checkpoints. The second outlives a failure, and the next
+        attempt gets it again.
+
+    Examples
+    --------
+    >>> with publishing("/data/model", "model") as (folder, _):  # doctest: +SKIP
+    ...     (folder / "model.json").write_text("{}")
     """
     check_replaceable(target, kind)
     with ExitStack() as stack:
         work = _claim(target, dated, stack)
-        staging, previous, kept = work / f"new-{uuid.uuid4().hex}", work / "old", work / "kept"
-
-        def tidy() -> None:
-            if previous.exists() and not Path(target).exists():  # stopped between two renames
-                previous.rename(target)
-            for leftover in (*work.glob("new-*"), previous):
-                shutil.rmtree(leftover, ignore_errors=True)
-
-        tidy()
+        staging, kept = work / f"new-{uuid.uuid4().hex}", work / KEPT
+        _tidy(work, target)
         staging.mkdir()
         try:
             yield staging, kept
-            (staging / INVENTORY).write_bytes(_inventory(kind, _files(staging)))
+            write_inventory(staging, kind, files_in(staging))
             check_replaceable(target, kind)  # files may have been added during a long run
-            if is_url(target):
-                _upload(staging, target, kind)
+            if not is_url(target):
+                _move_in(staging, Path(target), kind)
             else:
-                _move_in(staging, Path(target), previous)
+                if dated:
+                    (work / f"{UPLOADING}{str(target).rpartition('/')[2]}").touch()
+                upload(staging, str(target), kind)
             shutil.rmtree(kept, ignore_errors=True)
         finally:
-            tidy()
-            if not kept.exists():
+            _tidy(work, target)
+            if not (kept.exists() or any(work.glob(f"{UPLOADING}*"))):
                 shutil.rmtree(work, ignore_errors=True)

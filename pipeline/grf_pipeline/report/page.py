@@ -15,6 +15,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from grf_pipeline.disk.redaction import escape_controls, redact
+
 MOST_TABLE_ROWS = 600
 COLOURS = ["#0b6aa2", "#d55e00", "#009e73", "#8a4fa3", "#b58900", "#555555", "#56b4e9", "#cc79a7"]
 STYLE: dict[Any, Any] = {
@@ -42,7 +44,7 @@ class Section:
 def picture(panels: Sequence[Callable[[Any], object]], columns: int = 2) -> str:
     """Call each panel on its own axes, and return the figure as a data URL."""
     columns = min(columns, len(panels))
-    rows, buffer = -(-len(panels) // columns), io.BytesIO()
+    rows, buffer = -(-len(panels) // columns), io.StringIO()
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         size = (6.0, 3.3) if columns == 1 else (9.6, 3.1 * rows)
@@ -52,7 +54,8 @@ def picture(panels: Sequence[Callable[[Any], object]], columns: int = 2) -> str:
         figure.savefig(
             buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Type", "Format"])
         )
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    svg = escape_controls(buffer.getvalue())  # XML forbids them, and a browser would draw nothing
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 
 
 def number(value: Any) -> str:
@@ -64,11 +67,18 @@ def number(value: Any) -> str:
     return f"{value:,.0f}" if 1000 <= abs(float(value)) < 1e15 else f"{value:.4g}"
 
 
+def _shareable(value: Any) -> Any:
+    return escape_controls(redact(value)) if isinstance(value, str) else value
+
+
 def write_page(
     path: Path, title: str, headline: str, cautions: Sequence[str], sections: Sequence[Section]
 ) -> None:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("grf_pipeline.report", "."), autoescape=True, trim_blocks=True
+        loader=jinja2.PackageLoader("grf_pipeline.report", "."),
+        autoescape=True,
+        trim_blocks=True,
+        finalize=_shareable,
     )
     environment.filters["number"] = number
     text = environment.get_template("page.html").render(

@@ -1,6 +1,5 @@
 """A study from start to finish, as the stages that its flow drives."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from grf_pipeline.backends.base import Backend
+from grf_pipeline.disk.publish import kept_folder
 from grf_pipeline.feedback import warn
 from grf_pipeline.studies import performance
 from grf_pipeline.studies.plan import make_plan
@@ -27,7 +27,7 @@ class Study:
         self, settings: Mapping[str, Any], folder: Path, output: Path, points: bool
     ) -> None:
         self.plan, self.points = make_plan(settings, folder, points), points
-        self._progress = output.with_name(f".{output.name}.progress")
+        self._progress = kept_folder(output)
         self._ledger = Ledger([output / LEDGER, *sorted(self._progress.glob("*.parquet"))])
         self.to_compute = sum(
             len(item[2]) for batch in self._ledger.lacking(self.plan) for item in batch
@@ -58,7 +58,3 @@ class Study:
             column = f"ci_{name}" if name in ("low", "high") else name
             table[column] = performance.stack(done, name).ravel()
         return table
-
-    def finish(self) -> None:
-        """Once the output is published, its ledger holds all that the progress folder did."""
-        shutil.rmtree(self._progress, ignore_errors=True)

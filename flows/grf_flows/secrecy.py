@@ -1,0 +1,122 @@
+"""Keep a job's secrets out of its messages and out of Prefect's records.
+
+They are the credentials in URLs, and the values of a cluster's options: any may be a token.
+"""
+
+import json
+import os
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from grf_pipeline.disk.locations import is_url
+from grf_pipeline.disk.redaction import MASK, escape_controls, note_credentials, redact
+from grf_pipeline.errors import ClusterError, InputError
+
+SERVED = "GRF_SERVED_OVERRIDES"  # the variable through which `grf serve` hands on its secrets
+SHORTEST_SECRET = 4  # masking a value such as 2 would garble every message
+_OPTION = re.compile(r"(\s*dask(?:\.options[^\s=]*)?[\s=])(.+)", re.DOTALL)
+
+_option_values: set[str] = set()
+
+
+def note_options(value: Any) -> None:
+    """Have `scrub` hide a cluster option's value, or all those in a table or list of them."""
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            note_options(part)
+    elif not isinstance(value, bool) and len(text := str(value)) >= SHORTEST_SECRET:
+        _option_values.update((text, repr(text)[1:-1]))
+
+
+def public(argument: str) -> str:
+    """A command's argument as others may see it. `scrub` hides its secrets from then on.
+
+    Parameters
+    ----------
+    argument : str
+        A path, a URL or a KEY=VALUE override.
+
+    Returns
+    -------
+    str
+        The argument with its secrets masked.
+
+    Examples
+    --------
+    >>> public("dask.options.token=hunter2"), public("forest.mtry=5")
+    ('dask.options.token=***', 'forest.mtry=5')
+    """
+    if option := _OPTION.fullmatch(argument):
+        note_options(option[2])  # as typed, since an error quotes a value that it cannot parse
+        return option[1] + MASK
+    if is_url(argument):
+        note_credentials(argument.rstrip("'\""))
+    return redact(argument)
+
+
+def redacted(value: Any) -> Any:
+    """A JSON value, with the secrets in all its strings masked."""
+    if isinstance(value, dict):
+        return {key: redacted(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [redacted(part) for part in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def scrub(message: str) -> str:
+    """An error or a log line without secrets or control characters.
+
+    Parameters
+    ----------
+    message : str
+        Text from anywhere: a cluster's library may quote its options.
+
+    Returns
+    -------
+    str
+        What may be shown.
+
+    Examples
+    --------
+    >>> note_options({"token": "hunter2"})
+    >>> scrub("The token hunter2 has expired")
+    'The token *** has expired'
+    """
+    for value in sorted(_option_values, key=len, reverse=True):
+        message = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", MASK, message)
+    return escape_controls(redact(message))
+
+
+@contextmanager
+def scrubbing_errors() -> Iterator[None]:
+    """Replace an error that shows a secret, as Prefect stores its message and its traceback."""
+    try:
+        yield
+    except Exception as error:
+        story = "".join(traceback.format_exception(error))
+        if scrub(story) == story:
+            raise
+        for kind in (InputError, ClusterError, OSError, MemoryError):
+            if isinstance(error, kind):
+                raise kind(scrub(str(error))) from None
+        raise RuntimeError(scrub(story)) from None
+
+
+def withhold(overrides: Sequence[str]) -> list[str]:
+    """Mask a deployment's overrides. Its runs inherit the real ones through the environment."""
+    masked = [public(override) for override in overrides]
+    os.environ[SERVED] = json.dumps(list(zip(masked, overrides, strict=True)))
+    return masked
+
+
+def restore(overrides: Sequence[str]) -> list[str]:
+    """The real overrides, in a run of the process that called `withhold`."""
+    withheld = dict(json.loads(os.environ.get(SERVED, "[]")))
+    restored = [withheld.get(override, override) for override in overrides]
+    for override in restored:
+        if MASK in override and public(override) == override:
+            raise InputError(f"{override}: Prefect does not keep this secret. Give it again.")
+    return restored
