@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import io
 import logging
 import os
 import signal
@@ -132,6 +133,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     >>> main(["run", "conf/quickstart.toml", "--direct"])  # doctest: +SKIP
     0
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a config is UTF-8, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8")
     parsed, unknown = (parser := _parser()).parse_known_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     if parsed.command != "init" and not unknown:

@@ -20,6 +20,7 @@ from grf_pipeline.disk.locations import is_url
 from grf_pipeline.disk.needs import Needs, require_memory
 from grf_pipeline.errors import InputError, blaming, suggest
 from grf_pipeline.estimators.build import from_sections
+from grf_pipeline.estimators.effect_forest import EffectForest
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.feedback import announce, warn
 from grf_pipeline.outputs.analysis import COLUMN_KEYS
@@ -34,6 +35,7 @@ from grf_pipeline.tables.columns import (
 )
 from grf_pipeline.tables.files import Source
 from grf_pipeline.tables.identifiers import default_covariates
+from grf_pipeline.tables.restatement import refuse_restatements
 from grf_pipeline.tables.sample import ROLES, Sample
 from grf_pipeline.tables.words import to_text
 
@@ -111,7 +113,8 @@ class Run(ScoringJob):
     ) -> dict[str, str]:
         """Settle data.covariates, and return the columns that the default leaves out, with why."""
         data = self.config.data
-        if data.covariates is not None:
+        self.unchosen = data.covariates is None
+        if not self.unchosen:
             data.covariates = named["covariates"]
             return {}
         roles = [find_column(table, name) for key in (*FIT_KEYS, "id") for name in named[key]]
@@ -171,30 +174,42 @@ class Run(ScoringJob):
             frame, own = owners[spelling(name)]
             frame[own] = frame[own].astype("category")
 
-    def _check_queries(self, sample: Sample) -> None:
-        """Read them through once, so that a bad cell is found before any tree grows."""
+    def _check_queries(self, sample: Sample) -> int:
+        """Read them through once, so that a bad cell is found before any tree grows.
+
+        Returns the rows of the largest batch.
+        """
+        largest = 0
         if predict := self.config.predict:
             predict = replace(predict, decimal=predict.decimal or self.config.data.decimal)
             self.queries = QueryFile.of(predict, sample.covariates, self.config.data.id)
             for where, frame, _ in replace(self.queries, integer_ids=False).batches(
                 sample.covariates
             ):
+                largest = max(largest, len(frame))
                 with blaming(where):
                     sample.covariates.match(frame)
+        return largest
 
-    def _check_needs(self) -> None:
+    def _check_needs(
+        self, shape: tuple[int, int], sample: Sample | None = None, queries: int = 0
+    ) -> None:
         if isinstance(forest := self.estimator, Forest):
-            needs = Needs.of(self.covariates.shape, forest, forest.make_moment().stabilize)
+            moment = forest.make_moment()
+            equations = None if sample is None else moment.equations(sample)
+            needs = Needs.of(shape, forest, moment.stabilize, equations, queries)
             needs.check(count_threads(forest.n_jobs) * self.dask.local, self.kept)
             self.manifest["needs"] = {key: int(count) for key, count in asdict(needs).items()}
 
     def fit(self) -> None:
         estimator, path = self.estimator, self.config.data.path
-        self._check_needs()
+        self._check_needs(shape := self.covariates.shape)
         with blaming(path):
             sample = estimator.arrange(self.covariates, self.arguments)
+            if self.unchosen:
+                refuse_restatements(sample, unchosen=True)
         del self.covariates, self.arguments
-        self._check_queries(sample)
+        self._check_needs(shape, sample, self._check_queries(sample))
         estimator.client = self.connect(estimator.n_jobs)
         earlier = None if is_url(self.output) else Path(self.output, "model")
         self.checkpoints = self.resources.enter_context(resuming(self.kept, earlier))
@@ -202,6 +217,8 @@ class Run(ScoringJob):
             announce(str(Needs(**needs)))
         with blaming(path):
             estimator.fit_sample(sample)
+            if isinstance(estimator, EffectForest):
+                estimator.require_overlap()
         self._start_saving()
         covariates = sample.covariates
         self.manifest["data"]["kinds"] = dict(zip(covariates.names, covariates.kinds, strict=True))
@@ -209,6 +226,8 @@ class Run(ScoringJob):
         resolved["model"] = (
             {"weighting": "forest"} | resolved["model"] | estimator.moment_.options()
         )
+        if estimator.baseline_ is not None:
+            resolved["model"]["baseline"] = estimator.baseline_
         section, chosen = estimator.weighting_.describe()
         resolved[section] |= chosen
         self.manifest["config"] = resolved

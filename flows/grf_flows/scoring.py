@@ -169,7 +169,7 @@ class ScoringJob(Job):
             **{role: ", ".join(columns.names) for role, columns in sample.roles.items()},
             "covariates": ", ".join(sample.covariates.names),
             "estimates": self.manifest["estimates"]["kind"],
-            "seed": self.estimator.random_state,
+            "seed": self.estimator.random_state_,
             **{key: value for key, value in weighting.items() if value is not None},
             **{
                 f"refinement: {key}": number(value) if isinstance(value, float) else value

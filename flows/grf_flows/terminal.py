@@ -17,7 +17,8 @@ class _Filtered(io.TextIOBase):
         self.unfiltered, self._clean = stream, clean
 
     def write(self, text: str) -> int:
-        self.unfiltered.write(self._clean(text))
+        if not self.unfiltered.closed:  # a library's log handler may outlive the command
+            self.unfiltered.write(self._clean(text))
         return len(text)
 
     def flush(self) -> None:

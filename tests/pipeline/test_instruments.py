@@ -9,7 +9,7 @@ from linearmodels import IV2SLS
 from scipy.special import expit
 
 from cases import covers, people
-from grf_pipeline import EstimationWarning, InputError, InstrumentalForest
+from grf_pipeline import EstimationWarning, InputError, InstrumentalForest, LocalGMM
 
 UNCENTRED = {"outcome_hat": 0, "treatment_hat": 0, "instrument_hat": 0}
 
@@ -89,6 +89,15 @@ def test_several_treatments_and_instruments_give_two_stage_least_squares():
     peer = IV2SLS(y, sm.add_constant(centred), w, z).fit()
     np.testing.assert_allclose(found.estimate, peer.params[["u", "v"]])
     np.testing.assert_allclose(found.std_error, peer.std_errors[["u", "v"]], rtol=0.01)
+
+
+def test_uniform_weights_adjust_for_the_covariates_and_allow_for_a_weak_instrument():
+    X, y, w, z = weak_dose(0)
+    found = LocalGMM("instrumental").fit(X, y + X.a, treatment=w, instrument=z).estimate().iloc[0]
+    assert found.estimate == pytest.approx(
+        IV2SLS(y + X.a, sm.add_constant(X), w, z).fit().params.endog
+    )
+    assert (found.ci_low, found.ci_high, found.status) == (-np.inf, np.inf, "weak_instrument")
 
 
 def first_stage(forest):

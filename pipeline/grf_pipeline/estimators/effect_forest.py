@@ -12,19 +12,18 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.errors import InputError
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.feedback import collecting, warn
-from grf_pipeline.forest.overlap import is_discrete
+from grf_pipeline.forest.overlap import assigned_role, is_discrete
 from grf_pipeline.inference import averages, diagnostics, held_out
 from grf_pipeline.inference.columns import TrainingRows
 from grf_pipeline.inference.effects import Effects
 from grf_pipeline.inference.forest_scores import ForestScores
-from grf_pipeline.inference.identification import identified, require_arms
+from grf_pipeline.inference.identification import decided, identified, require_arms
 from grf_pipeline.inference.policy import Policy, learn_policy
-from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table, row
-from grf_pipeline.moments import make_moment
-from grf_pipeline.solvers.base import Solution, Status
+from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table
+from grf_pipeline.inference.unadjusted import unadjusted
+from grf_pipeline.solvers.base import Status
 from grf_pipeline.tables.columns import finite_columns
 from grf_pipeline.weightings.base import Queries
-from grf_pipeline.weightings.uniform import UniformWeighting
 
 PROBE_ROWS = 500  # on which a priority is compared with the fit's own estimates
 
@@ -69,6 +68,11 @@ class EffectForest(Forest):
         rows = TrainingRows(len(sample), self._index, sample.confounders)
         contrasts = scorer.contrasts(estimates)
         return Effects(contrasts, scorer.population, rows, self.random_state_, self.baseline_)
+
+    def require_overlap(self) -> None:
+        """Raise `InputError` if the data identify no effect at all."""
+        if self._scorer().overlap.decided:
+            raise InputError(decided(assigned_role(self.sample_)))
 
     def scores(self) -> pd.DataFrame:
         return self.effects().scores()
@@ -121,41 +125,11 @@ class EffectForest(Forest):
     ) -> Estimates:
         return self.effects().best_linear_projection(A, target, subset)
 
-    def _unadjusted(self) -> Solution:
-        def solve() -> Solution:
-            sample = replace(
-                self.sample_.as_observed(), nuisances={}, sample_weight=self._forest.target_weights
-            )
-            plain = {"weight_matrix": "2sls"} if "instrument" in sample.roles else {}
-            equations = make_moment(self.moment_, plain).equations(sample)
-            everyone = UniformWeighting(sample, small_sample=True)
-            return everyone.solve(
-                equations, Queries(rows=np.zeros(1, int)), True, self._backend(), ""
-            )
-
-        return self._remember("unadjusted", solve)
-
     def unadjusted_effect(self) -> Estimates:
         """What ignoring the covariates gives: the difference in means, least squares or 2SLS."""
-        found, effects = self._unadjusted(), self.effects()
-        quantity = "difference_in_means" if effects.contrasts[0].arms else "least_squares"
-        quantity = "2sls" if "instrument" in self.sample_.roles else quantity
-        assert found.std_error is not None
-        population, rows = effects.population, []
-        outcomes = self.sample_.as_observed().roles["outcome"].values[population.rows]
-        for number, c in enumerate(effects.contrasts):
-            k = self.parameters_.index(c.name)
-            y = outcomes[:, number * outcomes.shape[1] // len(effects.contrasts)]
-            loadings = np.ones(len(y))
-            if c.arms:
-                member = c.arms.member[:, population.rows]
-                loadings = np.diff(
-                    member / (member * population.omega).sum(axis=1)[:, None], axis=0
-                )[0]
-            residual = (y - (population.omega * y).sum()) * bool(c.arms)
-            plain = found.estimate[0, k], found.std_error[0, k] ** 2
-            rows.append(row(quantity, c.name, *population.judge(*plain, loadings, residual)))
-        return Estimates.of(rows).against(self.baseline_)
+        effects, weights = self.effects(), self._forest.target_weights
+        sample = replace(self.sample_.as_observed(), nuisances={}, sample_weight=weights)
+        return Estimates.of(unadjusted(sample, self.moment_, effects)).against(self.baseline_)
 
     def _held_out(self) -> tuple[Effects, list[Floats]]:
         """Effects fitted on earlier folds only, and each row's percentile of them in its fold."""

@@ -12,13 +12,16 @@ from grf_pipeline.errors import InputError, checked, fields_of
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.estimators.inputs import build_sample
 from grf_pipeline.feedback import warn
+from grf_pipeline.inference.instruments import Instrument
+from grf_pipeline.inference.population import Population
 from grf_pipeline.moments import make_moment
 from grf_pipeline.moments.base import Moment
-from grf_pipeline.solvers.base import Equations, standardise
+from grf_pipeline.outputs.estimates import interval_of
+from grf_pipeline.solvers.base import Equations, Solution, Status, standardise
 from grf_pipeline.tables.columns import as_frame
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.bandwidth import cross_validate
-from grf_pipeline.weightings.base import Weighting
+from grf_pipeline.weightings.base import Queries, Weighting
 from grf_pipeline.weightings.distance import DistanceWeighting, Kernel
 from grf_pipeline.weightings.uniform import UniformWeighting
 
@@ -40,7 +43,7 @@ class LocalGMM(LocalSettings, Estimator):
     """`moment` is a name, an object from `grf_pipeline.moments`, or a function ψ.
 
     A bandwidth or a number of neighbours that is not given is cross-validated. Under uniform
-    weights X may be None, and a regression without `regressors` uses X as its regressors.
+    weights X may be None, and a regression or an effect without `regressors` adjusts for X.
     """
 
     moment: Any = field(kw_only=False)
@@ -64,8 +67,8 @@ class LocalGMM(LocalSettings, Estimator):
             raise InputError(
                 f'Under uniform weights, use the moment "linear", not {moment.name!r}.'
             )
-        if X is not None and as_frame(X, "x").shape[1]:
-            if moment.regression and "regressors" not in given:
+        if X is not None and as_frame(X, "x").shape[1] and not moment.forest_only:
+            if (moment.regression or moment.effects) and "regressors" not in given:
                 given = given | {"regressors": as_frame(X, "x")}
             elif "treatment" in given and "regressors" not in given:
                 warn("Uniform weights ignore the covariates. To adjust for them, pass regressors.")
@@ -104,6 +107,20 @@ class LocalGMM(LocalSettings, Estimator):
         if settings.bandwidth is None and settings.n_neighbors is None:
             weighting = cross_validate(weighting, equations, self.random_state_, self._backend())
         return weighting, equations
+
+    def _solve(self, queries: Queries, errors: bool) -> Solution:
+        """A whole sample's weak instrument gets Anderson–Rubin intervals."""
+        found, sample = super()._solve(queries, errors), self.sample_
+        if self.weighting_.constant and (found.status == Status.WEAK_INSTRUMENT).any():
+            found.interval = np.stack(interval_of(found)[1:], axis=-1)
+            everyone = Population.of(sample.weights, sample.cluster)
+            for k, column in enumerate(
+                self.moment_.effect_columns(sample, len(self.parameters_))[0]
+            ):
+                found.interval[:, column] = Instrument.of(sample, k).two_stage(everyone, "", "")[
+                    4:6
+                ]
+        return found
 
     def _restore(
         self, moment: Moment, equations: Equations, sample: Sample, state: dict[str, Any]

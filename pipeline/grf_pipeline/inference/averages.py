@@ -79,7 +79,7 @@ def _instrumented(contrast: Complied, population: Population, target: str, term:
         require_arms(contrast, "This target")
     inside, ending = identification.trimmed(contrast, population)
     if target == "overlap":
-        return contrast.instrument.partialled(inside, inside.rows).solve(inside, "ato", term)
+        return contrast.instrument.two_stage(inside, "ato", term)
     if target != "all":
         return effect_within(contrast, inside, f"late{ending}", term)
     if ending:

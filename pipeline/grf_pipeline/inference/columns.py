@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from grf_pipeline.errors import InputError
-from grf_pipeline.tables import kinds
 from grf_pipeline.tables.columns import as_frame
 from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.kinds import read_covariate
 from grf_pipeline.tables.row_labels import align
+from grf_pipeline.tables.words import to_text
 
 MOST_TERMS = 500
 
@@ -54,7 +55,7 @@ def _levels(column: pd.Series, codes: Any, labels: list[str]) -> dict[str, Any]:
     """An indicator for each level but the first: that of a pandas category, or in sorted order."""
     order = sorted(labels)
     if isinstance(column.dtype, pd.CategoricalDtype):
-        order = kinds.to_text(pd.Series(column.cat.categories)).dropna().unique().tolist()
+        order = to_text(pd.Series(column.cat.categories)).dropna().unique().tolist()
     present = [label for label in order if label in labels]
     if not 2 <= len(present) <= MOST_TERMS:
         raise InputError(
@@ -72,6 +73,6 @@ def as_terms(frame: pd.DataFrame) -> pd.DataFrame:
     """Columns for a regression: numbers as they are, dates as days and categories as indicators."""
     terms = dict[str, Any]()
     for name, column in frame.items():
-        kind, values, labels = kinds.read_covariate(column)[:3]
+        kind, values, labels, _ = read_covariate(column)
         terms |= _levels(column, values, labels) if kind == "category" else {name: values}
     return pd.DataFrame(terms, pd.RangeIndex(len(frame)))

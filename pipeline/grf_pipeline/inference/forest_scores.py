@@ -103,17 +103,11 @@ class ForestScores:
         return np.array([found[0].scores, found[1].scores, found[0].debias()])
 
     def instrument(self, treatment: int) -> Instrument:
-        sample = self.sample
-        w, z = sample.residuals("treatment"), sample.roles["instrument"].values
+        sample, found = self.sample, Instrument.of(self.sample, treatment)
         binary = all(is_discrete(sample, role) for role in ("treatment", "instrument"))
-        return Instrument(
-            sample.residuals("outcome")[:, 0],
-            np.roll(w, -treatment, axis=1),
-            sample.residuals("instrument"),
-            sample.residuals("regressors"),
-            z,
-            (lambda: self._robust_scores) if binary and "regressors" not in sample.roles else None,
-        )
+        if binary and "regressors" not in sample.roles:
+            return replace(found, robust=lambda: self._robust_scores)
+        return found
 
     @cached_property
     def _everyones_weights(self) -> Floats:

@@ -12,6 +12,7 @@ from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.errors import InputError
 from grf_pipeline.inference.population import Population
 from grf_pipeline.inference.results import Found, Row, row
+from grf_pipeline.tables.sample import Sample
 
 # Below this F, the usual interval covers too seldom (Lee, McCrary, Moreira and Porter, 2022).
 STRONG = 104.7
@@ -124,6 +125,21 @@ class Instrument:
     # If treatment and instrument are 0 or 1: doubly robust scores of the outcome and of the
     # treatment, and their inverse weights, (3, n).
     robust: Callable[[], Floats] | None = None
+
+    @classmethod
+    def of(cls, sample: Sample, treatment: int) -> "Instrument":
+        """For one of the sample's treatments, centred by whatever nuisances the sample has."""
+        return cls(
+            sample.residuals("outcome")[:, 0],
+            np.roll(sample.residuals("treatment"), -treatment, axis=1),
+            sample.residuals("instrument"),
+            sample.residuals("regressors"),
+            sample.roles["instrument"].values,
+        )
+
+    def two_stage(self, population: Population, quantity: str, term: str) -> Row:
+        """The partialled-out effect, with its interval."""
+        return self.partialled(population, population.rows).solve(population, quantity, term)
 
     def partialled(self, population: Population, rows: Counts) -> Ratio:
         """Two-stage least squares within the population, with its terms at `rows`."""

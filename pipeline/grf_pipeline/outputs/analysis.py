@@ -18,6 +18,7 @@ from grf_pipeline.estimators.forests import RegressionForest
 from grf_pipeline.feedback import warn
 from grf_pipeline.inference.columns import as_terms
 from grf_pipeline.inference.contrast import Complied
+from grf_pipeline.inference.identification import who_is_left_out
 from grf_pipeline.inference.results import COLUMNS, Estimates, Table, row
 from grf_pipeline.outputs import estimates
 from grf_pipeline.outputs.exports import Identities, Overview, RowFiles
@@ -77,6 +78,7 @@ class Analysis:
     estimator: Estimator
     overview: Overview
     found: dict[str, Any] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # of each headline, in words
 
     @property
     def estimates(self) -> pd.DataFrame:
@@ -121,7 +123,9 @@ class Analysis:
         self, forest: EffectForest, settings: AnalysisSettings, columns: dict[str, pd.DataFrame]
     ) -> None:
         if "averages" in self.found:
-            first = forest.effects().contrasts[0]
+            effects = forest.effects()
+            self.left_out = [who_is_left_out(c, effects.population) for c in effects.contrasts]
+            first = effects.contrasts[0]
             if first.arms:
                 self._attempt("levels", forest.outcome_levels)
                 self._attempt("balance", forest.balance)
@@ -154,7 +158,7 @@ class Analysis:
                 *(own := row("coefficient", r.parameter, r.estimate, r.std_error))[:4],
                 r.ci_low,
                 r.ci_high,
-                own[6],
+                np.nan if r.status == "weak_instrument" else own[6],
             )
             for r in first.itertuples()
         ]

@@ -19,6 +19,7 @@ from grf_pipeline.inference.diagnostics import outside_range
 from grf_pipeline.outputs import estimates
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.tables.oddities import Oddities
+from grf_pipeline.tables.words import TEXT
 from grf_pipeline.weightings.base import Queries
 
 RESERVED = {"row", "parameter", "estimate", "std_error", "ci_low", "ci_high", "status"}
@@ -159,5 +160,5 @@ class EstimateWriter:
             self.files.append("diagnostics", who.label(estimates.diagnostics_table(solution)))
         if self.estimator.sample_.roles["outcome"].labels:
             labels = estimates.likeliest(solution.estimate, self.estimator.parameters_)
-            table = pd.DataFrame({"row": np.arange(len(labels)), "label": pd.array(labels, "str")})
+            table = pd.DataFrame({"row": np.arange(len(labels)), "label": pd.array(labels, TEXT)})
             self.files.append("labels", who.label(table))

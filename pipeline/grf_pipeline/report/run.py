@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from grf_pipeline.estimators.effect_forest import EffectForest
-from grf_pipeline.inference.identification import who_is_left_out
 from grf_pipeline.outputs.analysis import Analysis
 from grf_pipeline.report import figures
 from grf_pipeline.report.page import Section, number, picture, write_page
@@ -144,17 +142,14 @@ def headline(analysis: Analysis) -> list[str]:
     if "averages" not in found:
         return list(_spread(analysis.estimates))
     rows = found["averages"].table.drop_duplicates("term")[:MOST_SENTENCES]
-    forest = analysis.estimator
-    assert isinstance(forest, EffectForest)
-    on = f" against {forest.baseline_}" * bool(forest.baseline_)
+    baseline = analysis.estimator.baseline_
+    on = f" against {baseline}" * bool(baseline)
     on += f" on {outcomes[0]}" * (len(outcomes) == 1)
     sentences = [
         f"The {QUANTITIES[r.quantity]} of {r.term}{on} is {_interval(r)}."
         for r in rows.itertuples()
     ]
-    effects = forest.effects()
-    left_out = (who_is_left_out(c, effects.population) for c in effects.contrasts[:MOST_SENTENCES])
-    sentences += filter(None, left_out)
+    sentences += filter(None, analysis.left_out[:MOST_SENTENCES])
     if "heterogeneity" in found:
         tests = found["heterogeneity"].table.query("quantity == 'autoc'")["p_value"].fillna(1)
         p_value = min(1.0, tests.min() * len(tests))  # Bonferroni, for several effects

@@ -18,7 +18,7 @@ from grf_pipeline.studies.study import Study
 MOST_PANELS = 12
 MOST_DOTS = 400
 TABLE = ["bias", "mse", "empirical_se", "model_se", "coverage", "coverage_of_mean", "width"]
-TABLE += ["absolute_error", "relative_error", "normality_p_value", "seconds"]
+TABLE += ["absolute_error", "relative_error", "normality_p_value", "unestimated", "seconds"]
 
 
 class _Panels:
@@ -173,6 +173,8 @@ def headline(study: Study) -> str:
         text += f" Mean squared error goes as n to the power {rate}."
     if coverage := span("coverage", ".0%"):
         text += f" The 95% intervals cover the truth {coverage} of the time."
+    if plan.experiment.headline:
+        text += f" The average is refused {span('unestimated', '.0%')} of the time."
     return text
 
 

@@ -10,6 +10,7 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.errors import InputError
 from grf_pipeline.tables.columns import Columns, as_frame, finite_columns, spelling
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.words import two_way_coding
 
 CONTRADICTED = 5.0  # standard errors
 SLACK = 0.1  # of an arm's share, which rows lost from a large trial may explain
@@ -41,6 +42,8 @@ def check_nuisance(data: Any, role: str, columns: Columns) -> Floats:
     if columns.labels is not None:
         data = _by_arm(data, columns.labels, key, shape[0])
     elif isinstance(data, Mapping):
+        coding = two_way_coding(list(map(_key, data)), arms=True) or {}
+        data = {coding.get(_key(arm), arm): chance for arm, chance in data.items()}
         data = _by_arm(data, [0, 1], key, shape[0])[..., 1]
     constant = np.ndim(data) == 0 or (np.shape(data) == shape[1:] and shape[1] > 1)
     values = finite_columns(as_frame(np.reshape(data, (1, -1)) if constant else data, key), key)

@@ -13,6 +13,7 @@ import scipy.sparse
 
 from grf_kernels.arrays import Flags, Floats, Indices
 from grf_pipeline.errors import InputError, suggest
+from grf_pipeline.tables.row_labels import collected
 from grf_pipeline.tables.words import (
     DURATION,
     MISSING_LABELS,
@@ -50,12 +51,10 @@ def as_frame(data: Any, stem: str) -> pd.DataFrame:
     A lone unnamed column is `stem` itself. attrs["named"] says whether the names are the user's.
     A Dask collection is computed, and masked cells become blanks.
     """
-    if isinstance(data, pd.Series):
+    if isinstance(data := collected(data), pd.Series):
         frame = data.to_frame(0 if data.name is None else data.name)
     elif isinstance(data, pd.DataFrame):
         frame = data.copy(deep=False)
-    elif hasattr(data, "__dask_graph__"):
-        return as_frame(data.compute(), stem)
     elif hasattr(data, "to_pandas"):
         return as_frame(data.to_pandas(), stem)
     elif scipy.sparse.issparse(data):

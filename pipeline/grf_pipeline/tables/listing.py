@@ -10,7 +10,7 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from grf_pipeline.disk.publish import INVENTORY
+from grf_pipeline.disk.inventory import INVENTORY
 from grf_pipeline.errors import InputError
 
 DELTA_LOG = "_delta_log"

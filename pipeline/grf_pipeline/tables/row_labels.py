@@ -10,8 +10,8 @@ from grf_pipeline.errors import InputError
 
 
 def collected(data: Any) -> Any:
-    """A Dask table as the pandas one that it stands for; anything else as it is."""
-    return data.compute() if hasattr(data, "npartitions") else data
+    """A Dask collection as the table or array that it stands for; anything else as it is."""
+    return data.compute() if hasattr(data, "__dask_graph__") else data
 
 
 def labels_of(data: Any) -> pd.Index | None:
