@@ -62,6 +62,7 @@ def test_categories_and_dates_go_from_a_file_to_scores(grf, capsys):
     data["joined"] = (
         pd.Timestamp("2020-01-01") + pd.to_timedelta(data.pupil % 400, "D")
     ).dt.strftime("%d/%m/%Y")
+    data["score"] += 6 * data.tutored * (data.region == "north")  # enough for a rule to pay
     data = data[["region", "joined", "age", "tutored", "score"]]
     data.to_csv("mixed.csv", index=False)
     assert main(["init", "mixed.csv"]) == 0
@@ -72,8 +73,8 @@ def test_categories_and_dates_go_from_a_file_to_scores(grf, capsys):
         "data__categorical": "age",
         "analysis__policy_depth": 1,
     }
-    assert grf("run", "mixed.toml", analysis__cost=2.5, **settings)[0] == 0
-    assert re.search(r"(region|age) in \[.*→ treat", Path("runs/mixed/report.html").read_text())
+    assert grf("run", "mixed.toml", analysis__cost=5, **settings)[0] == 0
+    assert re.search(r"region (not )?in \[.*→ treat", Path("runs/mixed/report.html").read_text())
 
     data = data.assign(
         joined=pd.to_datetime(data.joined, dayfirst=True), age=data.age.astype(float)

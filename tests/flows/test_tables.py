@@ -53,7 +53,9 @@ def test_ids_and_lists_are_no_default_covariates(run):
     pd.testing.assert_frame_equal(estimates(), expected)
     assert list(manifest["data"]["left_out"]) == ["entry", "name", "tags"]
     assert "Left out of the covariates: 'entry' (a serial number)" in manifest["warnings"][0]
-    chosen = run(data__path="a.parquet", data__covariates='["age", "entry"]')
+    chosen = run(
+        data__path="a.parquet", data__covariates='["age", "entry"]', data__treatment_hat=0.5
+    )
     assert list(chosen["data"]["kinds"]) == ["age", "entry"]
 
 

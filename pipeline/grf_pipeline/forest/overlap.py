@@ -56,12 +56,14 @@ def _of_arms(forests: NuisanceForests, role: str, fitted: Floats, strata: Strata
     for column in range(members.shape[1]):
         arm = Arm(members[:, column], fitted[:, column], forests.sample)
         none, only = np.zeros((2, len(members)), bool)
-        if arm.predictable:
+        if not arm.predictable:
+            chance = arm.shrunken()
+        elif arm.found_throughout and arm.rest.found_throughout:  # so a closer look is wasted
+            chance = propensity.calibrate(arm, arm.fitted, ~none)
+        else:
             score = propensity.rank_rows(arm, forests, "overlap")
             none, only = propensity.lacking(arm, score), propensity.lacking(arm.rest, -score)
             chance = propensity.calibrate(arm, score, ~none & ~only)
-        else:
-            chance = arm.shrunken()
         chance = strata.absorb_chances(arm.member[:, None], chance[:, None])[:, 0]
         for empty, value in ((none, 0), (only, 1)):
             level = strata.constant_rows(arm.member) & (arm.member == value)

@@ -65,6 +65,14 @@ class Arm:
         sums = np.bincount(self.sample.units, terms)
         return bool(sums.sum() > 3 * np.sqrt((sums**2).sum()))
 
+    @cached_property
+    def found_throughout(self) -> bool:
+        """Whether members are common even among the rows with the lowest fitted chances."""
+        count = max(2 * CLIFF * self.rows_per_draw / self.share, len(self.member) / 200)
+        lowest = np.argsort(self.fitted, kind="stable")[: int(count)]
+        weights = self.weights[lowest]
+        return bool((weights * self.member[lowest]).sum() > weights.sum() * self.share / 4)
+
     def shrunken(self) -> Floats:
         """The fit, pulled towards the arm's share as far as it fails to predict."""
         spread = (self.weights * self._deviation**2).sum()

@@ -11,12 +11,15 @@ from grf_pipeline.errors import InputError
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.sample import Sample
 
-SCREENED_ROWS, COMPARED_ROWS, FEWEST_ROWS = 200, 20_000, 30
+SCREENED_ROWS, COMPARED_ROWS, FEWEST_ROWS = 30, 20_000, 30
 SAME_ORDER = 0.99995  # a rank correlation that last year's value of the outcome does not reach
 
 
 def _suspects(table: Covariates, values: Floats, rows: Counts) -> Counts:
-    """The columns that a quick look at a few rows cannot clear."""
+    """The columns that a quick look at the lowest, highest and some middle `rows` cannot clear."""
+    rising = rows[np.argsort(values[rows], kind="stable")]
+    spaced = rising[:: max(1, len(rising) // SCREENED_ROWS)]
+    rows = np.unique(np.concatenate([rising[:SCREENED_ROWS], spaced, rising[-SCREENED_ROWS:]]))
     ranks, order = table.ranks[:, rows].astype(float), scipy.stats.rankdata(values[rows])
     seen = ranks != MISSING
     counts = seen.sum(axis=1, keepdims=True).clip(1)
@@ -50,7 +53,7 @@ def refuse_restatements(sample: Sample, unchosen: bool = False) -> None:
 
     Among `unchosen` covariates, which the user never listed, bands of the outcome count too.
     """
-    rows, few = sample.spaced_rows(COMPARED_ROWS), sample.spaced_rows(SCREENED_ROWS)
+    rows = sample.spaced_rows(COMPARED_ROWS)
     for role in ("outcome", "treatment", "instrument"):
         if not (own := sample.roles.get(role)):
             continue
@@ -60,8 +63,9 @@ def refuse_restatements(sample: Sample, unchosen: bool = False) -> None:
             zip(own.names, columns, strict=False), tables
         ):
             # Labels have no order that a correlation could show.
-            labels = np.flatnonzero(table.level_counts == len(own.labels or ()))
-            suspects = {*_suspects(table, values, few), *table.categorical, *labels}
+            alike = np.flatnonzero(table.level_counts == len(np.unique(values[rows])))
+            labels = (column for column in alike if own.labels or column in table.categorical)
+            suspects = {*_suspects(table, values, rows), *labels}
             for column in sorted(suspects):
                 ordered = table.kinds[column] != "category" and not own.labels
                 coarse = unchosen and role == "outcome"
