@@ -88,6 +88,41 @@ def test_each_arm_has_its_own_overlap():
     covers(found, [2, 1])
 
 
+def test_an_arm_that_follows_a_rule_does_not_hide_the_others():
+    random, X = people(2000)
+    arm = np.where(X.a > 1, "vip", random.choice(["control", "email"], 2000))
+    y = X.a + (arm == "email") + random.normal(size=2000)
+    forest = MultiArmCausalForest(n_estimators=100).fit(X, y, treatment=arm)
+    with pytest.warns(EstimationWarning, match="effect of vip is left out"):
+        found = forest.average_effect()
+    assert found.table[["quantity", "term"]].to_numpy().tolist() == [["ate_trimmed", "email"]]
+    covers(found, 1)
+
+
+@pytest.mark.parametrize(
+    "dose",
+    [
+        lambda X: X.a * X.b + X.c,
+        lambda X: 1 + (X.a + X.b > 0),
+        lambda X: np.digitize(X.a + X.b, [0, 1]),
+    ],
+    ids=["formula", "two values", "tiers"],
+)
+def test_a_dose_that_the_covariates_decide_identifies_nothing(dose):
+    random, X = people(1500)
+    with pytest.raises(InputError, match="covariates decide"):
+        fit(X, X.a + dose(X) + random.normal(size=1500), dose(X)).average_effect()
+    noisy = dose(X) + random.integers(0, 2, 1500)
+    assert fit(X, random.normal(size=1500), noisy).average_effect().quantity == "ate"
+
+
+def test_small_known_changes_of_a_large_dose_identify_its_effect():
+    random, X = people(1000)
+    price, discount = 100 + 30 * X.a, random.normal(size=1000)
+    y = discount + random.normal(size=1000)
+    covers(fit(X, y, price + discount, treatment_hat=price).average_effect(), 1)
+
+
 def test_a_dose_that_does_not_vary_identifies_nothing_there():
     random, X = people(3000)
     dose = (X.a > -0.5) * random.gamma(4, 0.5, 3000)
@@ -97,8 +132,6 @@ def test_a_dose_that_does_not_vary_identifies_nothing_there():
     with pytest.raises(InputError, match="does not vary"):
         forest.average_effect(subset=X.a < -0.5)
     assert np.mean((forest.estimate().status == "no_overlap") == (dose == 0)) > 0.98
-    with pytest.raises(InputError, match="covariates decide"):
-        fit(X, X.a + random.normal(size=3000), X.a + X.b).average_effect()
 
 
 @pytest.mark.parametrize("form", ["text control", "text covariate", "numbered covariate"])

@@ -75,7 +75,9 @@ def test_a_weak_instrument_gets_the_anderson_rubin_interval():
 @pytest.mark.parametrize("instruments", [1, 3])
 def test_an_idle_instrument_rules_out_nothing(instruments):
     with pytest.warns(EstimationWarning, match="instrument is weak"):
-        found = fit(*weak_dose(0, instruments)).average_effect()
+        found = (forest := fit(*weak_dose(0, instruments))).average_effect()
+    with pytest.raises(InputError, match="too weak"):
+        forest.best_linear_projection()
     assert (found.ci_low, found.ci_high) == (-np.inf, np.inf)
 
 

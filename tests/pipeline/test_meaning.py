@@ -7,7 +7,14 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from cases import covers, people
-from grf_pipeline import CausalForest, InputError, MultiArmCausalForest, RegressionForest, load
+from grf_pipeline import (
+    CausalForest,
+    InputError,
+    LocalGMM,
+    MultiArmCausalForest,
+    RegressionForest,
+    load,
+)
 
 CHANCES = {"none": 0.7, "email": 0.2, "coupon": 0.1}
 
@@ -123,3 +130,30 @@ def test_no_seed_draws_one_and_records_it(tmp_path):
     first.save(tmp_path / "model")
     again = RegressionForest(n_estimators=20, random_state=load(tmp_path / "model").random_state_)
     np.testing.assert_array_equal(again.fit(X, y).predict(X), first.predict(X))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(5, 45, name="line"),
+        pd.CategoricalIndex(pd.cut(range(40), 40)),
+        pd.MultiIndex.from_arrays([[1, "a"] * 20, range(40)], names=["kind", "number"]),
+        pd.date_range("2024-01-01", periods=40, tz="Europe/Berlin"),
+    ],
+    ids=["range", "intervals", "mixed", "dates"],
+)
+def test_any_index_survives_storage(index, tmp_path):
+    X = people(40)[1].set_axis(index)
+    RegressionForest(n_estimators=20).fit(X, X.a).save(tmp_path / "model")
+    found = load(tmp_path / "model").estimate().index
+    assert found.names == index.names
+    assert_frame_equal(*(own.to_frame(index=False).astype(str) for own in (found, index)))
+
+
+def test_uniform_weights_adjust_for_categories_and_blanks():
+    random, X = people(2000)
+    X = X.assign(a=X.a.mask(X.b > 1), c=np.where(X.c > 0, "high", "low"))
+    risk = X.a.isna() * 1.0 + (X.c == "high")
+    w = random.random(2000) < 0.2 + 0.3 * risk
+    found = LocalGMM("causal").fit(X, 3 * risk + w + random.normal(size=2000), treatment=w)
+    assert found.predict()[0] == pytest.approx(1, abs=0.15)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import pandas as pd
 from pydantic import Field
 
 from grf_kernels.arrays import Floats
@@ -12,6 +13,7 @@ from grf_pipeline.errors import InputError, checked, fields_of
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.estimators.inputs import build_sample
 from grf_pipeline.feedback import warn
+from grf_pipeline.inference.columns import as_terms
 from grf_pipeline.inference.instruments import Instrument
 from grf_pipeline.inference.population import Population
 from grf_pipeline.moments import make_moment
@@ -27,6 +29,14 @@ from grf_pipeline.weightings.uniform import UniformWeighting
 
 Width = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _USED_BY = {"kernel": ("kernel", "knn"), "bandwidth": ("kernel",), "n_neighbors": ("knn",)}
+
+
+def _as_controls(frame: pd.DataFrame) -> pd.DataFrame:
+    """Covariates of any kind as regressors. Blanks get a level of their own."""
+    terms = as_terms(frame.loc[:, frame.nunique() > 1])
+    blanks = terms.isna()
+    blanks = blanks.iloc[:, np.sort(np.unique(blanks, axis=1, return_index=True)[1])]
+    return terms.fillna(0).join(blanks.loc[:, blanks.any()].add_suffix(" is blank"))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -68,7 +78,10 @@ class LocalGMM(LocalSettings, Estimator):
                 f'Under uniform weights, use the moment "linear", not {moment.name!r}.'
             )
         if X is not None and as_frame(X, "x").shape[1] and not moment.forest_only:
-            if (moment.regression or moment.effects) and "regressors" not in given:
+            if moment.effects and "regressors" not in given:
+                controls = _as_controls(as_frame(X, "x"))
+                given = given | ({"regressors": controls} if controls.shape[1] else {})
+            elif moment.regression and "regressors" not in given:
                 given = given | {"regressors": as_frame(X, "x")}
             elif "treatment" in given and "regressors" not in given:
                 warn("Uniform weights ignore the covariates. To adjust for them, pass regressors.")

@@ -49,7 +49,9 @@ class Strata:
                 found[column] = levels
         finest: list[Counts] = []  # a region adds nothing to the stores within it
         for levels in sorted(found.values(), key=lambda own: -own.max()):
-            if all(_varies(finer, levels[:, None], counted).any() for finer in finest):
+            # Many crossed levels would leave too few clusters to compare. Forests take the rest.
+            room = not finest or sum(own.max() for own in (*finest, levels)) <= clusters / 4
+            if room and all(_varies(finer, levels[:, None], counted).any() for finer in finest):
                 finest.append(levels)
         categories = (column for column in found if table.kinds[column] == "category")
         small = [own for own in categories if clusters < FEW_CLUSTERS * (found[own].max() + 1)]

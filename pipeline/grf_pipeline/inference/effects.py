@@ -1,7 +1,8 @@
 """Everything that follows from fitted effects and nuisances, whoever fitted them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,13 +117,34 @@ class Effects:
             raise InputError(f"target = {target!r}. {suggest(str(target), averages.TARGETS)}")
         population = self.within(subset)
         if by is None:
-            rows = [averages.average(c, population, target, c.name) for c in self.contrasts]
-            for c in self.contrasts if target is None else ():
-                if sentence := who_is_left_out(c, population):
-                    warn(sentence)
+            rows = self._each(lambda c: [averages.average(c, population, target, c.name)])
+            for sentence in self.left_out(population) if target is None else ():
+                warn(sentence)
         else:
             rows = self._by_group(by, population, target)
         return Estimates.of(rows).against(self.baseline)
+
+    def _each(self, make: Callable[[Contrast], list[Row]]) -> list[Row]:
+        """The rows of every effect that has some. One arm's fault does not hide the others."""
+        rows, faults = [], []
+        for contrast in self.contrasts:
+            try:
+                rows += make(contrast)
+            except InputError as error:
+                faults.append((contrast.name, error))
+        if len(faults) == len(self.contrasts):
+            raise faults[0][1]
+        for name, fault in faults:
+            warn(f"The effect of {name} is left out. {fault}")
+        return rows
+
+    def left_out(self, population: Population) -> list[str]:
+        """For each headline that leaves rows out, a sentence on who they are."""
+        sentences = []
+        for contrast in self.contrasts:
+            with suppress(InputError):  # it has no headline
+                sentences.append(who_is_left_out(contrast, population))
+        return list(filter(None, sentences))
 
     def _by_group(self, by: Any, population: Population, target: str | None) -> list[Row]:
         rows, faults = [], []
@@ -143,7 +165,7 @@ class Effects:
 
     def outcome_levels(self, subset: Any = None) -> Estimates:
         """The mean outcome if everyone were in each arm, and each arm's relative lift."""
-        rows = (row for c in self.contrasts for row in averages.levels(c, self.within(subset)))
+        rows = self._each(lambda c: averages.levels(c, self.within(subset)))
         return Estimates.of({row[:2]: row for row in rows}.values()).against(self.baseline)
 
     def calibration_test(self) -> Estimates:

@@ -7,6 +7,7 @@ from grf_pipeline.errors import InputError
 from grf_pipeline.feedback import warn
 from grf_pipeline.inference.contrast import Arms, Complied, Contrast
 from grf_pipeline.inference.population import Population
+from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE
 
 FEWEST_IN_ARM = 10  # for what remains of a population to stand in for it
 STRAY_SHARE = 0.02
@@ -92,8 +93,15 @@ def trimmed(contrast: Contrast, population: Population) -> tuple[Population, str
 
 
 def identified(contrast: Contrast, population: Population) -> tuple[Population, str]:
-    """`trimmed`, with a warning if it leaves rows out."""
+    """`trimmed`, for results built on scores. It warns if it leaves rows out."""
     inside, ending = trimmed(contrast, population)
+    if isinstance(contrast, Complied):
+        strength = contrast.instrument.partialled(inside, inside.rows).strength(inside)
+        if strength < WEAK_FIRST_STAGE:
+            raise InputError(
+                f"The instrument is too weak for this result: its F is {strength:.3g}, below 10. "
+                "Only average_effect has an interval that allows for that."
+            )
     if ending:
         warn(f"{cause(contrast, population)} Results built on its scores describe the other rows.")
     return inside, ending

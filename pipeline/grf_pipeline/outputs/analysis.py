@@ -18,7 +18,6 @@ from grf_pipeline.estimators.forests import RegressionForest
 from grf_pipeline.feedback import warn
 from grf_pipeline.inference.columns import as_terms
 from grf_pipeline.inference.contrast import Complied
-from grf_pipeline.inference.identification import who_is_left_out
 from grf_pipeline.inference.results import COLUMNS, Estimates, Table, row
 from grf_pipeline.outputs import estimates
 from grf_pipeline.outputs.exports import Identities, Overview, RowFiles
@@ -124,7 +123,7 @@ class Analysis:
     ) -> None:
         if "averages" in self.found:
             effects = forest.effects()
-            self.left_out = [who_is_left_out(c, effects.population) for c in effects.contrasts]
+            self.left_out = effects.left_out(effects.population)
             first = effects.contrasts[0]
             if first.arms:
                 self._attempt("levels", forest.outcome_levels)

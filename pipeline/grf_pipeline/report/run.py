@@ -149,7 +149,7 @@ def headline(analysis: Analysis) -> list[str]:
         f"The {QUANTITIES[r.quantity]} of {r.term}{on} is {_interval(r)}."
         for r in rows.itertuples()
     ]
-    sentences += filter(None, analysis.left_out[:MOST_SENTENCES])
+    sentences += analysis.left_out[:MOST_SENTENCES]
     if "heterogeneity" in found:
         tests = found["heterogeneity"].table.query("quantity == 'autoc'")["p_value"].fillna(1)
         p_value = min(1.0, tests.min() * len(tests))  # Bonferroni, for several effects

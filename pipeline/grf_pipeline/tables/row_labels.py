@@ -43,13 +43,23 @@ def label_rows(table: pd.DataFrame, index: pd.Index | None) -> pd.DataFrame:
     return table.set_axis(index.repeat(len(table) // len(index)))
 
 
+def _serialised(index: pd.Index) -> Any:
+    stored = pa.ipc.serialize_pandas(pd.DataFrame(index=index), preserve_index=True)
+    restore_labels(array := np.frombuffer(stored, np.uint8))  # Arrow writes more than it can read
+    return array
+
+
 def store_labels(index: pd.Index | None) -> Any:
-    """Plain values or an array. Labels of mixed types are stored as text."""
-    if index is None or isinstance(index, pd.RangeIndex):
-        return None if index is None else [index.start, index.stop, index.step]
-    mixed = index.nlevels == 1 and index.inferred_type.startswith("mixed")
-    frame = pd.DataFrame(index=index.astype(str) if mixed else index)
-    return np.frombuffer(pa.ipc.serialize_pandas(frame, preserve_index=True), np.uint8)
+    """Plain values or an array. Labels that Arrow cannot hold are stored as text."""
+    if index is None:
+        return None
+    if isinstance(index, pd.RangeIndex) and index.name is None:
+        return [index.start, index.stop, index.step]
+    try:
+        return _serialised(index)
+    except (pa.ArrowException, TypeError):
+        text = index.to_frame(index=False).astype(str)
+        return _serialised(text.set_index(list(text)).index.set_names(index.names))
 
 
 def restore_labels(stored: Any) -> pd.Index | None:
