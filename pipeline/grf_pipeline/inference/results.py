@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import scipy.special
 
-from grf_pipeline.tables.words import TEXT
 
 COLUMNS = ["quantity", "term", "estimate", "std_error", "ci_low", "ci_high", "p_value"]
 Row = tuple[str, str, float, float, float, float, float]
@@ -73,7 +72,7 @@ class Estimates(Table):
     @classmethod
     def of(cls, rows: Iterable[Row], **more: Any) -> Any:
         columns = list(zip(*rows, strict=True)) or [()] * len(COLUMNS)
-        typed = [pd.array(own, TEXT) for own in columns[:2]] + list(np.array(columns[2:], float))
+        typed = [pd.array(own, "str") for own in columns[:2]] + list(np.array(columns[2:], float))
         return cls(pd.DataFrame(dict(zip(COLUMNS, typed, strict=True))), **more)
 
     def against(self, baseline: str | None) -> Self:

@@ -8,9 +8,8 @@ import pandas as pd
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.feedback import warn
 from grf_pipeline.solvers.base import Z_95, Solution, Status
-from grf_pipeline.tables.words import TEXT
 
-_STATUS_NAMES = pd.array([status.name.lower() for status in Status], dtype=TEXT)
+_STATUS_NAMES = pd.array([status.name.lower() for status in Status], dtype="str")
 _ADVICE = {
     Status.NO_NEIGHBOURS: "have no estimate, as no training row has weight there. Use more trees, "
     "a smaller sample_fraction or a wider bandwidth",
@@ -61,7 +60,7 @@ def interval_of(solution: Solution) -> tuple[Floats, Floats, Floats]:
 def by_parameter(queries: int, parameters: list[str]) -> pd.DataFrame:
     """The columns `row` and `parameter` of a table with a row for each pair."""
     rows, positions = np.divmod(np.arange(queries * len(parameters)), len(parameters))
-    return pd.DataFrame({"row": rows, "parameter": pd.array(parameters, TEXT).take(positions)})
+    return pd.DataFrame({"row": rows, "parameter": pd.array(parameters, "str").take(positions)})
 
 
 def estimates_table(

@@ -19,7 +19,7 @@ from grf_pipeline.inference.diagnostics import outside_range
 from grf_pipeline.outputs import estimates
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.tables.oddities import Oddities
-from grf_pipeline.tables.words import TEXT
+from grf_pipeline.tables.words import INTEGER, TEXT
 from grf_pipeline.weightings.base import Queries
 
 RESERVED = {"row", "parameter", "estimate", "std_error", "ci_low", "ci_high", "status"}
@@ -59,7 +59,7 @@ def check_id_name(name: str | None) -> None:
 
 def are_integers(ids: pd.Series) -> bool:
     """Ids read as text become integers only if that loses nothing, such as leading zeros."""
-    return bool(ids.str.fullmatch(r"0|-?[1-9]\d{0,17}").all())
+    return bool(ids.str.fullmatch(INTEGER).all())
 
 
 class RowFiles(ExitStack[None]):

@@ -14,7 +14,6 @@ import scipy.stats
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.studies.replication import ROUNDING
-from grf_pipeline.tables.words import TEXT
 
 Measure = tuple[str, float, float]
 AVERAGED = {
@@ -150,5 +149,5 @@ def summarise(results: pd.DataFrame, grid: list[str], fresh_points: bool) -> pd.
         ]
     columns = ["design", "method", *grid, "parameter", "measure", "value", "mc_error"]
     return pd.DataFrame(records, columns=columns).astype(
-        {**results.dtypes[grid], "n": "Int64", "parameter": TEXT}
+        {**results.dtypes[grid], "n": "Int64", "parameter": "str"}
     )

@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 from grf_pipeline.backends.base import Backend
 from grf_pipeline.studies.plan import Plan
 from grf_pipeline.studies.replication import POINT_COLUMNS, Cell, Method, run_batch
-from grf_pipeline.tables.words import TEXT
 
 SCORES = (
     "estimate",
@@ -122,6 +121,6 @@ class Ledger:
             rows, columns=["design", "method", *plan.grid_keys, "replication", "key"]
         )
         labels = labels.convert_dtypes().astype(
-            {"design": TEXT, "method": TEXT, "key": TEXT, "n": "int64", "replication": "int64"}
+            {"design": "str", "method": "str", "key": "str", "n": "int64", "replication": "int64"}
         )
         return labels.merge(pa.concat_tables(self.tables).to_pandas(), on="key")

@@ -125,7 +125,7 @@ def check_weights(data: Any) -> Floats:
     if not weights.any():
         raise InputError(f"The sample weight {name!r} is zero in every row. Some must be positive.")
     row, (second, first) = int(weights.argmax()), np.partition(np.append(weights, 0), -2)[-2:]
-    if np.count_nonzero(weights) >= 20 and first > max(weights.sum() / 2, 10 * second):
+    if np.count_nonzero(weights) >= 100 and first > max(weights.sum() / 2, 10 * second):
         raise InputError(
             f"The sample weight {name!r} is {first:g} in data row {row + 1}, more than in all "
             "other rows together, so every result would describe that one row. Correct or cap it."
