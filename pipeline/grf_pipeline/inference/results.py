@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import scipy.special
 
-
 COLUMNS = ["quantity", "term", "estimate", "std_error", "ci_low", "ci_high", "p_value"]
 Row = tuple[str, str, float, float, float, float, float]
 
