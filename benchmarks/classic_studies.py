@@ -30,7 +30,10 @@ STUDIES = {
 
 
 def two_stage(X, y, treatment, instrument):
-    controls = X.astype(float).assign(constant=1.0)
+    controls = X.astype(float)
+    controls.insert(0, "constant", 1.0)
+    lengths = abs(np.diag(np.linalg.qr(controls / np.linalg.norm(controls, axis=0), mode="r")))
+    controls = controls.loc[:, lengths > 1e-8]  # the census has a dummy for every race
     fit = IV2SLS(y.astype(float), controls, treatment.astype(float), instrument.astype(float)).fit()
     return fit.params[treatment.name]
 
@@ -42,12 +45,13 @@ def compare(name, study, folder, seeds):
     if study.instrument:
         roles["instrument"] = table.pop(study.instrument)
     kind = InstrumentalForest if study.instrument else CausalForest
+    reference = study.reference or two_stage(table, y, **roles)
     with warnings.catch_warnings(action="ignore", category=EstimationWarning):
         found = pd.concat(
             kind(random_state=seed).fit(table, y, **roles).average_effect().to_frame()
             for seed in range(seeds)
         )
-    reference, error = study.reference or two_stage(table, y, **roles), found.std_error.median()
+    error = found.std_error.median()
     show(
         name,
         ", ".join(found.quantity.unique()),
