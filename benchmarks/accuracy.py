@@ -39,7 +39,7 @@ def compare(job, rows, columns, design, arguments):
             files.append(Path(folder, f"{replication}.csv"))
             table.assign(test=(table.index >= rows).astype(int)).to_csv(files[-1], index=False)
             forest = fit(job, table[:rows], arguments.trees, random_state=replication)
-            solution, wanted = forest.solution(table[rows:]), slice(-truth.shape[1], None)
+            solution, wanted = forest._answers.solution(table[rows:]), slice(-truth.shape[1], None)
             found.append(
                 (truth[rows:], solution.estimate[:, wanted], solution.std_error[:, wanted])
             )

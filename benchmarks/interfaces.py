@@ -18,7 +18,7 @@ from scale import CONFIG, run_command, worker_processes
 import grf_pipeline as grf
 from grf_pipeline.estimators.build import from_sections
 from grf_pipeline.tables.columns import as_numbers
-from grf_pipeline.tables.files import Source
+from grf_pipeline.tables.reading.files import Source
 
 TREES = {1000: 2000, 300_000: 64}
 MOMENTS = {  # each one's design, and its roles besides the outcome y

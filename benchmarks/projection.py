@@ -12,9 +12,9 @@ import time
 
 from grf_flows.cli import main
 from grf_flows.job import Job
-from grf_pipeline.backends.base import Backend
-from grf_pipeline.disk import storage
-from grf_pipeline.disk.spill import Bulky
+from grf_pipeline.runtime import storage
+from grf_pipeline.runtime.backend import Backend
+from grf_pipeline.runtime.spill import Bulky
 
 BYTES_PER_SECOND = 25e9 / 8
 batches, whole, saving = [], [], {}
@@ -30,7 +30,7 @@ def weight(value):
     )
 
 
-def watched_map(self, label, function, items, *common):
+def watched_map(self, function, items, *common):
     batches.append(
         batch := {"name": function.__name__, "tasks": [], "bytes": 0, "client": 0.0, "wall": 0.0}
     )
@@ -43,15 +43,16 @@ def watched_map(self, label, function, items, *common):
         return result
 
     started, busy = time.perf_counter(), time.thread_time()
-    for result in plain_map(self, label, timed, items, *common):
+    for result in plain_map(self, timed, items, *common):
         batch["wall"], batch["client"] = time.perf_counter() - started, time.thread_time() - busy
         yield result
 
 
-def timed_execute(self):
+def timed_execute(self, *arguments):
     started = time.perf_counter()
-    plain_execute(self)
+    lines = plain_execute(self, *arguments)
     whole.extend([time.perf_counter() - started, time.perf_counter()])
+    return lines
 
 
 def timed_write(folder, state, **options):

@@ -110,7 +110,7 @@ def time_family_size(table, queries, folder):
     options = {"sample_fraction": 0.2, "min_node_size": 600, "bag_size": 125}
     settings = [*settings, "sample.fraction=0.2", "min.node.size=600", "ci.group.size=125"]
     own = [
-        timed(lambda: fit("instrumental", train, TREES, known, **options).solution(new))
+        timed(lambda: fit("instrumental", train, TREES, known, **options)._answers.solution(new))
         for _ in range(3)
     ]
     peer = run_grf(RSCRIPT, "instrumental", TREES, [path], ", ".join(settings))[0]

@@ -75,7 +75,9 @@ def make_table(case):
 def ours(case, table):
     known, options = KNOWN.get(case.job, ({},))[0], SETTINGS.get(case.variant, {})
     errors = case.job not in ("outcomes", "quantile", "survival_fast")
-    return timed(lambda: fit(case.job, table, case.trees, known, **options).solution(errors=errors))
+    return timed(
+        lambda: fit(case.job, table, case.trees, known, **options)._answers.solution(None, errors)
+    )
 
 
 def theirs(case, table, rscript):

@@ -74,7 +74,7 @@ def ours(case, table):
     )
     adaptive = case.variant == "adaptive"
     return timed(
-        lambda: fit(case.job, table, case.trees, adaptive=adaptive).solution(errors=errors)
+        lambda: fit(case.job, table, case.trees, adaptive=adaptive)._answers.solution(None, errors)
     )
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from designs import draw, write_pair
 from jobs import HERE, parser, run_grf, timed
 
-from grf_flows.study import StudyJob
-from grf_pipeline.backends.base import Threads
+from grf_flows.config import read_study_config
+from grf_pipeline.runtime.context import Context
 
 CAUSAL = """designs = ["table1"]
 replications = 200
@@ -65,8 +65,8 @@ if __name__ == "__main__":
     options.add_argument("--half", help="internal: time one bare loop into this folder")
     chosen = options.parse_args()
     if chosen.half:
-        job = StudyJob(SMALL, ["replications=313", f"output.path={chosen.half}"])
-        print(timed(job.study.compute, Threads(1)))
+        config = read_study_config(Path(SMALL), ["replications=313", f"output.path={chosen.half}"])
+        print(timed(config.open().compute, Context()))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             throughput(Path(scratch), chosen.rscript)

@@ -1,8 +1,8 @@
 """The `grf` command. Heavy imports wait until the arguments are parsed."""
 
 import argparse
-import functools
 import gc
+import importlib
 import io
 import logging
 import os
@@ -36,9 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("model", help="a run's folder, or a saved model")
     predict.add_argument("data", help="a file, a folder of parts or a glob")
     predict.add_argument("--out", required=True, help="the folder to publish")
-    predict.add_argument(
-        "--moment", metavar="FILE.py:NAME", help="the model's own ψ, if it has one"
-    )
+    predict.add_argument("--moment", metavar="FILE.py:NAME", help="the model's own ψ, if any")
     study = commands.add_parser("study", parents=[every], help="run or resume a Monte Carlo study")
     study.add_argument("config", help="a TOML file")
 
@@ -60,49 +58,41 @@ def _work(command: str, arguments: dict[str, Any]) -> list[str]:
 
         serve(**arguments)
         return ["Stopped. The schedule is paused."]
-    return _run_job(command, arguments)
+    return _run_job(command, **arguments)
 
 
-@functools.cache
-def _jobs() -> dict[str, Any]:
+def _import_library(command: str) -> None:
     """Imports make many lasting objects. Searching them for garbage takes a third of the time."""
-    gc.disable()
-    from grf_flows.run import Run
-    from grf_flows.scoring import Prediction
-    from grf_flows.study import StudyJob
-
-    gc.freeze()
-    gc.enable()
-    return {"run": Run, "predict": Prediction, "study": StudyJob}
+    if (module := f"grf_flows.{'run' if command == 'serve' else command}") not in sys.modules:
+        gc.disable()
+        importlib.import_module(module)
+        gc.freeze()
+        gc.enable()
 
 
-def _run_job(command: str, arguments: dict[str, Any]) -> list[str]:
+def _run_job(command: str, direct: bool, **arguments: Any) -> list[str]:
     from grf_flows.progress import showing_progress
 
-    direct = arguments.pop("direct")
-    job = _jobs()[command](**arguments)  # a bad config is refused before Prefect starts
-    with showing_progress():
-        if direct:
-            job.execute()
-            return job.report()
-        os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")
-        logging.getLogger("EventsWorker").setLevel(logging.ERROR)  # it is outside Prefect's tree
-        from grf_flows import flows
+    # A bad config is refused here, before Prefect starts.
+    job = importlib.import_module(f"grf_flows.{command}").prepare(**arguments)
+    if direct:
+        with showing_progress() as progress:
+            return job.execute(progress)
+    os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")
+    logging.getLogger("EventsWorker").setLevel(logging.ERROR)  # no Prefect setting reaches it
+    from grf_flows import flows
 
-        return getattr(flows, command)(**arguments)
+    return getattr(flows, command)(**arguments)
 
 
 def _outcome(arguments: dict[str, Any]) -> int:
-    from grf_pipeline.errors import ClusterError, InputError
+    from grf_pipeline.runtime.errors import ClusterError, InputError
 
     try:
         print("\n".join(_work(arguments.pop("command"), arguments)))
-    except InputError as error:
+    except (InputError, ClusterError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        return BAD_INPUT
-    except ClusterError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return FAILED
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
     except (OSError, MemoryError) as error:
         print(f"Error: {type(error).__name__}: {error}", file=sys.stderr)
         return FAILED
@@ -116,29 +106,13 @@ def _outcome(arguments: dict[str, Any]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a `grf` command.
-
-    Parameters
-    ----------
-    argv : sequence of str, optional
-        The words after `grf`. By default, those of the command line.
-
-    Returns
-    -------
-    int
-        The exit status: 0, 2 for bad input, or 1 for any other failure.
-
-    Examples
-    --------
-    >>> main(["run", "conf/quickstart.toml", "--direct"])  # doctest: +SKIP
-    0
-    """
+    """Run a `grf` command, and return 0, 2 for bad input, or 1 for any other failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a config is UTF-8, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8")
     parsed, unknown = (parser := _parser()).parse_known_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     if parsed.command != "init" and not unknown:
-        _jobs()  # before the next lines, which import the library with the collector on
+        _import_library(parsed.command)  # before the next lines do so with the collector on
     from grf_flows.secrecy import public
     from grf_flows.terminal import filtered_output
 

@@ -10,13 +10,12 @@ import dask.config
 from distributed import Client, LocalCluster
 
 from grf_flows.config import DaskSection
-from grf_pipeline.backends.base import count_threads
-from grf_pipeline.backends.cluster import patience
-from grf_pipeline.errors import ClusterError, InputError
-from grf_pipeline.version import code_version, mismatch
+from grf_pipeline.runtime.backend import count_threads
+from grf_pipeline.runtime.errors import ClusterError, InputError
+from grf_pipeline.runtime.version import code_version, mismatch
 
 LOOPBACK = "127.0.0.1"
-_REPORT_VERSION = "__import__('grf_pipeline.version').version.code_version()"
+_REPORT_VERSION = "__import__('grf_pipeline.runtime.version').version.code_version()"
 _LOCAL_CONFIG = {
     "distributed.worker.profile.enabled": False,
     # Dask always opens HTTP ports, which TLS does not cover. They would show logs and call stacks.
@@ -55,41 +54,35 @@ def _named_cluster(name: str, settings: DaskSection, stack: ExitStack) -> Any:
 
 
 def _check_versions(client: Client) -> None:
-    """By a built-in function, which a process that lacks our code can still unpickle."""
+    """Refuse a scheduler or a worker whose code differs from ours."""
 
-    def version(found: Any) -> Any:
-        return found if isinstance(found, str) else f"no usable grf-pipeline ({found})"
+    def version(reply: Any) -> str:
+        return reply if isinstance(reply, str) else f"no usable grf-pipeline ({reply})"
 
+    # `get_versions` knows no source hash, and only a built-in unpickles without our code or Python.
     try:
         client.run_on_scheduler(eval, _REPORT_VERSION, {})
     except (ImportError, AttributeError) as error:
         raise mismatch("The scheduler", version(error), code_version()) from error
     workers = client.scheduler_info(n_workers=-1)["workers"]
-    for address, found in client.run(eval, _REPORT_VERSION, {}, on_error="return").items():
-        if found != code_version() and not isinstance(found, OSError):  # a lost one is no matter
+    for address, reply in client.run(eval, _REPORT_VERSION, {}, on_error="return").items():
+        if reply != code_version() and not isinstance(reply, OSError):  # a lost one is no matter
             name = workers.get(address, {}).get("name", address)
-            raise mismatch(f"Worker {name}", version(found), code_version())
+            raise mismatch(f"Worker {name}", version(reply), code_version())
 
 
-@contextmanager
-def _keeping_copies(client: Client) -> Iterator[None]:
-    """Dask's memory manager drops idle copies, which would send the data again at each stage."""
-    running = client.amm.running()
-    client.amm.stop()
-    try:
-        yield
-    finally:
-        if running and client.status == "running":
-            with suppress(OSError):
-                client.amm.start()
+def _resume_memory_manager(client: Client) -> None:
+    if client.status == "running":
+        with suppress(OSError):
+            client.amm.start()
 
 
 @contextmanager
 def dask_client(
     settings: DaskSection, n_jobs: int | None = None, processes: bool = False
 ) -> Iterator[Client]:
+    """Open a client. `n_jobs` and `processes` shape the cluster only if it is a local one."""
     with ExitStack() as stack:
-        stack.callback(patience.reset, patience.set(settings.timeout))
         if settings.cluster:
             target = _named_cluster(settings.cluster, settings, stack)
         else:
@@ -103,5 +96,7 @@ def dask_client(
             raise InputError(f"dask.address = {target!r} cannot be used: {error}") from error
         if not settings.local:
             _check_versions(client)
-            stack.enter_context(_keeping_copies(client))
+            if client.amm.running():  # it drops idle copies, so each stage would send them again
+                client.amm.stop()
+                stack.callback(_resume_memory_manager, client)
         yield client

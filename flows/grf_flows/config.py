@@ -3,19 +3,29 @@
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from grf_pipeline.backends.cluster import PATIENCE
-from grf_pipeline.disk.locations import anchor
-from grf_pipeline.errors import InputError, blaming, checked
-from grf_pipeline.outputs.analysis import AnalysisSettings
+from grf_flows.secrecy import note_options
+from grf_pipeline.estimators.base import Estimator, specify
+from grf_pipeline.estimators.build import from_sections
+from grf_pipeline.model.specification import Specification
+from grf_pipeline.publish.analysis import COLUMN_KEYS, AnalysisSettings
+from grf_pipeline.publish.exports import check_id_name
+from grf_pipeline.runtime.cluster import PATIENCE
+from grf_pipeline.runtime.errors import InputError, blaming, checked
+from grf_pipeline.runtime.locations import anchor, is_url
+from grf_pipeline.runtime.user_code import is_reference, load_reference
+from grf_pipeline.studies.study import Study
+from grf_pipeline.tables.columns import column_names, spelling
+from grf_pipeline.tables.sample import ROLES
 
 Names = str | list[str] | None
 Known = float | str | list[float] | list[str] | None
-ByArm = Annotated[dict[str, float | str], Field(min_length=1)]  # each a chance, or its column
+ByArm = Annotated[dict[str, float | str], Field(min_length=1)]  # a propensity, or its column
 Sheet = Annotated[str, Field(coerce_numbers_to_str=True)] | None  # one may be called 2024
 Decimal = Literal[".", ","] | None
 
@@ -40,6 +50,19 @@ class DataSection:
     instrument_hat: Known = None
     decimal: Decimal = None  # needed only where the numbers leave it in doubt
     sheet: Sheet = None  # needed only where several sheets of a workbook have the columns
+
+    def names(self, *keys: str) -> list[str]:
+        """The columns that these keys name."""
+        return [name for key in keys for name in column_names(getattr(self, key))]
+
+    def check(self) -> None:
+        """An outcome or treatment that explains itself would ruin the fit unnoticed."""
+        for role in ("outcome", "treatment", "instrument"):
+            in_role = set(map(spelling, self.names(role)))
+            for key in ("covariates", "controls", *(ROLES[1:] if role == "outcome" else ())):
+                if shared := in_role & set(map(spelling, self.names(key))):
+                    raise InputError(f"{shared.pop()!r} is both data.{role} and data.{key}.")
+        check_id_name(self.id)
 
 
 @dataclass(kw_only=True)
@@ -68,6 +91,13 @@ class DaskSection:
     def local(self) -> bool:
         return not (self.address or self.cluster)
 
+    def check(self) -> None:
+        note_options(self.options)  # before an error can quote one
+        if self.address and self.cluster:
+            raise InputError("dask.address and dask.cluster exclude each other. Remove one.")
+        if (self.options or self.workers) and not self.cluster:
+            raise InputError("dask.options and dask.workers need a dask.cluster. Name its class.")
+
 
 @dataclass(kw_only=True)
 class ScheduleSection:
@@ -78,32 +108,41 @@ class ScheduleSection:
 
 
 @dataclass(kw_only=True)
-class _RunTables:
+class _RunKeys:
     seed: Annotated[int, Field(ge=0)] = 0
-    data: dict[str, Any]
+    data: DataSection
     model: dict[str, Any]
     forest: dict[str, Any] = field(default_factory=dict)
-    predict: dict[str, Any] | None = None
-    analysis: dict[str, Any] = field(default_factory=dict)
-    output: dict[str, Any]
-    dask: dict[str, Any] = field(default_factory=dict)
-    schedule: dict[str, Any] | None = None
+    predict: PredictSection | None = None
+    analysis: AnalysisSettings = field(default_factory=AnalysisSettings)
+    output: OutputSection
+    dask: DaskSection = field(default_factory=DaskSection)
+    schedule: ScheduleSection | None = None
 
 
 @dataclass(kw_only=True)
-class RunConfig:
+class RunConfig(_RunKeys):
     """Paths are absolute. The library checks `model` and `forest`."""
 
     folder: Path
-    seed: int
-    data: DataSection
-    model: dict[str, Any]
-    forest: dict[str, Any]
-    predict: PredictSection | None
-    analysis: AnalysisSettings
-    output: OutputSection
-    dask: DaskSection
-    schedule: ScheduleSection | None
+
+    @cached_property
+    def estimator(self) -> Estimator[Any]:
+        """What `model` and `forest` describe. It stays unfitted."""
+        return from_sections(self.model, self.forest, self.seed, self.folder)
+
+    @cached_property
+    def specification(self) -> Specification:
+        return specify(self.estimator)
+
+    @property
+    def custom_moment(self) -> Any:
+        """The user's own moment, if any. Its model does not open without it."""
+        return self.specification.moment if is_reference(self.model["moment"]) else None
+
+    @property
+    def analysed_columns(self) -> list[str]:
+        return list(dict.fromkeys(name for key in COLUMN_KEYS for name in self.analysis.names(key)))
 
 
 @dataclass(kw_only=True)
@@ -115,85 +154,105 @@ class ScoredSection(PredictSection):
 class PredictConfig:
     """What `grf predict` takes from its arguments and from --set."""
 
+    model: str
+    moment: str | None  # "file.py:name"
     data: ScoredSection
     output: OutputSection
     dask: DaskSection
 
-
-def _override(tables: dict[str, Any], assignment: str) -> None:
-    key, separator, text = assignment.partition("=")
-    if not separator:
-        raise InputError(f"--set {assignment}: write it as key=value, as in forest.mtry=5.")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text  # the shell has usually eaten a string's quotes
-    *sections, name = key.strip().split(".")
-    for section in sections:
-        tables = tables.setdefault(section, {})
-        if not isinstance(tables, dict):
-            raise InputError(f"--set {key}: {section} is not a section.")
-    tables[name] = value
+    @cached_property
+    def custom_moment(self) -> Any:
+        return self.moment and load_reference(self.moment)
 
 
-def read_toml(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+@dataclass(kw_only=True)
+class StudyOutput:
+    path: str
+    points: bool = False  # also write every test point's estimate and truth
+    dated: ClassVar[bool] = False  # a study resumes from its output
+
+
+@dataclass(kw_only=True)
+class StudyConfig:
+    """The library checks `plan`, which is every key outside [output] and [dask]."""
+
+    folder: Path
+    plan: dict[str, Any]
+    output: StudyOutput
+    dask: DaskSection
+
+    def open(self) -> Study:
+        """The study, with the replications that are on disk already."""
+        return Study(self.plan, self.folder, Path(self.output.path), self.output.points)
+
+
+Config = RunConfig | PredictConfig | StudyConfig
+
+
+def _overridden(tables: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    for assignment in overrides:
+        key, separator, text = assignment.partition("=")
+        if not separator:
+            raise InputError(f"--set {assignment}: write it as key=value, as in forest.mtry=5.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text  # the shell has usually eaten a string's quotes
+        table, (*sections, name) = tables, key.strip().split(".")
+        for section in sections:
+            if not isinstance(table := table.setdefault(section, {}), dict):
+                raise InputError(f"--set {key}: {section} is not a section.")
+        table[name] = value
+    return tables
+
+
+def _read_toml(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     try:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the config's path.") from error
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from error
-    for assignment in overrides:
-        _override(tables, assignment)
-    return tables
+    return _overridden(tables, overrides)
 
 
-def section_with_path(kind: Any, values: dict[str, Any], name: str, folder: Path) -> Any:
-    """Check a section, and anchor its path at the config's folder."""
-    section = checked(kind, values, name)
-    section.path = anchor(section.path, folder)
-    return section
-
-
-def dask_section(values: dict[str, Any]) -> DaskSection:
-    section = checked(DaskSection, values, "dask")
-    if section.address and section.cluster:
-        raise InputError("dask.address and dask.cluster exclude each other. Remove one.")
-    if (section.options or section.workers) and not section.cluster:
-        raise InputError("dask.options and dask.workers need a dask.cluster. Name its class.")
-    return section
+def _sections(tables: dict[str, Any], folder: Path, **kinds: Any) -> dict[str, Any]:
+    """Those of the named sections that are present, checked, with paths anchored at `folder`."""
+    sections = {name: checked(kinds[name], tables[name], name) for name in kinds if name in tables}
+    for section in sections.values():
+        if hasattr(section, "path"):
+            section.path = anchor(section.path, folder)
+        if isinstance(section, DataSection | DaskSection):
+            section.check()
+    return sections
 
 
 def read_run_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
-    values, folder = read_toml(path, overrides), path.resolve().parent
+    tables, folder = _read_toml(path, overrides), path.resolve().parent
     with blaming(path):
-        tables = checked(_RunTables, values)
-        return RunConfig(
-            folder=folder,
-            seed=tables.seed,
-            data=section_with_path(DataSection, tables.data, "data", folder),
-            model=tables.model,
-            forest=tables.forest,
-            predict=None
-            if tables.predict is None
-            else section_with_path(PredictSection, tables.predict, "predict", folder),
-            analysis=checked(AnalysisSettings, tables.analysis, "analysis"),
-            output=section_with_path(OutputSection, tables.output, "output", folder),
-            dask=dask_section(tables.dask),
-            schedule=None
-            if tables.schedule is None
-            else checked(ScheduleSection, tables.schedule, "schedule"),
-        )
+        tables |= _sections(tables, folder, data=DataSection, predict=PredictSection)
+        tables |= _sections(tables, folder, analysis=AnalysisSettings, output=OutputSection)
+        tables |= _sections(tables, folder, dask=DaskSection, schedule=ScheduleSection)
+        config = RunConfig(folder=folder, **vars(checked(_RunKeys, tables)))
+        config.analysis.check(config.specification)
+    return config
 
 
-def read_predict_config(data: str, out: str, overrides: Sequence[str]) -> PredictConfig:
-    tables: dict[str, Any] = {"data": {"path": data}, "output": {"path": out}, "dask": {}}
-    for assignment in overrides:
-        _override(tables, assignment)
+def read_predict_config(
+    model: str, data: str, out: str, moment: str | None, overrides: Sequence[str]
+) -> PredictConfig:
+    tables = _overridden({"data": {"path": data}, "output": {"path": out}, "dask": {}}, overrides)
     for name in tables.keys() - {"data", "output", "dask"}:
         raise InputError(f"--set {name}: grf predict takes keys of data, output and dask only.")
-    return PredictConfig(
-        data=section_with_path(ScoredSection, tables["data"], "data", Path()),
-        output=section_with_path(OutputSection, tables["output"], "output", Path()),
-        dask=dask_section(tables["dask"]),
-    )
+    sections = _sections(tables, Path(), data=ScoredSection, output=OutputSection, dask=DaskSection)
+    return PredictConfig(model=anchor(model, Path()), moment=moment, **sections)
+
+
+def read_study_config(path: Path, overrides: Sequence[str] = ()) -> StudyConfig:
+    plan, folder = _read_toml(path, overrides), path.resolve().parent
+    tables = {name: plan.pop(name, {}) for name in ("output", "dask")}
+    with blaming(path):
+        sections = _sections(tables, folder, output=StudyOutput, dask=DaskSection)
+        if is_url(sections["output"].path):
+            raise InputError("A study resumes from its output, so output.path must be local.")
+    return StudyConfig(folder=folder, plan=plan, **sections)

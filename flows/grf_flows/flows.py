@@ -1,45 +1,38 @@
 """The Prefect flows. Each stage is a task; flows and tasks exchange only paths and settings."""
 
+import textwrap
 from collections.abc import Callable
+from typing import Any
 
 from prefect import task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.settings import get_current_settings
 
-from grf_flows.job import Job, Stage
+from grf_flows.job import Job
+from grf_flows.predict import prepare as prepare_prediction
 from grf_flows.private_flow import PrivateFlow
-from grf_flows.run import Run
-from grf_flows.scoring import Prediction
+from grf_flows.progress import showing_progress
+from grf_flows.run import prepare as prepare_run
 from grf_flows.secrecy import restore, scrubbing_errors
-from grf_flows.study import StudyJob
+from grf_flows.study import prepare as prepare_study
 
-
-def _as_task(stage: Stage) -> None:
-    def call() -> None:
-        with scrubbing_errors():
-            stage()
-
-    # A stage frees its inputs, so a retry would fail for that reason and hide the real one.
-    # A retry of the whole flow starts afresh, from the checkpoints.
-    task(name=stage.__name__, cache_policy=NO_CACHE, persist_result=False, retries=0)(call)()
+# A stage that failed leaves half its files, so only the whole flow may be tried again.
+_task = task(cache_policy=NO_CACHE, persist_result=False, retries=0)
 
 
 def _flow(function: Callable[..., list[str]]) -> PrivateFlow:
     return PrivateFlow(function, name=f"grf-{function.__name__}", persist_result=False)
 
 
-def _execute(
-    kind: Callable[..., Job], *arguments: object, overrides: list[str] | None
-) -> list[str]:
-    with scrubbing_errors():
-        job = kind(*arguments, restore(overrides or []))
-        job.execute(_as_task)
-    report = job.report()
+def _execute(prepare: Callable[..., Job], *paths: Any, overrides: list[str] | None) -> list[str]:
+    with scrubbing_errors(), showing_progress() as progress:
+        job = prepare(*paths, restore(overrides or []))
+        lines = job.execute(progress, lambda stage: _task(scrubbing_errors()(stage)))
     if get_current_settings().api.url:  # the temporary server has no UI to show it in
-        text = "\n".join(f"    {line}" for line in "\n".join(report).splitlines())  # a code block
-        create_markdown_artifact(text, key=f"grf-{job.kind}", description="Summary")
-    return report
+        code_block = textwrap.indent("\n".join(lines), "    ")
+        create_markdown_artifact(code_block, key=f"grf-{job.kind}", description="Summary")
+    return lines
 
 
 @_flow
@@ -62,18 +55,58 @@ def run(config: str, overrides: list[str] | None = None) -> list[str]:
     --------
     >>> run("conf/quickstart.toml", ["forest.n_estimators=200"])  # doctest: +SKIP
     """
-    return _execute(Run, config, overrides=overrides)
+    return _execute(prepare_run, config, overrides=overrides)
 
 
 @_flow
 def predict(
     model: str, data: str, out: str, moment: str | None = None, overrides: list[str] | None = None
 ) -> list[str]:
-    """Score a file with a saved model. Returns the summary."""
-    return _execute(Prediction, model, data, out, moment, overrides=overrides)
+    """Score new rows with a saved model, and publish the estimates and a report.
+
+    Parameters
+    ----------
+    model : str
+        A run's folder, or a saved model.
+    data : str
+        A file, a folder of parts or a glob.
+    out : str
+        The folder to publish.
+    moment : str, optional
+        The model's own ψ as "file.py:name", if it was fitted with one.
+    overrides : list of str, optional
+        Settings as KEY=VALUE, for the sections data, output and dask.
+
+    Returns
+    -------
+    list of str
+        The lines of its summary.
+
+    Examples
+    --------
+    >>> predict("runs/quickstart", "data/tutoring.csv", "runs/scored")  # doctest: +SKIP
+    """
+    return _execute(prepare_prediction, model, data, out, moment, overrides=overrides)
 
 
 @_flow
 def study(config: str, overrides: list[str] | None = None) -> list[str]:
-    """Run, or resume, the Monte Carlo study that a config describes. Returns its summary."""
-    return _execute(StudyJob, config, overrides=overrides)
+    """Run, or resume, the Monte Carlo study that a config describes.
+
+    Parameters
+    ----------
+    config : str
+        The path of a TOML file.
+    overrides : list of str, optional
+        Settings as KEY=VALUE, which take the place of the file's.
+
+    Returns
+    -------
+    list of str
+        The lines of its summary.
+
+    Examples
+    --------
+    >>> study("conf/studies/least_squares.toml", ["replications=20"])  # doctest: +SKIP
+    """
+    return _execute(prepare_study, config, overrides=overrides)

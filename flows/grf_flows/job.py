@@ -1,99 +1,107 @@
-"""A job is a few stages that fill an output folder. Prefect or a plain loop may drive them."""
+"""What the stages of one job share while it runs, and how its output is published.
+
+A stage is a function of the job, settings and paths, and returns the path that it wrote.
+"""
 
 import datetime
 import importlib.metadata
 import json
 import platform
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
 from grf_flows.cluster import dask_client
-from grf_flows.config import DaskSection
-from grf_flows.secrecy import note_options, redacted
-from grf_pipeline.disk.inventory import MANIFEST, check_replaceable
-from grf_pipeline.disk.publish import publishing
-from grf_pipeline.disk.redaction import escape_controls, redact
-from grf_pipeline.feedback import collecting
-from grf_pipeline.version import code_version
+from grf_flows.config import Config
+from grf_flows.secrecy import redacted
+from grf_pipeline.runtime.backend import Backend
+from grf_pipeline.runtime.cluster import choose_backend
+from grf_pipeline.runtime.context import Context, Listener
+from grf_pipeline.runtime.folders.inventory import MANIFEST, check_replaceable
+from grf_pipeline.runtime.folders.publishing import publishing
+from grf_pipeline.runtime.redaction import escape_controls, redact
+from grf_pipeline.runtime.version import code_version
 
-Stage = Callable[[], None]
-PACKAGES = (
-    "grf-pipeline",
-    "numba",
-    "numpy",
-    "scipy",
-    "pandas",
-    "pyarrow",
-    "distributed",
-    "prefect",
-)
+Result = TypeVar("Result")
+Stage = Callable[..., Any]
+PACKAGES = "grf-pipeline numba numpy scipy pandas pyarrow distributed prefect"
 
 
-class Job(ABC):
-    """Building one checks its settings. Stages hand tables to each other through attributes."""
+class Job:
+    """One attempt at an output. `stages(job, config)` calls each stage through `Job.call`."""
 
-    kind: ClassVar[str]
-    folder: Path  # where stages write; it becomes `output` at the end
+    folder: Path  # becomes the output at the end
+    work: Path  # for files that only later stages read; never published
     kept: Path  # for checkpoints, which outlive a failed attempt
-    resources: ExitStack  # closed when the job ends
+    context: Context  # for work in this process
 
-    def __init__(self, output: str, dask: DaskSection, dated: bool = False) -> None:
-        self.started = datetime.datetime.now(datetime.UTC)
-        if dated:
-            output += (
-                f"/run={self.started:%Y-%m-%dT%H-%M-%S}.{self.started.microsecond // 1000:03}Z"
-            )
-        note_options(dask.options)
-        check_replaceable(output, self.kind)
-        self.output, self.dask, self._dated = output, dask, dated
-        self.manifest: dict[str, Any] = {"kind": self.kind}
+    def __init__(self, kind: str, config: Config, stages: Stage) -> None:
+        self.kind, self._config, self._stages = kind, config, stages
+        self._started = now = datetime.datetime.now(datetime.UTC)
+        partition = f"/run={now:%Y-%m-%dT%H-%M-%S}.{now.microsecond // 1000:03}Z"
+        self.output = config.output.path + partition * config.output.dated
+        check_replaceable(self.output, kind)
+        self.manifest: dict[str, Any] = {"kind": kind}
+        self.headline: list[str] = []
         self.warnings: list[str] = []
+        self.resources = ExitStack()  # closed when the job ends
+        self.cache: dict[Path | str, Any] = {}  # what a path holds, while it is still in memory
+        self.writing: list[Future[None]] = []  # files being written in the background
+        self._backend: Backend | None = None
+        self._seconds: dict[str, float] = {}
 
-    @abstractmethod
-    def stages(self) -> list[Stage]:
-        """Methods, in order. Their names are the stages' names."""
+    def on_cluster(self, n_jobs: int | None = None, processes: bool = False) -> Context:
+        """`context`, with tasks on Dask. The first call connects, and sizes any local cluster."""
+        if self._backend is None:
+            client = self.resources.enter_context(dask_client(self._config.dask, n_jobs, processes))
+            self._backend = choose_backend(n_jobs, client, self._config.dask.timeout)
+        return replace(self.context, backend=self._backend)
 
-    @abstractmethod
-    def summary(self) -> list[str]:
-        """A few lines on the finished job."""
+    def recall(self, path: Path | str, read: Callable[[], Result]) -> Result:
+        """What `path` holds: from the cache, or else from `read`."""
+        if path not in self.cache:
+            self.cache[path] = read()
+        return self.cache[path]
 
-    def report(self) -> list[str]:
-        """What the command prints at the end."""
-        seconds = sum(self.manifest["seconds"].values())
-        warnings = (f"Warning: {warning}" for warning in self.warnings)
-        lines = [*self.summary(), *warnings, f"Done in {seconds:.1f} s. Output: {self.output}"]
+    def call(self, stage: Callable[..., Result], *arguments: Any) -> Result:
+        """Run a stage, and note its seconds."""
+        clock = time.perf_counter()
+        result = self._wrap(stage)(self, *arguments)
+        self._seconds[stage.__name__] = round(time.perf_counter() - clock, 3)
+        return result
+
+    def execute(
+        self, progress: Listener | None = None, wrap: Callable[[Stage], Stage] = lambda stage: stage
+    ) -> list[str]:
+        """Run every stage as `wrap` makes it, publish `folder`, and return the lines to print."""
+        self._wrap, clock = wrap, time.perf_counter()
+        self.context = Context(warnings=self.warnings, listener=progress)
+        dated = self._config.output.dated
+        with publishing(self.output, self.kind, dated) as folders, self.resources:
+            self.folder, self.kept = folders
+            self.work = Path(f"{self.folder}-work")  # `publishing` removes a folder so named
+            self.work.mkdir()
+            self._stages(self, self._config)
+            for write in self.writing:
+                write.result()
+            self._write_manifest()
+        done = f"Done in {time.perf_counter() - clock:.1f} s. Output: {self.output}"
+        lines = [*self.headline, *(f"Warning: {warning}" for warning in self.warnings), done]
         return [escape_controls(redact(line)) for line in lines]
 
-    def connect(self, n_jobs: int | None = None, processes: bool = False) -> Any:
-        """Open the Dask client, which closes when the job ends."""
-        return self.resources.enter_context(dask_client(self.dask, n_jobs, processes))
-
-    def execute(self, drive: Callable[[Stage], None] = lambda stage: stage()) -> None:
-        seconds = {}
-        with (
-            publishing(self.output, self.kind, self._dated) as (self.folder, self.kept),
-            collecting(self.warnings),
-            ExitStack() as self.resources,
-        ):
-            for stage in self.stages():
-                clock = time.perf_counter()
-                drive(stage)
-                seconds[stage.__name__] = round(time.perf_counter() - clock, 3)
-            # A cluster's options may be credentials, so only their names are listed.
-            self.manifest["config"]["dask"] = vars(self.dask) | {
-                "options": sorted(self.dask.options)
-            }
-            versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-            self.manifest |= {
-                "started": self.started.isoformat(timespec="seconds"),
-                "seconds": seconds,
-                "versions": versions
-                | {"python": platform.python_version(), "code": code_version()},
-                "warnings": self.warnings,
-            }
-            text = json.dumps(redacted(self.manifest), indent=2, ensure_ascii=False, default=str)
-            (self.folder / MANIFEST).write_text(escape_controls(text) + "\n", encoding="utf-8")
+    def _write_manifest(self) -> None:
+        dask = self._config.dask  # its options may be credentials, so only their names are listed
+        self.manifest["config"]["dask"] = vars(dask) | {"options": sorted(dask.options)}
+        versions = {name: importlib.metadata.version(name) for name in PACKAGES.split()}
+        self.manifest |= {
+            "started": self._started.isoformat(timespec="seconds"),
+            "seconds": self._seconds,
+            "versions": versions | {"python": platform.python_version(), "code": code_version()},
+            "warnings": self.warnings,
+        }
+        text = json.dumps(redacted(self.manifest), indent=2, ensure_ascii=False, default=str)
+        (self.folder / MANIFEST).write_text(escape_controls(text) + "\n", encoding="utf-8")

@@ -10,28 +10,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    TaskID,
-    TaskProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import Progress, TaskID, TextColumn
 
 from grf_flows.secrecy import scrub
 from grf_flows.terminal import filtered_output, unfiltered_stderr
-from grf_pipeline.feedback import reporting_to
+from grf_pipeline.runtime.context import Listener
 
 SECONDS_BETWEEN_LINES = 5.0
 
 
 class _Lines:
-    def __init__(self) -> None:
-        self._label, self._first_done, self._printed = "", 0.0, 0.0
+    _label, _first_done, _printed = "", 0.0, 0.0
 
     def _print(self, line: str) -> None:
-        print(line, file=sys.stderr, flush=True)
+        print(scrub(line), file=sys.stderr, flush=True)
         self._printed = time.monotonic()
 
     def __call__(self, label: str, done: int, total: int) -> None:
@@ -50,13 +42,13 @@ class _Lines:
 
 
 @contextmanager
-def showing_progress() -> Iterator[None]:
+def showing_progress() -> Iterator[Listener]:
+    """A listener that draws on standard error for as long as the block lasts."""
     if not (terminal := unfiltered_stderr()).isatty():
-        with reporting_to(_Lines()):
-            yield
+        yield _Lines()
         return
     description = TextColumn("{task.description}", markup=False)
-    columns = description, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    columns = description, *Progress.get_default_columns()[1:]  # bar, percentage and time left
     bars: dict[str, TaskID] = {}
     with (
         Progress(*columns, console=Console(file=terminal), transient=True) as progress,
@@ -73,5 +65,4 @@ def showing_progress() -> Iterator[None]:
             shown = label if total else f"{label}: {done:,}"
             progress.update(bars[label], completed=done, total=total or None, description=shown)
 
-        with reporting_to(update):
-            yield
+        yield update

@@ -1,252 +1,165 @@
-"""The job behind `grf run`: read, fit, estimate and publish."""
+"""The stages of `grf run`: data → training folder → model folder → estimates file → report.
+
+The training folder is private work. It holds the encoded sample, and beside it the columns that no
+model stores: the ids, and those that the analyses name.
+"""
 
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from grf_flows.config import DataSection, read_run_config
-from grf_flows.job import Stage
-from grf_flows.scoring import RUN_FILE, QueryFile, ScoringJob, kept_rows, read_ids
-from grf_pipeline.backends.base import count_threads
-from grf_pipeline.disk import storage
-from grf_pipeline.disk.checkpoints import resuming
-from grf_pipeline.disk.locations import is_url
-from grf_pipeline.disk.needs import Needs, require_memory
-from grf_pipeline.errors import InputError, blaming, suggest
-from grf_pipeline.estimators.build import from_sections
-from grf_pipeline.estimators.effect_forest import EffectForest
+from grf_flows import scoring
+from grf_flows.config import RunConfig, read_run_config
+from grf_flows.job import Job
+from grf_flows.queries import QueryFile, read_ids
+from grf_flows.training import choose_covariates, drop_blank_rows, fit_arguments, training_source
 from grf_pipeline.estimators.forest import Forest
-from grf_pipeline.feedback import announce, warn
-from grf_pipeline.outputs.analysis import COLUMN_KEYS
-from grf_pipeline.outputs.exports import Identities, check_id_name
-from grf_pipeline.tables.columns import (
-    blank_labels,
-    column_names,
-    find_column,
-    finite_columns,
-    select,
-    spelling,
-)
-from grf_pipeline.tables.files import Source
-from grf_pipeline.tables.identifiers import default_covariates
+from grf_pipeline.model.effect_answers import EffectAnswers, answers_of
+from grf_pipeline.model.needs import Needs
+from grf_pipeline.model.schema import model_state, restore_sample, sample_state
+from grf_pipeline.publish.exports import Identities
+from grf_pipeline.runtime import storage
+from grf_pipeline.runtime.backend import count_threads
+from grf_pipeline.runtime.checkpoints import Checkpoints
+from grf_pipeline.runtime.errors import blaming
+from grf_pipeline.runtime.locations import is_url
+from grf_pipeline.tables.columns import select
+from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.restatement import refuse_restatements
-from grf_pipeline.tables.sample import ROLES, Sample
-from grf_pipeline.tables.words import to_text
+from grf_pipeline.tables.sample import Sample
 
-FIT_KEYS = (
-    *ROLES,
-    "controls",
-    "cluster",
-    "sample_weight",
-    "outcome_hat",
-    "treatment_hat",
-    "instrument_hat",
-)
+IDS, ANALYSED = "ids.arrow", "analysed.arrow"  # in the training folder
 
 
-def _argument(table: pd.DataFrame, key: str, value: Any) -> Any:
-    """A key of [data] as `fit` takes it: with columns in place of their names."""
-    if isinstance(value, dict):
-        chances = finite_columns(select(table, list(dict.fromkeys(column_names(value)))), key)
-        columns = pd.DataFrame(chances.values, table.index, chances.names)
-        return {arm: columns[own] if isinstance(own, str) else own for arm, own in value.items()}
-    return select(table, names) if (names := column_names(value)) else value
+def prepare(config: str, overrides: Sequence[str] = ()) -> Job:
+    """Check a config, and return the job that it describes."""
+    settings = read_run_config(Path(config), overrides)
+    job = Job("run", settings, stages)
+    job.manifest["config"] = asdict(settings)
+    return job
 
 
-def _check_overlap(data: DataSection) -> None:
-    """An outcome or treatment that explains itself would ruin the fit unnoticed."""
-    for role in ("outcome", "treatment", "instrument"):
-        own = set(map(spelling, column_names(getattr(data, role))))
-        for key in ("covariates", "controls", *(ROLES[1:] if role == "outcome" else ())):
-            if shared := own & set(map(spelling, column_names(getattr(data, key)))):
-                raise InputError(f"{shared.pop()!r} is both data.{role} and data.{key}.")
+def stages(job: Job, config: RunConfig) -> None:
+    earlier = None if is_url(job.output) else Path(job.output, "model")
+    threads = count_threads(config.estimator.n_jobs)
+    job.context = replace(job.context, checkpoints=Checkpoints(job.kept, earlier), threads=threads)
+    training = job.call(read, config)
+    model = job.call(fit, config, training)
+    estimates = job.call(estimate, config, training, model)
+    job.call(summarise, config, training, model, estimates)
 
 
-def _blank_rows(table: pd.DataFrame, named: dict[str, list[str]]) -> list[int]:
-    """Those that lack a role, a weight or a cluster."""
-    names = dict.fromkeys(name for key in (*ROLES, "sample_weight") for name in named[key])
-    blank = [
-        column.isna() if column.dtype.kind in "biufmM" else to_text(column).isna()
-        for _, column in select(table, list(names)).items()
-    ]
-    blank += [blank_labels(column) for _, column in select(table, named["cluster"]).items()]
-    return np.flatnonzero(np.any(blank, axis=0)).tolist()
+def read(job: Job, config: RunConfig) -> Path:
+    """Check and encode the data before any tree grows, and return the training folder."""
+    data, warn = config.data, job.context.warn
+    table = (source := training_source(config, warn)).read()
+    (training := job.work / "training").mkdir()
+    with blaming(data.path):
+        covariates, left_out = choose_covariates(table, config, warn)  # before dropping leaves gaps
+        table, dropped = drop_blank_rows(table, data, warn)
+        X, given = fit_arguments(table, covariates, config)
+        config.analysis.columns(analysed := select(table, config.analysed_columns), warn)
+        analysed.to_feather(training / ANALYSED)
+        if data.id:
+            read_ids(table, data.id).to_frame().to_feather(training / IDS)
+    sheet, shape = data.sheet or table.attrs["sheet"], X.shape
+    del table, analysed  # before encoding needs the memory
+    _check_needs(job, config, shape, sample=None, queries=0)
+    with blaming(data.path):
+        sample = config.specification.sample(X, given, job.context)
+        if data.covariates is None:
+            refuse_restatements(sample, unchosen=True)
+    del X, given
+    queries = _query_file(job, config, sample.covariates)
+    _check_needs(job, config, shape, sample, queries.check() if queries else 0)
+    state = {"sample": sample_state(sample), "large": sample.covariates.large, "dropped": dropped}
+    storage.write_state(training, state)
+    job.manifest["config"]["data"] |= {"covariates": covariates, "sheet": sheet}
+    job.manifest["data"] = {
+        "rows": len(sample),
+        "dropped_rows": len(dropped),
+        "left_out": left_out,
+        "sha256": source.fingerprint(),
+        "kinds": dict(zip(sample.covariates.names, sample.covariates.kinds, strict=True)),
+    }
+    return training
 
 
-class Run(ScoringJob):
-    kind = "run"
+def fit(job: Job, config: RunConfig, training: Path) -> Path:
+    """Fit the model, and return the folder to which it is being saved."""
+    # Read as a checkpoint, the sample's file is linked into the model and not written again.
+    stored = storage.read_state(training, verify=False, checkpoint=True)
+    sample, context = restore_sample(stored["sample"]), job.on_cluster(config.estimator.n_jobs)
+    sample.covariates.spill(stored["large"])
+    if needs := job.manifest.get("needs"):
+        context.report(str(Needs(**needs)))
+    with blaming(config.data.path):
+        answers = answers_of(fitted := config.specification.fit(sample, context), context)
+        answers.warn_of(answers.design_checks)
+        if isinstance(answers, EffectAnswers):
+            answers.require_overlap()
 
-    def __init__(self, config: str, overrides: Sequence[str] = ()) -> None:
-        self.config = settings = read_run_config(Path(config), overrides)
-        with blaming(config):
-            self.estimator = from_sections(
-                settings.model, settings.forest, settings.seed, settings.folder
-            )
-            _check_overlap(settings.data)
-            check_id_name(settings.data.id)
-            settings.analysis.check(self.estimator)
-        super().__init__(settings.output.path, settings.dask, settings.output.dated)
-        self.weights = settings.output.weights
+    (model := job.folder / "model").mkdir()
+    run = {"id": config.data.id, "dropped": stored["dropped"]}
+    (model / scoring.RUN_FILE).write_text(json.dumps(run), encoding="utf-8")
+    state = model_state(fitted) | {"checkpoints": dict(context.checkpoints.in_use)}
+    # In the background, or a cluster would stand idle while the client writes.
+    background = job.resources.enter_context(ThreadPoolExecutor(1))
+    job.writing.append(background.submit(storage.write_state, model, state, link=True))
+    job.cache[model] = answers
 
-    def stages(self) -> list[Stage]:
-        return [self.read, self.fit, self.estimate, self.summarise]
+    resolved = job.manifest["config"]
+    resolved["model"] = {"weighting": "forest"} | resolved["model"] | fitted.moment.options()
+    if fitted.baseline is not None:
+        resolved["model"]["baseline"] = fitted.baseline
+    section, chosen = fitted.weighting.describe()
+    resolved[section] |= chosen
+    return model
 
-    def _source(self, named: dict[str, list[str]]) -> Source:
-        data = self.config.data
-        wanted = [name for names in named.values() for name in names]
-        wanted += [name for key in COLUMN_KEYS for name in self.config.analysis.names(key)]
-        labels = named["id"] + named["cluster"] + named["categorical"]
-        source = Source(data.path, wanted, labels, data.decimal, bool(data.covariates), data.sheet)
-        if not data.covariates:
-            remedy = "Fit on a sample, and score the rest with grf predict."
-            require_memory(source.stored_bytes(), f"Reading {data.path}", remedy)
-        return source
 
-    def _choose_covariates(
-        self, table: pd.DataFrame, named: dict[str, list[str]]
-    ) -> dict[str, str]:
-        """Settle data.covariates, and return the columns that the default leaves out, with why."""
-        data = self.config.data
-        self.unchosen = data.covariates is None
-        if not self.unchosen:
-            data.covariates = named["covariates"]
-            return {}
-        roles = [find_column(table, name) for key in (*FIT_KEYS, "id") for name in named[key]]
-        meant = set(map(spelling, named["categorical"] + self.config.analysis.names("along")))
-        keep = [name for name in table if spelling(name) in meant] if meant else []
-        data.covariates, left_out = default_covariates(table, roles, keep)
-        if left_out:
-            listed = ", ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
-            message = f"Left out of the covariates: {listed}. To choose, set data.covariates."
-            if not data.covariates and isinstance(self.estimator, Forest):
-                raise InputError(f"No covariate remains. {message}")
-            warn(message)
-        return left_out
+def estimate(job: Job, config: RunConfig, training: Path, model: Path) -> Path:
+    """Score the file in [predict], or else the training rows. Returns the file of estimates."""
+    answers = scoring.open_answers(job, model, config.custom_moment)
+    numbers = scoring.training_rows(model, answers.sample)
+    queries = _query_file(job, config, answers.sample.covariates)
+    rows = queries or Identities(numbers, _training_ids(config, training))
+    return scoring.write_estimates(job, answers, rows, numbers if config.output.weights else None)
 
-    def read(self) -> None:
-        data = self.config.data
-        keys = (*FIT_KEYS, "id", "covariates", "categorical")
-        named = {key: column_names(getattr(data, key)) for key in keys}
-        source = self._source(named)
-        table = source.read()
-        with blaming(data.path):
-            left_out = self._choose_covariates(table, named)  # before a dropped row leaves a gap
-            self.dropped = _blank_rows(table, named) if data.drop_blank else []
-            if self.dropped:
-                warn(
-                    f"Dropped {len(self.dropped):,} row(s) with a blank outcome, other role, "
-                    "cluster or weight."
-                )
-                table = table.drop(index=self.dropped).reset_index(drop=True)
-            self.arguments = {
-                key: _argument(table, key, getattr(data, key))
-                for key in FIT_KEYS
-                if key == "outcome" or getattr(data, key) != []
-            }
-            self.columns = self.config.analysis.columns(table)
-            self.covariates = select(table, column_names(data.covariates))
-            select(self.covariates, self.config.analysis.names("along"))
-            self._mark_categories(named["categorical"])
-            ids = read_ids(table, data.id) if data.id else None
-        data.sheet = data.sheet or table.attrs["sheet"]
-        self.training = Identities(kept_rows(len(table), self.dropped), ids)
-        self.manifest["data"] = {
-            "rows": len(table),
-            "dropped_rows": len(self.dropped),
-            "left_out": left_out,
-            "sha256": source.fingerprint(),
-        }
 
-    def _mark_categories(self, names: list[str]) -> None:
-        frames = [self.covariates, self.arguments.get("controls")]
-        owners = {spelling(name): (own, name) for own in frames if own is not None for name in own}
-        for name in names:
-            if spelling(name) not in owners:
-                raise InputError(
-                    f"data.categorical: {name!r} is no covariate. {suggest(name, owners)}"
-                )
-            frame, own = owners[spelling(name)]
-            frame[own] = frame[own].astype("category")
+def summarise(job: Job, config: RunConfig, training: Path, model: Path, estimates: Path) -> Path:
+    """Make the analyses, write their tables and the report, and return the report's path."""
+    analysis = scoring.open_analysis(job, model, config.custom_moment, estimates)
+    columns = config.analysis.columns(pd.read_feather(training / ANALYSED), job.context.warn)
+    analysis.run(config.analysis, columns, out_of_bag=not config.predict)
+    numbers = scoring.training_rows(model, analysis.answers.sample)
+    analysis.write(job.folder, Identities(numbers, _training_ids(config, training)))
+    checkpoints = job.context.checkpoints
+    job.manifest["checkpoints"] = {"reused": checkpoints.reused, "computed": checkpoints.computed}
+    return scoring.write_report(job, analysis, config.data.path, new_rows=bool(config.predict))
 
-    def _check_queries(self, sample: Sample) -> int:
-        """Read them through once, so that a bad cell is found before any tree grows.
 
-        Returns the rows of the largest batch.
-        """
-        largest = 0
-        if predict := self.config.predict:
-            predict = replace(predict, decimal=predict.decimal or self.config.data.decimal)
-            self.queries = QueryFile.of(predict, sample.covariates, self.config.data.id)
-            for where, frame, _ in replace(self.queries, integer_ids=False).batches(
-                sample.covariates
-            ):
-                largest = max(largest, len(frame))
-                with blaming(where):
-                    sample.covariates.match(frame)
-        return largest
+def _training_ids(config: RunConfig, training: Path) -> pd.Series | None:
+    return pd.read_feather(training / IDS)[config.data.id] if config.data.id else None
 
-    def _check_needs(
-        self, shape: tuple[int, int], sample: Sample | None = None, queries: int = 0
-    ) -> None:
-        if isinstance(forest := self.estimator, Forest):
-            moment = forest.make_moment()
-            equations = None if sample is None else moment.equations(sample)
-            needs = Needs.of(shape, forest, moment.stabilize, equations, queries)
-            needs.check(count_threads(forest.n_jobs) * self.dask.local, self.kept)
-            self.manifest["needs"] = {key: int(count) for key, count in asdict(needs).items()}
 
-    def fit(self) -> None:
-        estimator, path = self.estimator, self.config.data.path
-        self._check_needs(shape := self.covariates.shape)
-        with blaming(path):
-            sample = estimator.arrange(self.covariates, self.arguments)
-            if self.unchosen:
-                refuse_restatements(sample, unchosen=True)
-        del self.covariates, self.arguments
-        self._check_needs(shape, sample, self._check_queries(sample))
-        estimator.client = self.connect(estimator.n_jobs)
-        earlier = None if is_url(self.output) else Path(self.output, "model")
-        self.checkpoints = self.resources.enter_context(resuming(self.kept, earlier))
-        if needs := self.manifest.get("needs"):
-            announce(str(Needs(**needs)))
-        with blaming(path):
-            estimator.fit_sample(sample)
-            if isinstance(estimator, EffectForest):
-                estimator.require_overlap()
-        self._start_saving()
-        covariates = sample.covariates
-        self.manifest["data"]["kinds"] = dict(zip(covariates.names, covariates.kinds, strict=True))
-        resolved = asdict(self.config)
-        resolved["model"] = (
-            {"weighting": "forest"} | resolved["model"] | estimator.moment_.options()
-        )
-        if estimator.baseline_ is not None:
-            resolved["model"]["baseline"] = estimator.baseline_
-        section, chosen = estimator.weighting_.describe()
-        resolved[section] |= chosen
-        self.manifest["config"] = resolved
+def _query_file(job: Job, config: RunConfig, covariates: Covariates) -> QueryFile | None:
+    if config.predict is None:
+        return None
+    file = replace(config.predict, decimal=config.predict.decimal or config.data.decimal)
+    return QueryFile(file, covariates, config.data.id, job.context.warn)
 
-    def _start_saving(self) -> None:
-        """In the background, or a cluster would stand idle while the client writes."""
-        (folder := self.folder / "model").mkdir()
-        run = {"id": self.config.data.id, "dropped": self.dropped}
-        (folder / RUN_FILE).write_text(json.dumps(run), encoding="utf-8")
-        state = self.estimator.state() | {"checkpoints": dict(self.checkpoints.in_use)}
-        pool = self.resources.enter_context(ThreadPoolExecutor(1))
-        self._saving = pool.submit(storage.write_state, folder, state, link=True)
 
-    def summarise(self) -> None:
-        self.analysis.run(self.config.analysis, self.columns, self.queries is None)
-        self.analysis.write(self.folder, self.training)
-        self.write_report(self.config.data.path)
-        self._saving.result()
-        self.manifest["checkpoints"] = {
-            "reused": self.checkpoints.reused,
-            "computed": self.checkpoints.computed,
-        }
+def _check_needs(
+    job: Job, config: RunConfig, shape: tuple[int, int], sample: Sample | None, queries: int
+) -> None:
+    """Refuse a forest that memory or disk cannot hold. The sample makes the estimate closer."""
+    if isinstance(forest := config.estimator, Forest):
+        moment = config.specification.moment
+        equations = None if sample is None else moment.equations(sample)
+        needs = Needs.of(shape, forest, moment.stabilize, equations, queries)
+        needs.check(job.context.threads * config.dask.local, job.kept)
+        job.manifest["needs"] = {key: int(count) for key, count in asdict(needs).items()}

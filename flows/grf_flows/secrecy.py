@@ -7,13 +7,13 @@ import json
 import os
 import re
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from grf_pipeline.disk.locations import is_url
-from grf_pipeline.disk.redaction import MASK, escape_controls, note_credentials, redact
-from grf_pipeline.errors import ClusterError, InputError
+from grf_pipeline.runtime.errors import ClusterError, InputError
+from grf_pipeline.runtime.locations import is_url
+from grf_pipeline.runtime.redaction import MASK, escape_controls, note_credentials, redact
 
 SERVED = "GRF_SERVED_OVERRIDES"  # the variable through which `grf serve` hands on its secrets
 SHORTEST_SECRET = 4  # masking a value such as 2 would garble every message
@@ -32,23 +32,7 @@ def note_options(value: Any) -> None:
 
 
 def public(argument: str) -> str:
-    """A command's argument as others may see it. `scrub` hides its secrets from then on.
-
-    Parameters
-    ----------
-    argument : str
-        A path, a URL or a KEY=VALUE override.
-
-    Returns
-    -------
-    str
-        The argument with its secrets masked.
-
-    Examples
-    --------
-    >>> public("dask.options.token=hunter2"), public("forest.mtry=5")
-    ('dask.options.token=***', 'forest.mtry=5')
-    """
+    """A path, URL or KEY=VALUE as others may see it. `scrub` hides its secrets from then on."""
     if option := _OPTION.fullmatch(argument):
         note_options(option[2])  # as typed, since an error quotes a value that it cannot parse
         return option[1] + MASK
@@ -57,34 +41,17 @@ def public(argument: str) -> str:
     return redact(argument)
 
 
-def redacted(value: Any) -> Any:
+def redacted(value: Any, mask: Callable[[str], str] = redact) -> Any:
     """A JSON value, with the secrets in all its strings masked."""
     if isinstance(value, dict):
-        return {key: redacted(part) for key, part in value.items()}
+        return {key: redacted(part, mask) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [redacted(part) for part in value]
-    return redact(value) if isinstance(value, str) else value
+        return [redacted(part, mask) for part in value]
+    return mask(value) if isinstance(value, str) else value
 
 
 def scrub(message: str) -> str:
-    """An error or a log line without secrets or control characters.
-
-    Parameters
-    ----------
-    message : str
-        Text from anywhere: a cluster's library may quote its options.
-
-    Returns
-    -------
-    str
-        What may be shown.
-
-    Examples
-    --------
-    >>> note_options({"token": "hunter2"})
-    >>> scrub("The token hunter2 has expired")
-    'The token *** has expired'
-    """
+    """An error or a log line without secrets or control characters."""
     for value in sorted(_option_values, key=len, reverse=True):
         message = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", MASK, message)
     return escape_controls(redact(message))
@@ -96,13 +63,13 @@ def scrubbing_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        story = "".join(traceback.format_exception(error))
-        if scrub(story) == story:
+        details = "".join(traceback.format_exception(error))
+        if scrub(details) == details:
             raise
         for kind in (InputError, ClusterError, OSError, MemoryError):
             if isinstance(error, kind):
                 raise kind(scrub(str(error))) from None
-        raise RuntimeError(scrub(story)) from None
+        raise RuntimeError(scrub(details)) from None
 
 
 def withhold(overrides: Sequence[str]) -> list[str]:

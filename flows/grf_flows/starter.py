@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 from grf_flows.guesses import Column, guess_id, guess_roles
-from grf_pipeline.disk.locations import anchor
-from grf_pipeline.errors import InputError
-from grf_pipeline.feedback import collecting
-from grf_pipeline.tables.files import Source
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.runtime.locations import anchor
 from grf_pipeline.tables.identifiers import default_covariates, why_identifier
+from grf_pipeline.tables.reading.files import Source
 
 TEMPLATE = """\
 # Columns, from the first {rows:,} rows:
@@ -37,12 +37,12 @@ def _quoted(text: str) -> str:
 
 
 def _describe(column: Column) -> str:
-    words = column.kind
+    text = column.kind
     if column.kind == "category":
-        words += f", {column.levels:,} levels"
+        text += f", {column.levels:,} levels"
     elif column.binary:
-        words = "0 or 1"
-    return words + f", {column.blanks:,} blank" * (column.blanks > 0)
+        text = "0 or 1"
+    return text + f", {column.blanks:,} blank" * (column.blanks > 0)
 
 
 def _guess(key: str, value: str | None, otherwise: str = "") -> str:
@@ -56,32 +56,20 @@ def _moment(treatment: Column | None) -> str:
 
 
 def starter(data: str) -> str:
-    """A config for `grf run`, with a guess at each role and a comment on each column.
-
-    Parameters
-    ----------
-    data : A file, a folder of parts or a glob. Only its first rows are read.
-
-    Examples
-    --------
-    >>> tomllib.loads(starter("data/tutoring.csv"))["data"]["outcome"]  # doctest: +SKIP
-    'score'
-    """
+    """A config for `grf run`, with a guess at each role and a comment on each column."""
     notes: list[str] = []
-    with collecting(notes):
-        table = next(Source(path := anchor(data, Path()), (), preview=True).batches())
-        names, left_out = default_covariates(table)
-        columns = [Column.of(table[name]) for name in names]
+    warn, path = Context(warnings=notes).warn, anchor(data, Path())
+    table = next(Source(path, (), preview=True, warn=warn).batches())
+    names, left_out = default_covariates(table)
+    columns = [Column.of(table[name], warn) for name in names]
     outcome, treatment = guess_roles(columns)
     if not columns:
         raise InputError(f"{path}: it holds only ids and row numbers, so none can be an outcome.")
-    outcome = outcome or next(
-        (own for own in reversed(columns) if own is not treatment), columns[0]
-    )
+    others = [column for column in columns if column is not treatment]
+    outcome = outcome or (others or columns)[-1]
     treatment = None if treatment is outcome else treatment
-    stored = {
-        name: why_identifier(table[name]) or "" for name in table.attrs["index"] if name in table
-    }
+    index = [name for name in table.attrs["index"] if name in table]
+    stored = {name: why_identifier(table[name]) or "" for name in index}
     guesses = [
         *([_guess("sheet", table.attrs["sheet"])] if table.attrs["sheet"] else []),
         _guess("outcome", outcome.name),
@@ -90,12 +78,12 @@ def starter(data: str) -> str:
     ]
     if outcome.blanks or (treatment and treatment.blanks):
         guesses.append("# drop_blank = true # without it, a blank outcome or treatment is an error")
-    found = {own.name: _describe(own) for own in columns}
-    found |= {name: f"{what}, so no covariate" for name, what in left_out.items()}
-    order = [name for name in (*table, *table.attrs["composite"]) if name in found]
+    described = {column.name: _describe(column) for column in columns}
+    described |= {name: f"{what}, so no covariate" for name, what in left_out.items()}
+    order = [name for name in (*table, *table.attrs["composite"]) if name in described]
     return TEMPLATE.format(
         rows=len(table),
-        columns="\n".join(f"#   {_quoted(name)}: {found[name]}" for name in order),
+        columns="\n".join(f"#   {_quoted(name)}: {described[name]}" for name in order),
         notes="".join(f"\n# {' '.join(note.split())}" for note in notes),
         path=_quoted(path),
         guesses="\n".join(guesses),

@@ -1,61 +1,58 @@
-"""The job behind `grf study`."""
+"""The stages of `grf study`: config → folder of finished replications → tables and report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from grf_flows.config import dask_section, read_toml, section_with_path
-from grf_flows.job import Job, Stage
-from grf_pipeline.backends.cluster import Cluster
-from grf_pipeline.disk.locations import is_url
-from grf_pipeline.errors import InputError, blaming
-from grf_pipeline.report import study as report
-from grf_pipeline.studies.study import Study
+from grf_flows.config import StudyConfig, read_study_config
+from grf_flows.job import Job
+from grf_pipeline.runtime.cluster import Cluster
+from grf_pipeline.runtime.errors import blaming
+from grf_pipeline.runtime.folders.publishing import kept_folder
+from grf_pipeline.studies import report
 
 
-@dataclass(kw_only=True)
-class StudyOutput:
-    path: str
-    points: bool = False  # also write every test point's estimate and truth
+def prepare(config: str, overrides: Sequence[str] = ()) -> Job:
+    """Check a study's config, and return the job that it describes."""
+    settings = read_study_config(Path(config), overrides)
+    with blaming(config):
+        study = settings.open()
+    job = Job("study", settings, stages)
+    job.cache[kept_folder(Path(job.output))] = study
+    job.manifest["config"] = settings.plan | {"output": vars(settings.output)}
+    job.manifest["fits_computed"] = study.to_compute
+    return job
+
+
+def stages(job: Job, config: StudyConfig) -> None:
+    job.call(start_workers, config)
+    replications = job.call(replicate, config)
+    job.call(summarise, config, replications)
 
 
 def _warm_up() -> None:
     """Unpickling this imports the library, on all workers at once."""
 
 
-class StudyJob(Job):
-    kind = "study"
+def start_workers(job: Job, config: StudyConfig) -> None:
+    """Start processes: small replications are mostly Python, at which threads must take turns."""
+    if job.recall(job.kept, config.open).to_compute:
+        cluster = job.on_cluster(processes=True).backend
+        assert isinstance(cluster, Cluster)
+        cluster.client.run(_warm_up)
 
-    def __init__(self, config: str, overrides: Sequence[str] = ()) -> None:
-        settings, folder = read_toml(Path(config), overrides), Path(config).resolve().parent
-        with blaming(config):
-            output = section_with_path(StudyOutput, settings.pop("output", {}), "output", folder)
-            dask = dask_section(settings.pop("dask", {}))
-            if is_url(output.path):
-                raise InputError("A study resumes from its output, so output.path must be local.")
-            self.study = Study(settings, folder, Path(output.path), output.points)
-        super().__init__(output.path, dask)
-        self.manifest["config"] = settings | {"output": vars(output)}
-        self.manifest["fits_computed"] = self.study.to_compute
 
-    def stages(self) -> list[Stage]:
-        return [self.start_workers, self.replicate, self.summarise]
+def replicate(job: Job, config: StudyConfig) -> Path:
+    """Compute the replications that are lacking, and return the folder that holds them."""
+    if (study := job.recall(job.kept, config.open)).to_compute:
+        study.compute(job.on_cluster(processes=True))
+    return job.kept
 
-    def start_workers(self) -> None:
-        if self.study.to_compute:
-            # Small replications are mostly Python, which threads would have to take turns at.
-            client = self.connect(processes=True)
-            client.run(_warm_up)
-            self.backend = Cluster(client)
 
-    def replicate(self) -> None:
-        if self.study.to_compute:
-            self.study.compute(self.backend)
-
-    def summarise(self) -> None:
-        self.study.write(self.folder)
-        self.manifest["failures"] = int(self.study.results["failure"].count())
-        report.write_report(self.study, self.warnings, self.folder / "report.html")
-
-    def summary(self) -> list[str]:
-        return [report.headline(self.study), f"Computed {self.study.to_compute:,} new fits."]
+def summarise(job: Job, config: StudyConfig, replications: Path) -> Path:
+    """Write the tables and the report, and return the report's path."""
+    study = job.recall(replications, config.open)
+    study.write(job.folder, job.context.warn)
+    job.manifest["failures"] = int(study.results["failure"].count())
+    report.write_report(study, job.warnings, page := job.folder / "report.html")
+    job.headline = [report.headline(study), f"Computed {study.to_compute:,} new fits."]
+    return page

@@ -7,7 +7,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 from grf_flows.secrecy import scrub
-from grf_pipeline.disk.redaction import escape_controls
+from grf_pipeline.runtime.redaction import escape_controls
 
 
 class _Filtered(io.TextIOBase):

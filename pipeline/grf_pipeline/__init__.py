@@ -1,6 +1,5 @@
 """Generalized Random Forests, and the same moments under other weightings."""
 
-from grf_pipeline.errors import InputError
 from grf_pipeline.estimators.build import load
 from grf_pipeline.estimators.forests import (
     CausalForest,
@@ -15,8 +14,8 @@ from grf_pipeline.estimators.forests import (
     SurvivalForest,
 )
 from grf_pipeline.estimators.local_gmm import LocalGMM
-from grf_pipeline.feedback import EstimationWarning
 from grf_pipeline.moments.custom import CustomMoment
+from grf_pipeline.runtime.errors import EstimationWarning, InputError
 
 __all__ = [
     "CausalForest",

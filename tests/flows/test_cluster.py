@@ -1,4 +1,4 @@
-"""A `dask scheduler` and `dask worker` processes, over TLS, in folders of their own."""
+"""A `dask scheduler` and `dask worker` processes, over TLS, in folders of their client."""
 
 import shutil
 from collections import Counter
@@ -12,8 +12,7 @@ from distributed import Client, Security
 import grf_pipeline
 from grf_flows.cluster import dask_client
 from grf_flows.config import DaskSection
-from grf_flows.run import Run
-from grf_pipeline.feedback import reporting_to
+from grf_flows.run import prepare
 from outputs import same_output
 from processes import BIN, LOOPBACK, Processes, eventually, free_ports, kill
 
@@ -30,7 +29,7 @@ class Cluster(Processes):
         self.client = self.enter_context(Client(self.address, set_as_default=False, timeout=60))
 
     def names(self):
-        return {own["name"] for own in self.client.scheduler_info(-1)["workers"].values()}
+        return {worker["name"] for worker in self.client.scheduler_info(-1)["workers"].values()}
 
     def add_worker(self, name, wait=True, **variables):
         options = "--name", name, "--nthreads", 1, "--no-nanny", "--protocol", "tls", *PRIVATE
@@ -60,10 +59,8 @@ def run_with(cluster, label, done, event):
     """Call `event` once, when this many tasks of the stage `label` are done."""
     settings = SETTINGS | {"dask__address": cluster.address}
     events = {(label, done): event}
-    with reporting_to(lambda *now: events.pop(now[:2], lambda: None)()):
-        Run(
-            CONFIG, [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
-        ).execute()
+    job = prepare(CONFIG, [f"{key.replace('__', '.')}={value}" for key, value in settings.items()])
+    job.execute(lambda *now: events.pop(now[:2], lambda: None)())
     assert not events
     same_output(OUT, "calm")
 
@@ -101,10 +98,20 @@ def test_workers_may_come_late_and_die(calm, cluster):
     assert cluster.names() == {"new"}
 
 
-def test_no_workers_and_other_code_are_named(grf, cluster, tmp_path):
-    status, printed = grf("run", CONFIG, dask__address=cluster.address, dask__timeout=2, **SETTINGS)
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("study", "conf/studies/least_squares.toml", "--set=replications=1"),
+        ("run", CONFIG),
+    ],
+    ids=["study", "run"],
+)
+def test_a_cluster_without_workers_is_named(grf, cluster, command):
+    status, printed = grf(*command, dask__address=cluster.address, dask__timeout=2)
     assert (status, "has had no workers for 2 s" in printed) == (1, True), printed
 
+
+def test_a_worker_with_other_code_is_named(grf, cluster, tmp_path):
     copy = shutil.copytree(Path(grf_pipeline.__file__).parent, tmp_path / "other/grf_pipeline")
     (copy / "patch.py").write_text("# another version")
     with pytest.raises(Exception, match="Worker stale has grf-pipeline source"):
@@ -121,13 +128,13 @@ def test_no_workers_and_other_code_are_named(grf, cluster, tmp_path):
 @pytest.mark.parametrize("processes", [False, True])
 def test_the_default_cluster_serves_only_its_own_client(processes):
     encrypted = dask.config.set({"distributed.comm.require-encryption": True})
-    with encrypted, dask_client(DaskSection(), 1, processes) as own:
-        assert own.submit(abs, -42).result() == 42
-        (worker,) = own.scheduler_info()["workers"].values()
-        assert all(own.run(lambda dask_worker: dask_worker.security.require_encryption).values())
+    with encrypted, dask_client(DaskSection(), 1, processes) as client:
+        assert client.submit(abs, -42).result() == 42
+        (worker,) = client.scheduler_info()["workers"].values()
+        assert all(client.run(lambda dask_worker: dask_worker.security.require_encryption).values())
         with pytest.raises(OSError, match=r"(?i)certificate|timed out"):
-            Client(own.scheduler.address, security=Security.temporary(), timeout=0.5)
-        for node, page in ((own.scheduler_info(), "info/main/logs.html"), (worker, "health")):
+            Client(client.scheduler.address, security=Security.temporary(), timeout=0.5)
+        for node, page in ((client.scheduler_info(), "info/main/logs.html"), (worker, "health")):
             url = f"http://{LOOPBACK}:{node['services']['dashboard']}/{page}"
             assert httpx.get(url, trust_env=False).status_code == 404
 

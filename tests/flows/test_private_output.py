@@ -11,9 +11,9 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from grf_flows.run import prepare
 from grf_pipeline import InputError
-from grf_pipeline.disk.publish import publishing
-from grf_pipeline.feedback import reporting_to
+from grf_pipeline.runtime.folders.publishing import publishing
 
 CONFIG, OUT = "conf/quickstart.toml", Path("runs/quickstart")
 QUICK = {"forest__n_estimators": 60, "analysis": "{}", "forest__adaptive": "false"}
@@ -29,7 +29,7 @@ def design(n, random):
     return {"X": random.random((n, 1)), "y": random.random(n), "truth": 0.5}
 """
 PUBLISH_TWICE = """
-from grf_pipeline.disk.publish import publishing
+from grf_pipeline.runtime.folders.publishing import publishing
 for names in (["a", "b"], ["b", "c"]):
     with publishing({target!r}, "run") as (folder, _):
         for name in names:
@@ -64,7 +64,7 @@ def test_an_output_and_its_work_files_keep_the_mode_and_group(
     grf, private, client, monkeypatch, job
 ):
     from grf_pipeline import load
-    from grf_pipeline.disk import publish
+    from grf_pipeline.runtime.folders import publishing as publish
 
     given, seen, move_in = access(private), {}, publish._move_in
     Path("study.toml").write_text(STUDY)
@@ -126,8 +126,6 @@ def test_an_output_may_be_a_mount_point(tmp_path):
 
 
 def test_a_run_on_a_mount_point_works_inside_it_and_resumes(grf, private, monkeypatch):
-    from grf_flows.run import Run
-
     def interrupt(label, done, total):
         if label == "Estimating":
             raise KeyboardInterrupt
@@ -137,8 +135,8 @@ def test_a_run_on_a_mount_point_works_inside_it_and_resumes(grf, private, monkey
     assert grf("run", CONFIG, output__path=private, output__weights="true", seed=1, **QUICK)[0] == 0
     before = (private / "estimates.parquet").read_bytes()
     overrides = [f"{key.replace('__', '.')}={value}" for key, value in QUICK.items()]
-    with pytest.raises(KeyboardInterrupt), reporting_to(interrupt):
-        Run(CONFIG, [*overrides, f"output.path={private}"]).execute()
+    with pytest.raises(KeyboardInterrupt):
+        prepare(CONFIG, [*overrides, f"output.path={private}"]).execute(interrupt)
     assert (private / "estimates.parquet").read_bytes() == before
     assert not list(Path().glob(".private*"))
     assert grf("run", CONFIG, output__path=private, **QUICK)[0] == 0

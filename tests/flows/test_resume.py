@@ -14,11 +14,11 @@ import pandas as pd
 import psutil
 import pytest
 
-from grf_flows.run import Run
+from grf_flows.job import Job
 from grf_pipeline import ProbabilityForest, QuantileForest, load
-from grf_pipeline.disk.needs import BYTES_PER_ESTIMATE, Needs
-from grf_pipeline.disk.publish import publishing
-from grf_pipeline.forest.settings import ForestSettings
+from grf_pipeline.model.needs import BYTES_PER_ESTIMATE, Needs
+from grf_pipeline.runtime.folders.publishing import publishing
+from grf_pipeline.weightings.forest.settings import ForestSettings
 from outputs import same_output, snapshot
 
 CONFIG, OUT = "conf/quickstart.toml", Path("runs/quickstart")
@@ -29,18 +29,18 @@ import itertools, os, pkgutil, resource, sys
 from grf_flows.cli import main
 (owner, name, call, fault), calls = sys.argv[1:5], itertools.count(1)
 original = getattr(pkgutil.resolve_name(owner), name)
-def sabotaged(*arguments):
+def sabotaged(*arguments, **keywords):
     if next(calls) == int(call):
         if fault == "disk":
             resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
         else:
             os.kill(os.getpid(), int(fault))
-    return original(*arguments)
+    return original(*arguments, **keywords)
 sabotaged.__name__ = name
 setattr(pkgutil.resolve_name(owner), name, sabotaged)
 sys.exit(main(sys.argv[5:]))
 """
-PUT = "grf_pipeline.disk.checkpoints:Checkpoints", "put"
+PUT = "grf_pipeline.runtime.checkpoints:Checkpoints", "put"
 
 
 def reuse():
@@ -66,11 +66,11 @@ def is_in_group(process, group):
 @pytest.mark.parametrize(
     ("fault", "resumes"),
     [
-        (("grf_flows.run:Run", "read", 1, signal.SIGKILL.value), False),
+        (("grf_flows.run", "read", 1, signal.SIGKILL.value), False),
         ((*PUT, 4, signal.SIGKILL.value), True),
-        (("grf_pipeline.outputs.exports:RowFiles", "append", 1, signal.SIGKILL.value), True),
-        (("grf_flows.run:Run", "write_report", 1, signal.SIGKILL.value), True),
-        (("grf_pipeline.disk.publish", "_move_in", 1, signal.SIGKILL.value), True),
+        (("grf_pipeline.publish.exports:RowFiles", "append", 1, signal.SIGKILL.value), True),
+        (("grf_flows.scoring", "write_report", 1, signal.SIGKILL.value), True),
+        (("grf_pipeline.runtime.folders.publishing", "_move_in", 1, signal.SIGKILL.value), True),
         ((*PUT, 4, signal.SIGINT.value), True),
         ((*PUT, 4, "disk"), True),
     ],
@@ -98,13 +98,13 @@ def test_nothing_is_reused_after_a_change(grf, monkeypatch, change):
         data = pd.read_csv("data/tutoring.csv")
         data.assign(score=data.score + (data.index == 7)).to_csv("data/tutoring.csv", index=False)
     if change == "code":
-        monkeypatch.setattr("grf_pipeline.disk.checkpoints.code_version", lambda: "edited")
+        monkeypatch.setattr("grf_pipeline.runtime.checkpoints.code_version", lambda: "edited")
     grf("run", CONFIG, **SETTINGS, **{"forest__mtry": 2} if change == "config" else {})
     assert reuse()["reused"] == 0
 
 
 def test_more_trees_grow_only_the_new_ones(grf, monkeypatch):
-    from grf_pipeline.forest import growth
+    from grf_pipeline.weightings.forest import growth
 
     settings = SETTINGS | {"forest__adaptive": "false"}
     more, grown, grow = settings | {"forest__n_estimators": 330}, [], growth.grow_block
@@ -138,20 +138,20 @@ def test_the_stated_memory_bounds_what_many_parameters_take(wide):
         if wide == "quantiles"
         else ProbabilityForest(**settings)
     )
-    forest.fit(X, y).solution(X[:2])  # so that the kernels are loaded
+    forest.fit(X, y).estimate(X[:2])  # so that the kernels are loaded
     tracemalloc.start()
-    forest.solution()
+    forest._answers.solution(None)
     taken = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    for equations in [forest.equations_] + [None] * (wide == "quantiles"):
+    for equations in [forest._model.predictor.equations] + [None] * (wide == "quantiles"):
         needs = Needs.of(X.shape, forest, False, equations)
         assert 10e6 < taken < needs.per_thread + BYTES_PER_ESTIMATE * 1500 * 250 < 10 * taken
 
 
 def test_spilling_to_disk_changes_no_bit(grf, client, monkeypatch):
     grf("run", CONFIG, output__path="../calm", **SETTINGS)
-    monkeypatch.setattr("grf_pipeline.disk.spill.allowance.limit", 0)
-    for module in ("forest.weighting", "tables.covariates"):
+    monkeypatch.setattr("grf_pipeline.runtime.spill.allowance.limit", 0)
+    for module in ("weightings.forest.weighting", "tables.covariates"):
         monkeypatch.setattr(f"grf_pipeline.{module}.LARGE", 0)
     grf("run", CONFIG, dask__address=client.scheduler.address, **SETTINGS)
     same_output(OUT, "calm")
@@ -160,12 +160,12 @@ def test_spilling_to_disk_changes_no_bit(grf, client, monkeypatch):
 @pytest.mark.parametrize("lacking", ["memory", "disk"])
 def test_what_cannot_fit_is_refused_at_once(grf, monkeypatch, lacking):
     if lacking == "memory":
-        monkeypatch.setattr("grf_pipeline.disk.needs.memory_limit", lambda: 3e8)
+        monkeypatch.setattr("grf_pipeline.model.needs.memory_limit", lambda: 3e8)
     else:
         monkeypatch.setattr(
             "shutil.disk_usage", lambda path: psutil.disk_usage(path)._replace(free=1e6)
         )
-    monkeypatch.setattr(Run, "connect", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr(Job, "on_cluster", lambda *_: pytest.fail("work began"))
     status, printed = grf("run", CONFIG)
     assert (status, f"of {lacking}" in printed) == (2, True)
 
@@ -173,7 +173,7 @@ def test_what_cannot_fit_is_refused_at_once(grf, monkeypatch, lacking):
 @pytest.mark.parametrize("hard_links", [True, False])
 def test_a_model_made_of_its_checkpoints_outlives_them(grf, monkeypatch, hard_links):
     grf("run", CONFIG, output__path="../calm", **SETTINGS)
-    monkeypatch.setattr("grf_pipeline.disk.storage.SMALLEST_PART", 1)
+    monkeypatch.setattr("grf_pipeline.runtime.storage.SMALLEST_PART", 1)
     if not hard_links:
         monkeypatch.setattr("os.link", Mock(side_effect=PermissionError))
     for trees in (100, 200, 200):  # the later runs take their parts from the model before

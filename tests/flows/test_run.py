@@ -110,7 +110,7 @@ def test_bad_input_exits_2_and_changes_nothing(grf, project, monkeypatch, overri
     assert grf("run", CONFIG, forest__n_estimators=2, analysis="{}")[0] == 0
     before = snapshot(project)
     monkeypatch.setattr(
-        "grf_pipeline.forest.growth.Grower.grow", lambda *_: pytest.fail("a tree grew")
+        "grf_pipeline.weightings.forest.growth.Grower.grow", lambda *_: pytest.fail("a tree grew")
     )
     status, printed = grf("run", CONFIG, **overrides)
     assert (status, printed.count("\n")) == (2, 1)

@@ -4,7 +4,7 @@ import httpx
 import pandas as pd
 import pytest
 
-from grf_pipeline.tables.files import Source
+from grf_pipeline.tables.reading.files import Source
 from processes import BIN, LOOPBACK, Processes, eventually, free_ports
 
 CONFIG = "conf/quickstart.toml"

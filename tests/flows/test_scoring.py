@@ -31,9 +31,9 @@ def test_batches_keep_ids_and_order(grf, monkeypatch, layout):
         data.to_csv("new", index=False, sep=";", decimal=",")
     else:
         data.assign(part=data.index // 250).to_parquet("new", partition_cols=["part"])
-    monkeypatch.setattr("grf_pipeline.tables.files.CELLS_PER_BATCH", 1000)
-    monkeypatch.setattr("grf_pipeline.tables.delimited.CHUNK", 10_000)
-    monkeypatch.setattr("grf_pipeline.outputs.exports.MOST_SAMPLED", 500)
+    monkeypatch.setattr("grf_pipeline.tables.reading.files.CELLS_PER_BATCH", 1000)
+    monkeypatch.setattr("grf_pipeline.tables.reading.delimited.CHUNK", 10_000)
+    monkeypatch.setattr("grf_pipeline.publish.exports.MOST_SAMPLED", 500)
     status, printed = grf("predict", OUT, "new", "--out", "scored")
     assert (status, printed.count("Warning: 3 of 3,000 query rows lie outside")) == (0, 1), printed
     found = pd.read_parquet("scored/estimates.parquet")

@@ -20,8 +20,7 @@ from grf_flows.cli import main
 from grf_flows.progress import showing_progress
 from grf_flows.terminal import filtered_output
 from grf_pipeline import InputError
-from grf_pipeline.disk.redaction import note_credentials, redact
-from grf_pipeline.feedback import announce, report_progress
+from grf_pipeline.runtime.redaction import note_credentials, redact
 
 CONFIG, OUT = "conf/quickstart.toml", Path("runs/quickstart")
 QUICK = {"forest__n_estimators": 60, "analysis": "{}", "forest__adaptive": "false"}
@@ -41,6 +40,7 @@ from grf_flows import flows
 cluster = ["dask.cluster=q:refuse", "dask.options.token=hunter2"]
 for call in (
     lambda: flows.run("conf/quickstart.toml", cluster),
+    lambda: flows.run.with_options(retries=0)("conf/quickstart.toml", cluster),
     lambda: flows.predict("memory://me:hunter2@b/model", "memory://b/a.csv?s=hunter2", "out"),
 ):
     try:
@@ -56,7 +56,7 @@ with get_client(sync_client=True) as client:
 
 @pytest.fixture(autouse=True)
 def nothing_noted(monkeypatch):
-    monkeypatch.setattr("grf_pipeline.disk.redaction._credentials", {})
+    monkeypatch.setattr("grf_pipeline.runtime.redaction._credentials", {})
     monkeypatch.setattr("grf_flows.secrecy._option_values", set())
 
 
@@ -172,9 +172,9 @@ def test_progress_bars_move_the_cursor_but_their_labels_do_not(monkeypatch):
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setenv("TERM", "xterm")
-    with filtered_output(), showing_progress():
-        announce("message\x1b[2J")
-        report_progress("bar[/bold]\x1b[2J", 1, 2)
+    with filtered_output(), showing_progress() as progress:
+        progress("message\x1b[2J", 0, 0)
+        progress("bar[/bold]\x1b[2J", 1, 2)
         print("log\x1b[2J", file=sys.stderr)
     shown = terminal.getvalue()
     assert "\x1b[?25l" in shown  # the bars hide the cursor

@@ -9,8 +9,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from browser import rendered
-from grf_flows.study import StudyJob
-from grf_pipeline.backends.base import Threads
+from grf_flows.config import read_study_config
+from grf_pipeline.runtime.backend import Threads
 from grf_pipeline.studies.study import Study
 
 CONFIG = """
@@ -93,7 +93,7 @@ def test_an_interrupted_study_resumes(study, monkeypatch):
 
     monkeypatch.setattr("grf_pipeline.studies.runner.SECONDS_PER_BATCH", 0.02)
     with pytest.raises(KeyboardInterrupt):
-        StudyJob("study.toml").study.compute(Interrupted(1))
+        read_study_config(Path("study.toml")).open().compute(Interrupted(1))
     assert study()[0] == 0
     assert 0 < computed() < 12
     study(output__path="afresh")
@@ -146,6 +146,6 @@ def test_a_planted_effect_is_recovered_on_the_users_covariates(study, grf, clien
     "config", sorted(Path(__file__).parents[2].glob("conf/studies/*")), ids=lambda path: path.stem
 )
 def test_every_example_study_is_valid(config, project):
-    job = StudyJob(f"conf/studies/{config.name}", ["replications=1"])
-    assert isinstance(job.study, Study)
-    assert job.study.to_compute == sum(len(methods) for _, methods in job.study.plan.pairs) > 0
+    study = read_study_config(Path("conf/studies", config.name), ["replications=1"]).open()
+    assert isinstance(study, Study)
+    assert study.to_compute == sum(len(methods) for _, methods in study.plan.pairs) > 0

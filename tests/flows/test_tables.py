@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from grf_flows.run import Run
+from grf_flows.config import read_run_config
 from grf_flows.starter import starter
-from grf_pipeline.tables.files import Source
+from grf_flows.training import choose_covariates, fit_arguments, training_source
+from grf_pipeline.tables.reading.files import Source
 
 random = np.random.default_rng(0)
 TRIAL = pd.DataFrame({"age": random.integers(20, 60, 200), "treat": random.integers(0, 2, 200)})
@@ -110,10 +111,13 @@ def test_chances_by_arm_reach_fit_as_numbers_and_columns(project):
     chances = np.linspace(0.1, 0.2, 200)
     TRIAL.assign(p_email=chances).to_csv("a.csv", index=False)
     Path("job.toml").write_text(CONFIG)
-    job = Run("job.toml", ['data.treatment_hat={ none = 0.8, email = "P email" }'])
-    job.read()
-    given = job.arguments["treatment_hat"]
-    assert (list(given), given["none"], list(job.covariates)) == (["none", "email"], 0.8, ["age"])
+    config = read_run_config(
+        Path("job.toml"), ['data.treatment_hat={ none = 0.8, email = "P email" }']
+    )
+    table = training_source(config).read()
+    X, arguments = fit_arguments(table, choose_covariates(table, config)[0], config)
+    given = arguments["treatment_hat"]
+    assert (list(given), given["none"], list(X)) == (["none", "email"], 0.8, ["age"])
     np.testing.assert_array_equal(given["email"], chances)
 
 

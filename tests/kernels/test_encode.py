@@ -5,6 +5,7 @@ import pandas as pd
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.tables.covariates import Covariates
 
 R_MISSING = np.uint64(0x7FF00000000007A2).view(float)  # in its leading bits, this is infinity
@@ -19,7 +20,7 @@ NEIGHBOURS = st.builds(
 def check(values):
     frame = pd.DataFrame({"x": values, "reversed": values[::-1]})
     frame.attrs["named"] = True
-    found, blank = Covariates.encode(frame), np.isnan(values)
+    found, blank = Covariates.encode(frame, Context()), np.isnan(values)
     levels, ranks = np.unique(values[~blank], return_inverse=True)
     np.testing.assert_array_equal(found.levels, [levels, levels])
     np.testing.assert_array_equal(found.ranks[0, ~blank], ranks + 1)

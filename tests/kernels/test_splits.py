@@ -136,8 +136,12 @@ def fit(kind, data, options):
     forest.set_params(**WHOLE_SAMPLE, **options, prune_leaves=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("grf_pipeline.moments.linear.Linear.centred", ("outcome",))
-        patch.setattr("grf_pipeline.forest.growth.sorts_on_demand", lambda *_: data["on_demand"])
-        patch.setattr("grf_pipeline.forest.covariates.FEWEST_DUMMIES", data["fewest_dummies"])
+        patch.setattr(
+            "grf_pipeline.weightings.forest.growth.sorts_on_demand", lambda *_: data["on_demand"]
+        )
+        patch.setattr(
+            "grf_pipeline.weightings.forest.covariates.FEWEST_DUMMIES", data["fewest_dummies"]
+        )
         outcome = data["label"] if kind == "probability" else y
         forest.fit(X, outcome, sample_weight=data["s"], **arguments)
     return forest, balanced if options["stabilize_splits"] else balanced[:, :0]
@@ -284,7 +288,9 @@ def test_sorting_on_demand_grows_the_same_trees(monkeypatch, levels, outcomes):
     X[random.random(len(X)) < 0.1, 0] = np.nan
     y, found = random.normal(size=(len(X), outcomes)) + X[:, [1]] / levels, []
     for on_demand in (False, True):
-        monkeypatch.setattr("grf_pipeline.forest.growth.sorts_on_demand", lambda *_, b=on_demand: b)
+        monkeypatch.setattr(
+            "grf_pipeline.weightings.forest.growth.sorts_on_demand", lambda *_, b=on_demand: b
+        )
         forest = RegressionForest(n_estimators=2, adaptive=False).fit(X, y)
         found.append(forest.apply(X[:5000]))
     np.testing.assert_array_equal(*found)
@@ -299,7 +305,7 @@ def test_dummies_as_bits_grow_the_same_trees(monkeypatch, columns, weighted):
     X[:, 5], X[::7, 20] = random.normal(size=len(X)), np.nan
     y, found = random.normal(size=(len(X), 2)) + X[:, [35]], []
     for fewest in (1, columns + 1):
-        monkeypatch.setattr("grf_pipeline.forest.covariates.FEWEST_DUMMIES", fewest)
+        monkeypatch.setattr("grf_pipeline.weightings.forest.covariates.FEWEST_DUMMIES", fewest)
         forest = RegressionForest(n_estimators=6)
         found.append(
             forest.fit(X, y, sample_weight=np.arange(len(X)) % 3 if weighted else None).apply(X)

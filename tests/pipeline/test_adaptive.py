@@ -15,8 +15,8 @@ from grf_pipeline import (
     RegressionForest,
     load,
 )
-from grf_pipeline.adaptive.line import Line
-from grf_pipeline.adaptive.stack import blend
+from grf_pipeline.learners.blend import choose_weights
+from grf_pipeline.learners.scalar_moment import ScalarMoment
 
 KINDS = [RegressionForest, CausalForest, InstrumentalForest]
 OPTIONS = [{}, {"linear_correction": True}, {"boost_steps": 3}, {"tune": ["min_node_size", "mtry"]}]
@@ -139,8 +139,8 @@ def test_identical_on_every_back_end_after_storage_and_in_other_units(options, c
 def test_held_out_estimates_ignore_their_own_and_later_folds():
     X, y, roles, _ = problem(CausalForest, 800)
     forest, known = CausalForest(n_estimators=60), {"outcome_hat": 0, "treatment_hat": 0.5}
-    folds, before = forest.fit(X, y, **roles, **known)._in_sequence()
-    after = forest.fit(X, np.where(folds >= 3, -5 * y, y), **roles, **known)._in_sequence()[1]
+    folds, before = forest.fit(X, y, **roles, **known)._answers.in_sequence
+    after = forest.fit(X, np.where(folds >= 3, -5 * y, y), **roles, **known)._answers.in_sequence[1]
     np.testing.assert_array_equal(after[folds <= 3], before[folds <= 3])
     assert (after[folds == 4] != before[folds == 4]).all()
 
@@ -180,8 +180,10 @@ def test_an_arm_that_never_occurs_keeps_a_chance_near_zero():
 def test_the_blend_finds_planted_weights():
     random = np.random.default_rng(0)
     parts, ones = random.normal(size=(3, 20_000)), np.ones(20_000)
-    line = Line([0.7, 0.2, 0.5] @ parts + random.normal(size=20_000), ones, ones, ones, None)
-    np.testing.assert_allclose(blend(parts, line), [0.7, 0.2, 0.5], atol=0.03)
+    moment = ScalarMoment(
+        [0.7, 0.2, 0.5] @ parts + random.normal(size=20_000), ones, ones, ones, None
+    )
+    np.testing.assert_allclose(choose_weights(parts, moment), [0.7, 0.2, 0.5], atol=0.03)
 
 
 def test_tuning_lists_its_trials_and_skips_impossible_ones():
@@ -191,7 +193,7 @@ def test_tuning_lists_its_trials_and_skips_impossible_ones():
     assert trials.skipped.str.contains("Too few clusters").any()
     (chosen,) = trials[trials.chosen].itertuples()
     assert chosen.loss == trials[trials.trees == chosen.trees].loss.min()
-    assert forest.weighting_.settings.min_node_size == chosen.min_node_size
+    assert forest._model.weighting.settings.min_node_size == chosen.min_node_size
 
 
 @pytest.mark.parametrize("outcome", ["constant", "exact", "binary"])

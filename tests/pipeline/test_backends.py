@@ -13,12 +13,12 @@ from sklearn.linear_model import LinearRegression
 from cases import trial
 from grf_kernels import alpha
 from grf_pipeline import CausalForest, RegressionForest
-from grf_pipeline.backends.base import Scratch, Threads
-from grf_pipeline.backends.cluster import Cluster
-from grf_pipeline.errors import ClusterError
-from grf_pipeline.forest import settings
+from grf_pipeline.runtime.backend import Scratch, Threads
+from grf_pipeline.runtime.cluster import Cluster
+from grf_pipeline.runtime.errors import ClusterError
+from grf_pipeline.runtime.version import code_version
 from grf_pipeline.studies.study import Study
-from grf_pipeline.version import code_version
+from grf_pipeline.weightings.forest import settings
 
 
 def test_threads_form_their_weights_at_the_same_time(monkeypatch):
@@ -35,7 +35,7 @@ def test_scratch_memory_neither_travels_nor_outlives_its_tasks():
         return len(scratch.idle), pickle.loads(pickle.dumps(scratch)).idle
 
     scratch = Scratch()
-    assert list(Threads(1).map("", task, "ab", scratch)) == [(1, []), (2, [])]
+    assert list(Threads(1).map(task, "ab", scratch)) == [(1, []), (2, [])]
     assert not scratch.idle
 
 
@@ -43,9 +43,11 @@ def test_halving_the_last_blocks_changes_no_estimate(monkeypatch):
     X, y, _ = trial(n=20_000)
     forest, found = RegressionForest(n_estimators=50, adaptive=False), []
     for edges in (settings.block_edges, settings.task_edges):
-        monkeypatch.setattr("grf_pipeline.forest.growth.task_edges", edges)
+        monkeypatch.setattr("grf_pipeline.weightings.forest.growth.task_edges", edges)
         monkeypatch.setattr(settings, "CELLS_PER_BLOCK", 1_000_000)
-        found.append((list(map(len, forest.fit(X, y).weighting_.blocks)), forest.estimate(X[:50])))
+        found.append(
+            (list(map(len, forest.fit(X, y)._model.weighting.blocks)), forest.estimate(X[:50]))
+        )
     assert [sizes for sizes, _ in found] == [[16, 16, 16, 2], [16, 8, 8, 8, 8, 2]]
     pd.testing.assert_frame_equal(found[0][1], found[1][1], check_exact=True)
 
@@ -65,7 +67,7 @@ def test_a_closed_client_is_named(client):
 def test_a_worker_with_another_python_is_refused(client, monkeypatch):
     own = f"Python 3.{sys.version_info.minor}"
     other = code_version().replace(own, "Python 3.99")
-    monkeypatch.setattr("grf_pipeline.backends.cluster.code_version", lambda: other)
+    monkeypatch.setattr("grf_pipeline.runtime.cluster.code_version", lambda: other)
     with pytest.raises(ClusterError, match=f"{own}, but this client has .*Python 3.99"):
         list(Cluster(client).map("", abs, [1]))
 
@@ -75,7 +77,9 @@ def test_scikit_learn_must_match_only_when_a_model_travels(client, monkeypatch, 
         X, y, treatment = random.random((n, 2)), random.random(n), np.arange(n) % 2
         return {"X": X, "y": y, "treatment": treatment, "truth": 0.0}
 
-    monkeypatch.setattr("grf_pipeline.user_code.library_version", lambda name: f"{name} 0.1")
+    monkeypatch.setattr(
+        "grf_pipeline.runtime.user_code.library_version", lambda name: f"{name} 0.1"
+    )
     refused = {"expected_exception": ClusterError, "match": "this client has scikit-learn 0.1"}
     X, y, treatment = trial(n=200)
     forest = CausalForest(n_estimators=60, adaptive=False, client=client)

@@ -19,7 +19,7 @@ def spoil(column, value):
 @pytest.fixture
 def no_growth(monkeypatch):
     monkeypatch.setattr(
-        "grf_pipeline.forest.growth.Grower.grow", lambda *_: pytest.fail("a tree grew")
+        "grf_pipeline.weightings.forest.growth.Grower.grow", lambda *_: pytest.fail("a tree grew")
     )
 
 

@@ -9,8 +9,8 @@ from sklearn.base import clone
 from cases import make_case, make_estimator
 from grf_kernels.sampling import GROWS
 from grf_pipeline import EstimationWarning, InputError, LocalGMM, RegressionForest, load
-from grf_pipeline.forest import blocks
 from grf_pipeline.moments import MOMENTS
+from grf_pipeline.weightings.forest import blocks
 
 
 def shops(n=1500, levels=30):

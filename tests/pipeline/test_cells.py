@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from grf_pipeline import CausalForest, EstimationWarning, InputError, RegressionForest, load
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.tables.columns import as_frame, finite_columns, to_codes
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.dates import DateReader, show_date
@@ -27,7 +28,7 @@ def dates(cells):
 
 
 def encode(**columns):
-    return Covariates.encode(as_frame(pd.DataFrame(columns), "x"))
+    return Covariates.encode(as_frame(pd.DataFrame(columns), "x"), Context())
 
 
 @pytest.mark.parametrize("form", ["%d.%m.%y", "%m/%d/%y %H:%M", "%d-%b-%y", "%d%b%y", "%b %d, %y"])

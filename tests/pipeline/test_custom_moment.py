@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from grf_pipeline import CausalForest, CustomMoment, InputError, LocalGMM, MomentForest, load
-from grf_pipeline.user_code import load_reference
+from grf_pipeline.runtime.user_code import load_reference
 
 random = np.random.default_rng(0)
 X, W = random.normal(size=(800, 3)), random.integers(0, 2, 800)

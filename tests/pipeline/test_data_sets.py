@@ -19,8 +19,8 @@ from deltalake import DeltaTable, write_deltalake
 from grf_pipeline import InputError
 from grf_pipeline.tables.columns import to_numbers
 from grf_pipeline.tables.dates import show_date
-from grf_pipeline.tables.files import Source, fingerprint
 from grf_pipeline.tables.kinds import read_covariate
+from grf_pipeline.tables.reading.files import Source, fingerprint
 
 
 def write(root, files):
@@ -143,7 +143,7 @@ def test_faults_in_a_zip_name_the_member(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.zip", "a.xlsx", "a.csv.gz"])
 def test_a_bomb_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("grf_pipeline.tables.parts.ANY_EXPANSION_BELOW", 1000)
+    monkeypatch.setattr("grf_pipeline.tables.reading.parts.ANY_EXPANSION_BELOW", 1000)
     content = b"x\n" + b"0" * 3_000_000
     if name.endswith("gz"):
         (tmp_path / name).write_bytes(gzip.compress(content))

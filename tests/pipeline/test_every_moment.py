@@ -126,8 +126,8 @@ def test_solving_from_alpha_equals_the_factored_solve(name, monkeypatch):
         make_estimator(case, "forest", bag_size=3, sample_fraction=0.4), **survey(case)
     )
     factored = forest.estimate(), forest.estimate(QUERIES)
-    monkeypatch.setattr("grf_pipeline.forest.weighting.MOST_FACTORED_STATISTICS", 0)
-    monkeypatch.setattr("grf_pipeline.forest.routing.ENTRIES_PER_BLOCK", 20_000)
+    monkeypatch.setattr("grf_pipeline.weightings.forest.weighting.MOST_FACTORED_STATISTICS", 0)
+    monkeypatch.setattr("grf_pipeline.weightings.forest.routing.ENTRIES_PER_BLOCK", 20_000)
     forest = case.fit(clone(forest), **survey(case))
     for expected, found in zip(
         factored, (forest.estimate(), forest.estimate(QUERIES)), strict=True

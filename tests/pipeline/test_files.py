@@ -9,7 +9,7 @@ import pytest
 
 from grf_pipeline import InputError
 from grf_pipeline.tables.columns import as_numbers, select
-from grf_pipeline.tables.files import Source
+from grf_pipeline.tables.reading.files import Source
 
 NAMES = ["score", "treated", "income"]
 CLEAN = "score,treated,income\n1.5,1,1234.25\n-2,0,\n0.125,1,7\n"

@@ -20,7 +20,9 @@ from grf_pipeline import (
     QuantileForest,
     RegressionForest,
 )
-from grf_pipeline.forest import blocks
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest import blocks
 
 
 @pytest.fixture
@@ -317,9 +319,8 @@ def test_out_of_bag_rows_may_come_in_any_order():
     X, y, _ = trial()
     forest = RegressionForest(n_estimators=40).fit(X, y)
     for rows in (np.arange(13, 402), np.arange(500)[::-7]):
-        np.testing.assert_array_equal(
-            forest.predict(forest.queries(None)[rows]), forest.predict()[rows]
-        )
+        solution = forest._model.solve(Queries(rows=rows), Context(), errors=False)
+        np.testing.assert_array_equal(solution.estimate[:, 0], forest.predict()[rows])
 
 
 def test_several_outcomes_and_regressors_match_least_squares_under_alpha():
@@ -328,7 +329,7 @@ def test_several_outcomes_and_regressors_match_least_squares_under_alpha():
     Y = pd.DataFrame({"small": y, "large": 1000 + 50 * R.r + random.normal(size=500)})
     forest = LinearModelForest(n_estimators=60).fit(X, Y, regressors=R)
     table = forest.estimate(X[:1]).set_index("parameter").estimate
-    alpha, fits = forest.weights(X[:1]).toarray()[0], forest.sample_.nuisances
+    alpha, fits = forest.weights(X[:1]).toarray()[0], forest._model.sample.nuisances
     design = np.column_stack([np.ones(500), R - fits["regressors"]]) * np.sqrt(alpha)[:, None]
     slopes = np.linalg.lstsq(design, (Y - fits["outcome"]) * np.sqrt(alpha)[:, None])[0][1:]
     expected = np.vstack([alpha @ Y.to_numpy() - alpha @ R.to_numpy() @ slopes, slopes])

@@ -20,9 +20,9 @@ from grf_pipeline import (
     InstrumentalForest,
     MultiArmCausalForest,
 )
-from grf_pipeline.backends.base import Threads
 from grf_pipeline.inference import Effects
-from grf_pipeline.inference.policy_search import best_tree
+from grf_pipeline.inference.policy_search import best_tree, earnings
+from grf_pipeline.runtime.context import Context
 
 N = 240
 
@@ -124,21 +124,13 @@ def brute_force(ranks, rewards, depth):
     return best
 
 
-def earned(node, ranks, rewards):
-    if isinstance(node, int):
-        return rewards[node].sum()
-    left = node.goes_left(ranks)
-    pairs = (node.left, left), (node.right, ~left)
-    return sum(earned(child, ranks[:, rows], rewards[:, rows]) for child, rows in pairs)
-
-
 @settings(max_examples=40)
 @given(st.integers(0, 2**32), st.integers(1, 2), st.integers(2, 3))
 def test_the_policy_search_is_exact(seed, depth, actions):
     random = np.random.default_rng(seed)
     ranks, rewards = random.integers(0, 5, (2, 25), np.uint32), random.normal(size=(actions, 25))
-    tree = best_tree(ranks, rewards, depth, Threads(1))
-    assert earned(tree, ranks, rewards) == pytest.approx(brute_force(ranks, rewards, depth))
+    tree = best_tree(ranks, rewards, depth, Context())
+    assert earnings(tree, ranks, rewards) == pytest.approx(brute_force(ranks, rewards, depth))
 
 
 def trial(n=2000, chance=0.5, seed=0):

@@ -87,7 +87,7 @@ def test_several_treatments_and_instruments_give_two_stage_least_squares():
     w = pd.DataFrame({"u": z[:, 0] + z[:, 1] + hidden, "v": z[:, 2] - z[:, 1] + r + hidden})
     y = 2 * w.u - w.v + r + hidden + noise
     forest = fit(X, y, w, z, regressors=r, outcome_hat=0, treatment_hat=0, instrument_hat=0)
-    found, centred = forest.average_effect(), forest.sample_.residuals("regressors")
+    found, centred = forest.average_effect(), forest._model.sample.residuals("regressors")
     peer = IV2SLS(y, sm.add_constant(centred), w, z).fit()
     np.testing.assert_allclose(found.estimate, peer.params[["u", "v"]])
     np.testing.assert_allclose(found.std_error, peer.std_errors[["u", "v"]], rtol=0.01)

@@ -10,8 +10,8 @@ import pytest
 
 from grf_pipeline import EstimationWarning, InputError
 from grf_pipeline.tables.columns import to_numbers
-from grf_pipeline.tables.files import Source
 from grf_pipeline.tables.kinds import read_covariate
+from grf_pipeline.tables.reading.files import Source
 
 random = np.random.default_rng(0)
 TRIAL = pd.DataFrame(
@@ -126,7 +126,7 @@ def test_the_header_is_found_with_or_without_names(tmp_path, text, names):
     ],
 )
 def test_totals_are_no_observations(tmp_path, monkeypatch, last, chunk):
-    monkeypatch.setattr("grf_pipeline.tables.delimited.CHUNK", chunk)
+    monkeypatch.setattr("grf_pipeline.tables.reading.delimited.CHUNK", chunk)
     summaries = {**TRIAL.sum(), **TRIAL.mean().add_prefix("mean_")}
     (tmp_path / "a.csv").write_text(TRIAL.to_csv(index_label="id") + last.format(**summaries))
     with pytest.warns(EstimationWarning, match="a.csv: left out the last . row.*totals"):

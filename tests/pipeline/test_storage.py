@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from grf_pipeline import InputError, load
-from grf_pipeline.disk.spill import allocate, to_disk
+from grf_pipeline.runtime.spill import allocate, to_disk
 from stored.make_release import psi
 
 STORED = sorted(Path(__file__).parents[1].glob("stored/format_*"))

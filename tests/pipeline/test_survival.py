@@ -5,8 +5,8 @@ import pytest
 from scipy.stats import CensoredData, ecdf
 
 from grf_pipeline import CausalSurvivalForest, InputError, LocalGMM, SurvivalForest
-from grf_pipeline.forest.censoring import robust_outcome
 from grf_pipeline.moments import make_moment
+from grf_pipeline.strategies.censored import robust_outcome
 from grf_pipeline.studies.designs.families import lifetimes, treated_lifetimes
 
 GRID = [0.2, 0.7, 1.3]
@@ -48,13 +48,13 @@ def test_errors_are_those_of_the_infinitesimal_jackknife(curve):
     _, y, event, _ = draw(60)
     y, ones = y.round(1), np.ones(60)
     moment = make_moment("survival", {"times": GRID, "horizon": 1, "curve": curve})
-    found = LocalGMM(moment, small_sample=False).fit(None, y, event=event).solution()
+    found = LocalGMM(moment, small_sample=False).fit(None, y, event=event).estimate()[:4]
     nudged = np.array([plain_estimates(y, event, ones + own, curve) for own in 1e-7 * np.eye(60)])
     slopes = (nudged - plain_estimates(y, event, ones, curve)) / 1e-7
-    np.testing.assert_allclose(found.std_error[0], np.linalg.norm(slopes, axis=0), rtol=1e-5)
+    np.testing.assert_allclose(found.std_error, np.linalg.norm(slopes, axis=0), rtol=1e-5)
     if curve == "kaplan_meier":
         peer = ecdf(CensoredData.right_censored(y, ~event)).sf
-        np.testing.assert_allclose(found.estimate[0, :3], peer.evaluate(GRID))
+        np.testing.assert_allclose(found.estimate[:3], peer.evaluate(GRID))
 
 
 def test_the_root_split_maximises_the_log_rank_score(monkeypatch):

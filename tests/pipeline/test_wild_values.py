@@ -15,8 +15,8 @@ from grf_pipeline import (
     SurvivalForest,
     load,
 )
-from grf_pipeline.adaptive import stack
-from grf_pipeline.adaptive.outliers import pull_in
+from grf_pipeline.learners import blend
+from grf_pipeline.tables.outliers import pull_in
 
 
 @pytest.mark.parametrize("wild", [9999, -999])
@@ -86,7 +86,7 @@ def test_a_weight_that_swamps_the_others_is_named():
 
 @pytest.mark.parametrize("step", [0, 3])
 def test_the_level_comes_from_all_rows_and_not_only_the_judged_ones(monkeypatch, step):
-    monkeypatch.setattr(stack, "MOST_JUDGING_ROWS", 500)
+    monkeypatch.setattr(blend, "MOST_JUDGING_ROWS", 500)
     random, X = people(10_000)
     w = random.integers(0, 2, 10_000)
     y = (w - 0.5) * step * np.sign(X.a) * (X.b > 0) + random.normal(size=10_000)

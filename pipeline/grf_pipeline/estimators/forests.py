@@ -7,28 +7,29 @@ import numpy as np
 from sklearn.base import RegressorMixin
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.errors import InputError
 from grf_pipeline.estimators.effect_forest import EffectForest
 from grf_pipeline.estimators.forest import Forest
-from grf_pipeline.inference.held_out import level_folds
-from grf_pipeline.inference.population import Population
-from grf_pipeline.inference.projection import calibration
 from grf_pipeline.inference.results import Estimates
+from grf_pipeline.model.estimates import likeliest
+from grf_pipeline.model.forest_answers import ForestAnswers
 from grf_pipeline.moments import make_moment
 from grf_pipeline.moments.base import Moment
-from grf_pipeline.moments.causal_survival import CausalSurvivalOptions
-from grf_pipeline.moments.instrumental import InstrumentalOptions
-from grf_pipeline.moments.multi_arm import MultiArmOptions
-from grf_pipeline.moments.quantile import QuantileOptions
-from grf_pipeline.moments.survival import SurvivalOptions
-from grf_pipeline.outputs.estimates import likeliest
+from grf_pipeline.moments.causal import Causal
+from grf_pipeline.moments.causal_survival import CausalSurvival, CausalSurvivalOptions
+from grf_pipeline.moments.instrumental import Instrumental, InstrumentalOptions
+from grf_pipeline.moments.linear import Linear
+from grf_pipeline.moments.mean import Mean
+from grf_pipeline.moments.multi_arm import MultiArm, MultiArmOptions
+from grf_pipeline.moments.probability import Probability
+from grf_pipeline.moments.quantile import Quantile, QuantileOptions
+from grf_pipeline.moments.survival import Survival, SurvivalOptions
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class RegressionForest(RegressorMixin, Forest):
+class RegressionForest(RegressorMixin, Forest[ForestAnswers]):
     """E[Y | X = x], for one outcome or several."""
 
-    moment_name = "mean"
+    _moment_class = Mean
     adaptive: bool = True
 
     def calibration_test(self) -> Estimates:
@@ -36,30 +37,19 @@ class RegressionForest(RegressorMixin, Forest):
 
         A refined fit has seen every outcome, so it is tested on sequential folds instead.
         """
-        fitted, outcomes = self.solution(errors=False).estimate, self.sample_.roles["outcome"]
-        if np.isnan(fitted).any():
-            raise InputError("Some rows have no out-of-bag estimate. Raise n_estimators.")
-        population, rows = Population.of(self._forest.target_weights, self.sample_.cluster), []
-        if self.refined:
-            folds, estimates = self._in_sequence()
-            fitted = level_folds(estimates[:, 0], folds)[:, None]
-            population = population.tilt(np.isfinite(fitted[:, 0]))
-        for name, y, own in zip(outcomes.names, outcomes.values.T, fitted.T, strict=True):
-            rows += calibration(
-                population, y, own, np.ones(len(y)), f"{name}: " * (len(outcomes.names) > 1)
-            )
-        return Estimates.of(rows)
+        return self._answers.calibration_test()
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class ProbabilityForest(Forest):
+class ProbabilityForest(Forest[ForestAnswers]):
     """P(Y = class | X = x). `predict` has a column for each of `classes_`."""
 
-    moment_name = "probability"
+    _moment_class = Probability
 
     @property
     def classes_(self) -> Any:
-        return np.array(self.sample_.roles["outcome"].labels)
+        """The classes, in sorted order."""
+        return np.array(self._model.sample.roles["outcome"].labels)
 
     def predict_proba(self, X: Any = None) -> Floats:
         return self.predict(X)
@@ -70,17 +60,17 @@ class ProbabilityForest(Forest):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class QuantileForest(QuantileOptions, Forest):
+class QuantileForest(QuantileOptions, Forest[ForestAnswers]):
     """Conditional quantiles of Y, with splits that seek any change in its distribution."""
 
-    moment_name = "quantile"
+    _moment_class = Quantile
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class CausalForest(EffectForest):
     """The effect at x of a binary or continuous `treatment` that is unconfounded given X."""
 
-    moment_name = "causal"
+    _moment_class = Causal
     adaptive: bool = True
 
 
@@ -88,30 +78,29 @@ class CausalForest(EffectForest):
 class MultiArmCausalForest(MultiArmOptions, EffectForest):
     """The effect at x of each arm of a labelled `treatment`, against the baseline arm."""
 
-    moment_name = "multi_arm"
+    _moment_class = MultiArm
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class InstrumentalForest(InstrumentalOptions, EffectForest):
     """The effect at x of each `treatment`, identified by at least as many `instrument` columns."""
 
-    moment_name = "instrumental"
+    _moment_class = Instrumental
     adaptive: bool = True
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class SurvivalForest(SurvivalOptions, Forest):
+class SurvivalForest(SurvivalOptions, Forest[ForestAnswers]):
     """P(T > t | X = x) at each of `times`, from times y and an `event` that is 0 if censored."""
 
-    moment_name = "survival"
+    _moment_class = Survival
     n_estimators: int = 1000
     min_node_size: int = 15
 
     def _read(self, X: Any, **options: Any) -> Floats:
-        moment = make_moment(self.moment_, options)
-        moment.check(self.sample_)
-        equations, backend = moment.equations(self.sample_), self._backend()
-        return self._forest.solve(equations, self.queries(X), False, backend, "").estimate
+        moment, sample = make_moment(self._model.moment, options), self._model.sample
+        moment.check(sample)
+        return self._answers.under_weights(moment.equations(sample), X)
 
     def survival(self, times: Any, X: Any = None) -> Floats:
         """The curves on another grid: (queries, times)."""
@@ -126,28 +115,28 @@ class SurvivalForest(SurvivalOptions, Forest):
 class CausalSurvivalForest(CausalSurvivalOptions, EffectForest):
     """The effect at x on the mean survival time up to `horizon`, or on surviving past it."""
 
-    moment_name = "causal_survival"
+    _moment_class = CausalSurvival
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class LinearModelForest(Forest):
+class LinearModelForest(Forest[ForestAnswers]):
     """The intercept and the coefficients at x of a linear model in the `regressors`."""
 
-    moment_name = "linear"
+    _moment_class = Linear
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class MomentForest(Forest):
+class MomentForest(Forest[ForestAnswers]):
     """A forest for any moment: a name, an object from `grf_pipeline.moments`, or a function ψ."""
 
     moment: Any = field(kw_only=False)
 
-    def make_moment(self) -> Moment:
+    def _moment(self) -> Moment:
         return make_moment(self.moment)
 
 
-FORESTS: dict[str, type[Forest]] = {
-    kind.moment_name: kind
+FORESTS: dict[str, type[Forest[Any]]] = {
+    kind._moment_class.name: kind
     for kind in (*Forest.__subclasses__(), *EffectForest.__subclasses__())
-    if hasattr(kind, "moment_name")
+    if hasattr(kind, "_moment_class")
 }

@@ -1,37 +1,26 @@
 """Checks of whether a fit can be trusted. Each gives a value, and a sentence if it is a concern."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from grf_kernels.arrays import Flags, Floats
-from grf_pipeline.backends.base import Backend
-from grf_pipeline.forest.overlap import Overlap, assigned_role
-from grf_pipeline.forest.weighting import ForestWeighting
-from grf_pipeline.inference.contrast import Arms
-from grf_pipeline.inference.identification import decided
-from grf_pipeline.inference.population import Population
+from grf_kernels.arrays import Floats
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations
-from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE
+from grf_pipeline.strategies.design.checks import Check
+from grf_pipeline.strategies.scores.contrast import Arms
+from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.features import numeric_columns
-from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 FEW_CLUSTERS = 30
 HEAVY = 0.1  # of all the weight, in one row
 IMBALANCE = 0.25
 NOISY = 0.5  # adds 12% to the total error
 PROBE_ROWS = 500
-DESCRIBED_ROWS = 20_000
-
-
-class Check(NamedTuple):
-    check: str
-    value: float
-    concern: str = ""
 
 
 def clusters(count: int) -> Check:
@@ -70,7 +59,7 @@ def unsplit_trees(forest: ForestWeighting) -> Check:
 
 
 def monte_carlo_error(
-    forest: ForestWeighting, equations: Equations, backend: Backend
+    forest: ForestWeighting, equations: Equations, context: Context
 ) -> Iterator[Check]:
     """The gap between two parts of the forest shows the whole one's Monte Carlo error."""
     if forest.why_no_errors():
@@ -78,11 +67,11 @@ def monte_carlo_error(
     queries = Queries(
         rows=np.unique(np.linspace(0, len(forest.sample) - 1, PROBE_ROWS).astype(int))
     )
-    error = forest.solve(equations, queries, True, backend, "").std_error
+    error = forest.solve(equations, queries, context, errors=True).std_error
     assert error is not None
     if not (halves := forest.halves()):
         return
-    first, second = (half.solve(equations, queries, False, backend, "").estimate for half in halves)
+    first, second = (half.solve(equations, queries, context).estimate for half in halves)
     share = sum(map(len, halves[0].blocks)) / forest.settings.n_estimators
     usable = np.isfinite(first + second) & (error > 0)
     if usable.any():
@@ -93,44 +82,6 @@ def monte_carlo_error(
             "n_estimators."
         )
         yield Check("Monte Carlo error over sampling error", ratio, concern * bool(ratio > NOISY))
-
-
-def _most_telling(marked: Flags, sample: Sample) -> str:
-    """Words for the column in which the marked rows differ most from the others."""
-    rows, found = sample.spaced_rows(DESCRIBED_ROWS), [(0.0, "")]
-    for name, column in numeric_columns(sample.confounders, rows):
-        seen = np.isfinite(column)
-        own, others = column[seen & marked[rows]], column[seen & ~marked[rows]]
-        if len(own) and len(others) and (spread := column[seen].std()):
-            words = (
-                f" They differ most in {name}, whose mean is {own.mean():.4g} among them and "
-                f"{others.mean():.4g} among the others."
-            )
-            found.append((abs(own.mean() - others.mean()) / spread, words))
-    return max(found)[1]
-
-
-def overlap(found: Overlap, sample: Sample) -> Iterator[Check]:
-    """The least chance of each arm, and the rows that lack it; or where a dose does not vary."""
-    role, counted = assigned_role(sample), sample.weights > 0
-    names = sample.names(role)
-    if found.decided:
-        yield Check("rows outside the overlap", counted.sum(), decided(role))
-        return
-    if found.chance is not None:
-        names = names if len(names) > 1 else [f"{names[0]} = {value}" for value in (0, 1)]
-    if found.chance is not None and role == "treatment":
-        for name, chance in zip(names, found.chance.T, strict=True):
-            yield Check(f"least chance of {name}", chance[counted].min())
-    for name, lacking in zip(names, found.lacking.T, strict=False):
-        if count := int((lacking & counted).sum()):
-            reason = f"resemble no row with {name}"
-            reason = f"lie where {name} does not vary" if found.chance is None else reason
-            concern = (
-                f"Poor overlap: {count:,} of {counted.sum():,} rows {reason}, so the data do not "
-                f"identify their effect.{_most_telling(lacking, sample)}"
-            )
-            yield Check(f"rows outside the overlap of {name}", count, concern)
 
 
 def balance(arms: Arms, population: Population, covariates: Covariates) -> pd.DataFrame:
@@ -163,12 +114,3 @@ def imbalance(table: pd.DataFrame, name: str) -> Iterator[Check]:
             sizes.max(),
             concern * bool(sizes.max() > IMBALANCE),
         )
-
-
-def first_stage(strength: float, name: str = "") -> Check:
-    """The F of the instruments, given the covariates. `name` tells several treatments apart."""
-    concern = (
-        f"The instrument is weak: given the covariates, the first-stage F{name} is {strength:.3g}, "
-        "below 10. The interval of the average allows for that, and may be unbounded."
-    )
-    return Check(f"overall first-stage F{name}", strength, concern * (strength < WEAK_FIRST_STAGE))

@@ -1,7 +1,7 @@
 """Everything that follows from fitted effects and nuisances, whoever fitted them."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +10,20 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Flags, Floats
-from grf_pipeline.errors import InputError, suggest
-from grf_pipeline.feedback import warn
-from grf_pipeline.forest.overlap import ROUNDING, Overlap, by_arm
 from grf_pipeline.inference import averages
-from grf_pipeline.inference.columns import TrainingRows, as_terms
-from grf_pipeline.inference.contrast import Complied, Contrast, arm_contrasts
-from grf_pipeline.inference.identification import identified, require_arms, who_is_left_out
-from grf_pipeline.inference.population import Population
 from grf_pipeline.inference.projection import calibration, projection
 from grf_pipeline.inference.ranking import SHARES, Ranking, with_errors
-from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Row, row
+from grf_pipeline.inference.results import Curve, Estimates, RankAverage
+from grf_pipeline.inference.training_rows import TrainingRows
+from grf_pipeline.runtime.errors import InputError, Warn, issue_warning, suggest
+from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, by_arm
+from grf_pipeline.strategies.scores.comparison import arm_contrasts
+from grf_pipeline.strategies.scores.contrast import Contrast
+from grf_pipeline.strategies.scores.identification import identified, who_is_left_out
+from grf_pipeline.strategies.scores.intervals import Row, row
+from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import as_frame, as_numbers, finite_columns, to_codes
+from grf_pipeline.tables.features import as_terms
 from grf_pipeline.tables.row_labels import label_rows
 from grf_pipeline.tables.sample import check_weights
 
@@ -32,11 +34,12 @@ MOST_GROUPS, MOST_WARNINGS = 1000, 10
 class Effects:
     """Arguments given per row follow the training rows, or their index. `subset` is a mask."""
 
-    contrasts: list[Contrast]
+    contrasts: Sequence[Contrast]
     population: Population
     rows: TrainingRows
     seed: int = 0
     baseline: str | None = None  # if the arms have names
+    warn: Warn = issue_warning
 
     @classmethod
     def from_fitted(
@@ -81,7 +84,7 @@ class Effects:
         population = self.within(subset)
         usable = np.isfinite(frame.to_numpy()).all(axis=1)
         if lacking := int((~usable[population.rows]).sum()):
-            warn(
+            self.warn(
                 f"{lacking:,} row(s) are blank or infinite in {list(frame)}, and left out "
                 "of what uses them."
             )
@@ -112,14 +115,14 @@ class Effects:
     def average_effect(
         self, target: str | None = None, subset: Any = None, by: Any = None
     ) -> Estimates:
-        """The average effect for a target population; see `EffectForest.average_effect`."""
+        """The average effect for a target population."""
         if target is not None and target not in averages.TARGETS:
             raise InputError(f"target = {target!r}. {suggest(str(target), averages.TARGETS)}")
         population = self.within(subset)
         if by is None:
             rows = self._each(lambda c: [averages.average(c, population, target, c.name)])
             for sentence in self.left_out(population) if target is None else ():
-                warn(sentence)
+                self.warn(sentence)
         else:
             rows = self._by_group(by, population, target)
         return Estimates.of(rows).against(self.baseline)
@@ -135,7 +138,7 @@ class Effects:
         if len(faults) == len(self.contrasts):
             raise faults[0][1]
         for name, fault in faults:
-            warn(f"The effect of {name} is left out. {fault}")
+            self.warn(f"The effect of {name} is left out. {fault}")
         return rows
 
     def left_out(self, population: Population) -> list[str]:
@@ -158,26 +161,23 @@ class Effects:
         if not rows:
             raise InputError(f"No group has an average. {faults[0]}")
         for fault in faults[:MOST_WARNINGS]:
-            warn(fault)
+            self.warn(fault)
         if more := faults[MOST_WARNINGS:]:
-            warn(f"{len(more):,} more groups are left out.")
+            self.warn(f"{len(more):,} more groups are left out.")
         return rows
 
     def outcome_levels(self, subset: Any = None) -> Estimates:
         """The mean outcome if everyone were in each arm, and each arm's relative lift."""
-        rows = self._each(lambda c: averages.levels(c, self.within(subset)))
+        rows = self._each(lambda c: averages.levels(c, self.within(subset), self.warn))
         return Estimates.of({row[:2]: row for row in rows}.values()).against(self.baseline)
 
     def calibration_test(self) -> Estimates:
         """Whether the effects are right on average (`mean`) and in spread (`differential`)."""
         rows = []
         for c in self.contrasts:
-            if isinstance(c, Complied):
-                raise InputError("With an instrument, test heterogeneity by rank_average_effect().")
-            outcome = c.outcome if c.alone else c.residual + c.effect * c.treatment
-            population = self.population
+            outcome, population = c.calibration_outcome(), self.population
             if not np.isfinite(outcome + c.effect)[population.rows].all():
-                population = identified(c, population)[0]
+                population = identified(c, population, self.warn)[0]
             rows += calibration(population, outcome, c.effect, c.treatment, self.prefix(c))
         return Estimates.of(rows).against(self.baseline)
 
@@ -187,12 +187,14 @@ class Effects:
         """The linear function of the columns A that is closest to the effect."""
         if target not in ("all", "overlap"):
             raise InputError(f'target = {target!r}. A projection takes "all" or "overlap".')
-        frame = as_terms(self.rows.frame(np.empty((self.rows.count, 0)) if A is None else A, "A"))
+        frame = as_terms(
+            self.rows.frame(np.empty((self.rows.count, 0)) if A is None else A, "A"), self.warn
+        )
         everyone, rows = self._complete(frame, subset), []
         for c in self.contrasts:
-            population, ending = identified(c, everyone)
+            population, ending = identified(c, everyone, self.warn)
             if target == "overlap":
-                chance, ending = require_arms(c, "The overlap projection").chance, ""
+                chance, ending = c.require_arms("The overlap projection").chance, ""
                 population = population.tilt(chance.prod(axis=0) / (chance.sum(axis=0) + 1e-300))
             names = [self.prefix(c) + name for name in ("intercept", *frame)]
             rows += projection(population, c, frame.to_numpy(), f"projection{ending}", names)
@@ -220,7 +222,7 @@ class Effects:
         """`rules` has each contrast's priorities by name."""
         rows, curve = list[Row](), list[Row]()
         for c, own in zip(self.contrasts, rules, strict=True):
-            population = identified(c, everyone)[0]
+            population = identified(c, everyone, self.warn)[0]
             rankings = [Ranking(population, c.scores, priority) for priority in own.values()]
             names = [*own, " − ".join(own)][: 2 * len(own) - 1]
             found = with_errors(population, functools.partial(_compare, rankings), self.seed)
@@ -239,7 +241,7 @@ class Effects:
         """Each contrast's mean gain against the mean spend per row, by effect per cost."""
         places, rows = [], []
         for c, cost in zip(self.contrasts, costs, strict=True):
-            population = identified(c, self.population)[0]
+            population = identified(c, self.population, self.warn)[0]
             budgets = np.append(0, SHARES) * population.average(cost)
             gains = functools.partial(
                 Ranking(population, c.scores, c.effect / cost).gains, cost, budgets

@@ -6,43 +6,38 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.adaptive.fit import fit_forest
-from grf_pipeline.backends.base import Backend
-from grf_pipeline.errors import blaming
-from grf_pipeline.forest.growth import Grower
-from grf_pipeline.forest.settings import ForestSettings, resolve
-from grf_pipeline.forest.weighting import ForestWeighting
-from grf_pipeline.inference.population import Population
-from grf_pipeline.moments.base import Moment
+from grf_pipeline.learners.base import Problem
+from grf_pipeline.learners.forest import ForestLearner
+from grf_pipeline.learners.predictors import ForestPredictor
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import blaming
+from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest.growth import Grower
+from grf_pipeline.weightings.forest.settings import resolve
 
 FOLDS = 5
 
 
 def predict_in_sequence(
-    forest: ForestWeighting, moment: Moment, asked: ForestSettings, seed: int, backend: Backend
+    fitted: ForestPredictor, asked: ForestLearner, seed: int, context: Context
 ) -> tuple[Counts, Floats]:
     """Each row's fold (−1 without weight) and estimates. Those of fold 0 are NaN."""
+    forest, moment = fitted.weighting, fitted.moment
     sample, folds = forest.sample, np.full(len(forest.sample), -1)
     everyone = Population.of(forest.target_weights, sample.cluster)
     folds[everyone.rows] = everyone.folds(FOLDS, np.random.default_rng([seed, 0, FOLDS]))
-    settings = replace(
-        asked, n_estimators=max(100, asked.n_estimators // 8), bag_size=1, tune=False
-    )
-    found = []
+    trees = max(100, asked.settings.n_estimators // 8)
+    smaller, by_fold = replace(asked.settings, n_estimators=trees, bag_size=1, tune=False), []
     for fold in range(1, folds.max() + 1):
         past = sample.take(np.flatnonzero((folds >= 0) & (folds < fold)))
         with blaming(f"Held-out fold {fold}"):
-            fitted = fit_forest(
-                Grower(past, seed, backend),
-                moment,
-                resolve(settings, past, moment.stabilize),
-                f"fold {fold}",
-            )
+            learner = replace(asked, settings=resolve(smaller, past, moment.stabilize))
+            predictor = learner.fit(Problem(Grower(past, seed), moment, f"fold {fold}"), context)
         queries = Queries(points=sample.covariates.values(folds == fold))
-        found.append(fitted.solve(queries, False, backend, "").estimate)
-    estimates = np.full((len(folds), found[0].shape[1]), np.nan)
-    estimates[np.argsort(folds, kind="stable")[(folds < 1).sum() :]] = np.vstack(found)
+        by_fold.append(predictor.predict(queries, context).estimate)
+    estimates = np.full((len(folds), by_fold[0].shape[1]), np.nan)
+    estimates[np.argsort(folds, kind="stable")[(folds < 1).sum() :]] = np.vstack(by_fold)
     return folds, estimates
 
 

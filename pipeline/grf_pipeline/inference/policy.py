@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from grf_kernels.arrays import Counts, Floats, Indices
-from grf_pipeline.backends.base import Backend
 from grf_pipeline.inference.policy_search import Split, best_tree, earnings
-from grf_pipeline.inference.population import Population
-from grf_pipeline.inference.results import Estimates, row
+from grf_pipeline.inference.results import Estimates
 from grf_pipeline.inference.rules import Rule, rules_of
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.strategies.scores.intervals import row
+from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.covariates import Covariates
 
 PRIOR_ROWS = 10
@@ -45,7 +46,7 @@ class _Search:
     covariates: Covariates
     rewards: Floats
     depth: int
-    backend: Backend
+    context: Context
 
     def by_size(self, rows: Counts) -> list[list[Rule]]:
         """The best rules that we find on these rows with at most 1, 2, … leaves."""
@@ -53,7 +54,7 @@ class _Search:
         places = _order_levels(self.covariates, rows, rewards)
         for column, own in places.items():
             ranks[column] = own[ranks[column]]
-        trees = [best_tree(ranks, rewards, own, self.backend) for own in range(self.depth + 1)]
+        trees = [best_tree(ranks, rewards, own, self.context) for own in range(self.depth + 1)]
         if self.depth == 2:
             pruned = [trees[1], *_with_one_side_pruned(trees[2], len(rewards))]
             trees.insert(2, max(pruned, key=lambda tree: earnings(tree, ranks, rewards)))
@@ -121,7 +122,7 @@ def learn_policy(
     names: tuple[Covariates, list[str]],
     depth: int,
     seed: int,
-    backend: Backend,
+    context: Context,
 ) -> Policy:
     """`rewards` (actions, n) is 0 for the first action. `names` is (covariates, actions)."""
     (covariates, actions), count = names, rewards.shape[1]
@@ -129,7 +130,7 @@ def learn_policy(
     learning, held_out = (population.take(np.flatnonzero(halves == half)) for half in (0, 1))
     weighted = np.zeros_like(rewards)
     weighted[:, learning.rows] = rewards[:, learning.rows] * learning.omega
-    rules = _Search(covariates, weighted, depth, backend).cross_validated(learning, seed)
+    rules = _Search(covariates, weighted, depth, context).cross_validated(learning, seed)
     columns = _used(rules, covariates, slice(None))
     earned = rewards[_actions(rules, columns, count), np.arange(count)]
     found = [

@@ -9,7 +9,8 @@ import numpy as np
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.policy import raise_to_best_split
 from grf_kernels.records import MISSING, TOLERANCE
-from grf_pipeline.backends.base import Backend, Shared
+from grf_pipeline.runtime.backend import Shared
+from grf_pipeline.runtime.context import Context
 
 
 @dataclass(frozen=True)
@@ -66,26 +67,26 @@ def _best_cut(ordering: int, problem: _Problem, depth: int) -> tuple[float, int]
     return (values.max(), int(keys[values.argmax()])) if len(values) else (-np.inf, 0)
 
 
-def _search(problem: _Problem, depth: int, backend: Backend) -> tuple[float, Split | int]:
+def _search(problem: _Problem, depth: int, context: Context) -> tuple[float, Split | int]:
     """The best tree of at most this depth. A deeper one must earn more to be chosen."""
     if depth == 0:
         totals = problem.rewards.sum(axis=1)
         return totals.max(), int(totals.argmax())
     label = "Searching policies" * (depth > 1)
-    cuts = list(backend.map(label, _best_cut, range(len(problem.keys)), problem, depth))
-    shallow, margin = _search(problem, depth - 1, backend), TOLERANCE * abs(problem.rewards).sum()
+    cuts = list(context.map(_best_cut, range(len(problem.keys)), problem, depth, label=label))
+    shallow, margin = _search(problem, depth - 1, context), TOLERANCE * abs(problem.rewards).sum()
     value = max(found for found, _ in cuts)
     if value <= shallow[0] + margin:
         return shallow
     ordering = next(index for index, (found, _) in enumerate(cuts) if found >= value - margin)
     left = problem.keys[ordering] <= cuts[ordering][1]
-    children = (_search(problem.part(side), depth - 1, backend)[1] for side in (left, ~left))
+    children = (_search(problem.part(side), depth - 1, context)[1] for side in (left, ~left))
     return value, Split(*problem.orderings[ordering], cuts[ordering][1], *children)
 
 
-def best_tree(ranks: Indices, rewards: Floats, depth: int, backend: Backend) -> Split | int:
+def best_tree(ranks: Indices, rewards: Floats, depth: int, context: Context) -> Split | int:
     """`ranks` is (p, rows) and `rewards` (actions, rows)."""
-    return _search(_pose(ranks, rewards), depth, backend)[1]
+    return _search(_pose(ranks, rewards), depth, context)[1]
 
 
 def earnings(tree: Split | int, ranks: Indices, rewards: Floats) -> float:

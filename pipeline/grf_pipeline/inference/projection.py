@@ -3,21 +3,21 @@
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.inference.contrast import Complied, Contrast
-from grf_pipeline.inference.population import Population
-from grf_pipeline.inference.results import Row, row
+from grf_pipeline.strategies.scores.contrast import Contrast
+from grf_pipeline.strategies.scores.intervals import Row, row
+from grf_pipeline.strategies.scores.population import Population
 
 
 def calibration(
-    population: Population, outcome: Floats, fitted: Floats, lever: Floats, prefix: str = ""
+    population: Population, outcome: Floats, fitted: Floats, treatment: Floats, prefix: str = ""
 ) -> list[Row]:
-    """Regress the outcome on lever × the mean fit and lever × the deviation from it.
+    """Regress the outcome on the treatment × the mean fit, and × the deviation from it.
 
     Both coefficients are 1 for a calibrated fit. Tests are one-sided: out-of-bag fits lean
     against their own row, so a negative coefficient is no evidence. A constant term is left out.
     """
     mean = population.average(fitted)
-    terms = {"mean": lever * mean, "differential": lever * (fitted - mean)}
+    terms = {"mean": treatment * mean, "differential": treatment * (fitted - mean)}
     if mean == 0:
         del terms["mean"]
     if np.ptp(fitted[population.rows]) <= 1e-12 * abs(mean):
@@ -38,31 +38,13 @@ def calibration(
     ]
 
 
-def _among_compliers(
-    population: Population, contrast: Complied, design: Floats
-) -> tuple[Floats, Floats, int]:
-    """Solve Σ ω A (reduced form − first stage × A′β) = 0, which weighs x by its compliance."""
-    rows, omega = population.rows, population.omega
-    design, reduced = design[rows], contrast.net(np.zeros(1))[rows]
-    exposed = design * contrast.exposure[rows, None]
-    inverse = np.linalg.inv(np.einsum("i,ia,ib->ab", omega, design, exposed))
-    slopes = inverse @ np.einsum("i,ia,i->a", omega, design, reduced)
-    residual = reduced - np.einsum("ia,a->i", exposed, slopes)
-    covariance = inverse @ population.covariance(design * residual[:, None]) @ inverse.T
-    return slopes, covariance, population.count - len(slopes)
-
-
 def projection(
     population: Population, contrast: Contrast, columns: Floats, quantity: str, names: list[str]
 ) -> list[Row]:
     """Regress the scores on an intercept and `columns`, centred first to keep their precision."""
     means = np.array([population.average(column) for column in columns.T])
     design = np.column_stack([np.ones(len(columns)), columns - means])
-    slopes, covariance, degrees = population.regress(
-        design, contrast.scores
-    )  # refuses collinearity
-    if isinstance(contrast, Complied):
-        slopes, covariance, degrees = _among_compliers(population, contrast, design)
+    slopes, covariance, degrees = contrast.project(population, design)
     back = np.eye(len(slopes))
     back[0, 1:] = -means
     errors = np.sqrt(np.diag(back @ covariance @ back.T))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from grf_kernels.arrays import Counts, Flags, Floats
-from grf_pipeline.inference.population import Population
+from grf_pipeline.strategies.scores.population import Population
 
 HALF_SAMPLES = 200
 SHARES = np.arange(1, 11) / 10

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.adaptive.fit import fit_forest
-from grf_pipeline.backends.base import Backend, Shared, Threads
-from grf_pipeline.forest.growth import Grower
-from grf_pipeline.forest.settings import ForestSettings
-from grf_pipeline.forest.weighting import ForestWeighting
+from grf_pipeline.learners.base import Problem
+from grf_pipeline.learners.forest import ForestLearner
+from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime.backend import Shared
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest.growth import Grower
 
 MOST_ROWS = 20_000  # at which refits are compared
 
@@ -21,7 +22,7 @@ MOST_ROWS = 20_000  # at which refits are compared
 class _Refit(Shared):
     sample: Sample
     moment: Moment
-    settings: ForestSettings
+    learner: ForestLearner
     queries: Queries
     seed: int
 
@@ -29,28 +30,31 @@ class _Refit(Shared):
 def _refit_without(column: int, job: _Refit) -> Floats:
     """A negative `column` drops none."""
     others = [other for other in range(len(job.sample.covariates.names)) if other != column]
-    backend, settings = Threads(1), job.settings
+    context, learner = Context(), job.learner
     if not others:  # the fit must then be a constant
-        settings = replace(settings, min_node_size=len(job.sample), adaptive=False)
-    grower = Grower(job.sample, job.seed, backend, others)
-    fitted = fit_forest(grower, job.moment, settings, f"refit {column}")
-    return fitted.solve(job.queries, False, backend, "").estimate
+        learner = ForestLearner(
+            replace(learner.settings, min_node_size=len(job.sample), adaptive=False)
+        )
+    problem = Problem(Grower(job.sample, job.seed, others), job.moment, f"refit {column}")
+    return learner.fit(problem, context).predict(job.queries, context).estimate
 
 
-def drop_and_refit(forest: ForestWeighting, moment: Moment, seed: int, backend: Backend) -> Floats:
+def drop_and_refit(
+    fitted: ForestPredictor, asked: ForestLearner, seed: int, context: Context
+) -> Floats:
     """The share of the estimates' variance that changes when a column is dropped.
 
     The change between two refits with every column, which is Monte Carlo noise, is subtracted.
     """
+    forest, moment = fitted.weighting, fitted.moment
     sample, trees = forest.sample, max(50, forest.settings.n_estimators // 4)
     rows = np.sort(np.random.default_rng(seed).permutation(len(sample))[:MOST_ROWS])
     chosen = {"linear_correction": False, "ridge": None, "boost_steps": 0, "tune": False}
     settings = replace(forest.settings, n_estimators=trees, bag_size=1, **chosen)  # type: ignore[arg-type]
-    job = _Refit(sample, moment, settings, Queries(rows=rows), seed)
+    job = _Refit(sample, moment, replace(asked, settings=settings), Queries(rows=rows), seed)
     columns = range(-2, len(sample.covariates.names))
-    refits = np.array(
-        list(backend.map("Refitting without each covariate", _refit_without, columns, job))
-    )
+    label = "Refitting without each covariate"
+    refits = np.array(list(context.map(_refit_without, columns, job, label=label)))
     usable = np.isfinite(refits).all(axis=(0, 2))
     whole, refits, weights = (
         refits[0, usable],

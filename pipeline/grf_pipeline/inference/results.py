@@ -2,47 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import scipy.special
+
+from grf_pipeline.strategies.scores.intervals import Row
 
 COLUMNS = ["quantity", "term", "estimate", "std_error", "ci_low", "ci_high", "p_value"]
-Row = tuple[str, str, float, float, float, float, float]
-
-
-class Found(NamedTuple):
-    """An estimate, and what its interval needs. `row` takes these in this order."""
-
-    estimate: float
-    error: float
-    degrees: float = np.inf
-    stretch: float = 1.0  # of the error, where a few clusters carry much of the estimate
-
-
-def row(
-    quantity: str,
-    term: str,
-    estimate: float,
-    error: float,
-    degrees: float = np.inf,
-    stretch: float = 1.0,
-    *,
-    one_sided: bool = False,
-) -> Row:
-    """With a 95% interval and a p-value from t. A one-sided test's alternative is positive."""
-    margin = scipy.special.stdtrit(degrees, 0.975) * error * stretch
-    with np.errstate(divide="ignore", invalid="ignore"):
-        t = 0.0 if estimate == error == 0 else np.divide(estimate, error * stretch)
-    p_value = (
-        scipy.special.stdtr(degrees, -t) if one_sided else 2 * scipy.special.stdtr(degrees, -abs(t))
-    )
-    return quantity, term, estimate, error, estimate - margin, estimate + margin, p_value
 
 
 def figures() -> Any:
-    """Imported on demand, as matplotlib is slow to load."""
+    """Imported on demand only because matplotlib is slow to load."""
     from grf_pipeline.report import figures
 
     return figures

@@ -77,7 +77,7 @@ class Condition:
         words = self._of_values(covariates, column)
         if not words:
             return f"{covariates.names[column]} is missing"
-        return words + " or missing" * (self.blank and not covariates.ranks[column].all())
+        return words + " or missing" * (self.blank and not covariates.is_complete[column])
 
 
 @dataclass(frozen=True)

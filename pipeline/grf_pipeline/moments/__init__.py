@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from grf_pipeline.errors import InputError, checked, fields_of, suggest
 from grf_pipeline.moments import regression
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.moments.causal import Causal
@@ -17,6 +16,7 @@ from grf_pipeline.moments.multi_arm import MultiArm
 from grf_pipeline.moments.probability import Probability
 from grf_pipeline.moments.quantile import Quantile
 from grf_pipeline.moments.survival import Survival
+from grf_pipeline.runtime.errors import InputError, checked, fields_of, suggest
 
 __all__ = ["MOMENTS", "CustomMoment", "make_moment"]
 
@@ -41,10 +41,12 @@ MOMENTS = {kind.name: kind for kind in _LISTED}
 
 
 def make_moment(moment: Any, options: Mapping[str, Any] | None = None, section: str = "") -> Moment:
-    """A checked moment from its name, a function ψ or a moment, with `options` laid over it."""
+    """A checked moment from its name, class or instance, or a function ψ, under `options`."""
     options = dict(options or {})
     if isinstance(moment, Moment):
         return checked(type(moment), fields_of(moment, type(moment)) | options, section)
+    if isinstance(moment, type) and issubclass(moment, Moment):
+        return checked(moment, options, section)
     if callable(moment):
         return checked(CustomMoment, {"psi": moment} | options, section)
     if not isinstance(moment, str) or moment not in MOMENTS:

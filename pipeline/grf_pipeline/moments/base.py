@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.errors import InputError, fields_of
+from grf_pipeline.runtime.errors import InputError, fields_of
 from grf_pipeline.solvers.base import Equations
 from grf_pipeline.solvers.linear import Variables
 from grf_pipeline.tables.columns import Columns, finite_columns
@@ -26,8 +26,11 @@ class Moment(ABC):
     optional: ClassVar[tuple[str, ...]] = ()
     single: ClassVar[tuple[str, ...]] = ()  # roles that take one column only
     stabilize: ClassVar[bool] = False  # the default of stabilize_splits
-    refinable: ClassVar[bool] = False  # whether the refinements of `adaptive` can apply
-    effects: ClassVar[bool] = False  # whether its parameters are effects of a treatment
+    refinable: ClassVar[bool] = False  # whether the refinements of `learners` can apply
+    # For effects of a treatment: the name of the strategy that makes them causal, and the role
+    # that is as good as random given the covariates.
+    strategy: ClassVar[str | None] = None
+    assigned: ClassVar[str] = ""
     forest_only: ClassVar[bool] = False
     uses_points: ClassVar[bool] = False  # whether ψ involves the query itself
     regression: ClassVar[bool] = False  # whether, under uniform weights, X may be the regressors

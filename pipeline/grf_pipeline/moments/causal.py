@@ -14,7 +14,8 @@ class Causal(Moment):
 
     name = "causal"
     refinable = True
-    effects = True
+    strategy = "unconfounded"
+    assigned = "treatment"
     required: ClassVar[tuple[str, ...]] = ("outcome", "treatment")
     optional: ClassVar[tuple[str, ...]] = ("regressors",)
     stabilize = True

@@ -1,6 +1,6 @@
 """Effects on a censored time: the causal moment, on an outcome with the censoring taken out.
 
-The target is g(T) = min(T, horizon) or 1{T > horizon}. See forest/censoring.py.
+The target is g(T) = min(T, horizon) or 1{T > horizon}. See strategies/censored.py.
 """
 
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.errors import InputError
 from grf_pipeline.moments.causal import Causal
 from grf_pipeline.moments.survival import Horizon, check_follow_up, times_and_events
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.sample import Sample
 
 
@@ -26,6 +26,7 @@ class CausalSurvival(CausalSurvivalOptions, Causal):
     name = "causal_survival"
     required = single = ("outcome", "treatment", "event")
     optional = ()
+    strategy = "censored"
     forest_only = True
     refinable = False
 

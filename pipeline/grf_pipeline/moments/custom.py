@@ -13,11 +13,11 @@ from numba.core.errors import NumbaError
 
 from grf_kernels.arrays import Floats
 from grf_kernels.moments.user import compile_score
-from grf_pipeline.errors import InputError, fields_of, suggest
 from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime.errors import InputError, fields_of, suggest
+from grf_pipeline.runtime.user_code import pack
 from grf_pipeline.solvers.smooth import Score, SmoothEquations
 from grf_pipeline.tables.sample import ROLES, Sample
-from grf_pipeline.user_code import pack
 
 MOST_INFERRED_PARAMETERS = 50
 _compiling = threading.Lock()

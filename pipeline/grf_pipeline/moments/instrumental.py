@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from grf_kernels.arrays import Counts
-from grf_pipeline.errors import InputError
 from grf_pipeline.moments.base import Moment, require_independent, variables
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.linear import LinearEquations, WeightMatrix
 from grf_pipeline.tables.sample import Sample
 
@@ -21,7 +21,8 @@ class InstrumentalOptions:
 class Instrumental(InstrumentalOptions, Moment):
     name = "instrumental"
     refinable = True
-    effects = True
+    strategy = "instrumented"
+    assigned = "instrument"
     required = ("outcome", "treatment", "instrument")
     optional = ("regressors",)
     single = ("outcome",)

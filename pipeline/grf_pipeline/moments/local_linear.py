@@ -7,9 +7,9 @@ from grf_pipeline.moments.base import Moment, require_independent, variables
 from grf_pipeline.solvers.base import Splitting
 from grf_pipeline.solvers.linear import LinearEquations, Variables
 from grf_pipeline.solvers.mean import split_on_means
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.sample import Sample
-from grf_pipeline.weightings.neighbourhoods import Neighbourhoods
 
 
 class _AtQuery(LinearEquations):

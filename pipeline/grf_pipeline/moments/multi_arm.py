@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from grf_pipeline.errors import InputError, suggest
 from grf_pipeline.moments.base import MOST_COLUMNS, Moment
 from grf_pipeline.moments.causal import Causal
+from grf_pipeline.runtime.errors import InputError, suggest
 from grf_pipeline.solvers.linear import LinearEquations
-from grf_pipeline.tables.chances import contradiction
 from grf_pipeline.tables.columns import Columns, indicators, spelling
+from grf_pipeline.tables.known_nuisances import contradiction
 from grf_pipeline.tables.sample import Sample
 
 # Names of an arm that gets nothing, the clearest first. Each is a pattern for the whole name.

@@ -12,12 +12,6 @@ from grf_pipeline.tables.columns import Columns, indicators
 from grf_pipeline.tables.sample import Sample
 
 
-def class_shares(classes: Columns, sample: Sample) -> MeanEquations:
-    # Indicators sum to 1, so a rotation drops one of them and keeps every split's gain.
-    contrasts = scipy.linalg.helmert(len(classes.names)).T[np.argmax(classes.values, axis=1)]
-    return MeanEquations(classes.values, sample.weights, classes.names, split_on=contrasts)
-
-
 @dataclass(kw_only=True, eq=False)
 class Probability(Moment):
     name = "probability"
@@ -26,4 +20,7 @@ class Probability(Moment):
         return indicators(frame, role, MOST_COLUMNS)
 
     def equations(self, sample: Sample) -> MeanEquations:
-        return class_shares(sample.roles["outcome"], sample)
+        classes = sample.roles["outcome"]
+        # Indicators sum to 1, so a rotation drops one of them and keeps every split's gain.
+        contrasts = scipy.linalg.helmert(len(classes.names)).T[np.argmax(classes.values, axis=1)]
+        return MeanEquations(classes.values, sample.weights, classes.names, split_on=contrasts)

@@ -7,8 +7,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from grf_pipeline.errors import InputError
 from grf_pipeline.moments.base import MOST_COLUMNS, Moment
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.quantile import QuantileEquations
 from grf_pipeline.tables.sample import Sample
 

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from grf_kernels.arrays import Floats
 from grf_kernels.moments import regression as scores
-from grf_pipeline.errors import InputError
 from grf_pipeline.moments.base import Moment, require_independent
 from grf_pipeline.moments.quantile import Level
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import standardise
 from grf_pipeline.solvers.smooth import Score, SmoothEquations
 from grf_pipeline.tables.sample import Sample

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from grf_kernels.arrays import Floats
 from grf_kernels.moments.survival import Targets
-from grf_pipeline.errors import InputError
 from grf_pipeline.moments.base import MOST_COLUMNS, Moment
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.survival import SurvivalEquations
 from grf_pipeline.tables.sample import Sample
 

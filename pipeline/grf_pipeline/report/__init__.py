@@ -1,1 +1,1 @@
-"""Self-contained HTML reports, and their figures."""
+"""Figures, and the page that holds them."""

@@ -101,7 +101,13 @@ def distribution(estimates: pd.DataFrame, *, ax: Any) -> None:
 @_figure
 def overlap(forest: Any, *, ax: Any) -> None:
     """The propensity of the first treated arm, among its members and among the baseline's."""
-    arms = forest.effects().contrasts[0].arms
+    propensities(forest._answers, ax=ax)
+
+
+@_figure
+def propensities(answers: Any, *, ax: Any) -> None:
+    """`overlap`, for a run's answers."""
+    arms = answers.effects.contrasts[0].require_arms("This figure")
     samples = {
         name: arms.chance[1][member > 0]
         for name, member in zip(arms.names, arms.member, strict=True)

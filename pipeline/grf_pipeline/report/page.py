@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from grf_pipeline.disk.redaction import escape_controls, redact
+from grf_pipeline.runtime.redaction import escape_controls, redact
 
 MOST_TABLE_ROWS = 600
 COLOURS = ["#0b6aa2", "#d55e00", "#009e73", "#8a4fa3", "#b58900", "#555555", "#56b4e9", "#cc79a7"]

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from grf_kernels.arrays import Floats, Indices
 from grf_kernels.grow import no_criterion, no_score
-from grf_pipeline.backends.base import Shared
-from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products
+from grf_pipeline.runtime.backend import Shared
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods, Products
 
 Z_95 = float(scipy.special.ndtri(0.975))
 
@@ -38,7 +38,19 @@ class Solution:
     status: NDArray[np.uint8]  # (q)
     std_error: Floats | None = None  # (q, k)
     interval: Floats | None = None  # (q, k, 2), where it is not estimate ± z × std_error
-    diagnostics: dict[str, Floats] = field(default_factory=dict)  # each (q)
+    diagnostics: dict[str, NDArray[Any]] = field(default_factory=dict)  # each (q)
+
+    @classmethod
+    def of(cls, estimate: Floats) -> "Solution":
+        """Estimates (q, k) without standard errors."""
+        return cls(estimate, np.full(len(estimate), Status.OK, np.uint8))
+
+    def bounds(self) -> tuple[Floats, Floats, Floats]:
+        """Standard errors and the ends of 95% intervals, each (q, k)."""
+        error = np.full_like(self.estimate, np.nan) if self.std_error is None else self.std_error
+        if self.interval is None:
+            return error, self.estimate - Z_95 * error, self.estimate + Z_95 * error
+        return error, self.interval[..., 0], self.interval[..., 1]
 
     def _combine(self, pick: Callable[[Callable[["Solution"], Any]], Any]) -> "Solution":
         return Solution(
@@ -85,6 +97,7 @@ class Solvable(Shared, ABC):
     """Σᵢ αᵢ(x) sᵢ ψ_θ(Oᵢ) = 0 for one sample, ready to be solved under any weighting."""
 
     uses_points = False  # whether the solve needs the queries' covariates
+    instrumented = False  # whether the errors come with a first-stage F
     sufficient: Products | None = None  # if the solve needs α only for these statistics' means
 
     @abstractmethod

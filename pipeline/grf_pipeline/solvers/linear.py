@@ -17,7 +17,7 @@ from grf_pipeline.solvers.base import (
     standardise,
 )
 from grf_pipeline.solvers.local_fit import LocalFit, LocalMoments, form
-from grf_pipeline.weightings.neighbourhoods import Influence, Neighbourhoods, Products
+from grf_pipeline.solvers.neighbourhoods import Influence, Neighbourhoods, Products
 
 WeightMatrix = Literal["efficient", "2sls", "identity"]
 WEAK_FIRST_STAGE = 10.0  # Staiger and Stock's rule of thumb
@@ -110,10 +110,6 @@ class LinearEquations(Equations):
             work=linear.work_size(len(chosen)),
             balanced=tuple(range(first_z, first_z + excluded)),
         )
-
-    def identity(self) -> tuple[Floats, ...]:
-        """The data, for a checkpoint's key."""
-        return self.products.columns, self.shift, self.scale
 
     def pilot(self) -> tuple[Floats, Floats]:
         """The reduced form: unlike the structural residual, its error is a fair loss."""

@@ -10,7 +10,7 @@ import scipy.special
 
 from grf_kernels.arrays import Counts, Flags, Floats
 from grf_kernels.entries import Form
-from grf_pipeline.weightings.neighbourhoods import Influence, Neighbourhoods, Products
+from grf_pipeline.solvers.neighbourhoods import Influence, Neighbourhoods, Products
 
 SINGULAR = 1e-12  # for a variance relative to its second moment, or a correlation's eigenvalue
 

@@ -6,7 +6,7 @@ from grf_kernels.arrays import Floats
 from grf_kernels.moments.scalar import relabel_mean
 from grf_pipeline.solvers.base import Callbacks, Solution, Splitting
 from grf_pipeline.solvers.linear import LinearEquations, Variables
-from grf_pipeline.weightings.neighbourhoods import Neighbourhoods
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods
 
 
 def _callbacks() -> Callbacks:

@@ -16,7 +16,7 @@ from grf_pipeline.solvers.base import (
     standardise,
 )
 from grf_pipeline.solvers.mean import split_on_means
-from grf_pipeline.weightings.neighbourhoods import Neighbourhoods
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods
 
 MOST_SPLIT_LEVELS = 7  # finer bands cost time and add only noise to the splits
 

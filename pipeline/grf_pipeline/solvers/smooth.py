@@ -10,7 +10,7 @@ import numpy as np
 from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Floats
 from grf_kernels.moments import smooth
-from grf_pipeline.errors import InputError
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import (
     Callbacks,
     Equations,
@@ -18,7 +18,7 @@ from grf_pipeline.solvers.base import (
     Splitting,
     Status,
 )
-from grf_pipeline.weightings.neighbourhoods import Neighbourhoods
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods
 
 CALIBRATION_ROUNDS = 3
 MOST_HALVINGS = 20

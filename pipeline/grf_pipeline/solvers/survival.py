@@ -6,7 +6,7 @@ from grf_kernels import alpha
 from grf_kernels.arrays import Floats
 from grf_kernels.moments import survival
 from grf_pipeline.solvers.base import Z_95, Callbacks, Equations, Solution, Splitting, Status
-from grf_pipeline.weightings.neighbourhoods import Neighbourhoods
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods
 
 
 def _callbacks() -> Callbacks:

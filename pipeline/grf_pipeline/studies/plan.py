@@ -11,16 +11,24 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from grf_pipeline.errors import InputError, blaming, checked, suggest
+from grf_pipeline.estimators.base import specify
 from grf_pipeline.estimators.build import from_sections
-from grf_pipeline.estimators.effect_forest import EffectForest
-from grf_pipeline.feedback import collecting
+from grf_pipeline.model.specification import ForestSpecification
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError, blaming, checked, suggest
+from grf_pipeline.runtime.user_code import is_reference, load_reference, pack
+from grf_pipeline.runtime.version import code_version
 from grf_pipeline.studies.designs import DESIGNS
 from grf_pipeline.studies.designs.planted import read_covariates
-from grf_pipeline.studies.replication import Cell, Experiment, Method, Nuisances, digest, truths
-from grf_pipeline.tables.files import fingerprint
-from grf_pipeline.user_code import is_reference, load_reference, pack
-from grf_pipeline.version import code_version
+from grf_pipeline.studies.replication import (
+    Cell,
+    Experiment,
+    Method,
+    NuisanceSource,
+    digest,
+    truths,
+)
+from grf_pipeline.tables.reading.files import fingerprint
 
 MOST_FITS = 5_000_000
 MOST_ROWS = 100_000_000
@@ -32,7 +40,7 @@ RESERVED = {"design", "method", "replication", "parameter", "measure", "value", 
 class MethodSettings:
     model: dict[str, Any]
     forest: dict[str, Any] = field(default_factory=dict)
-    nuisances: Nuisances = "estimated"
+    nuisances: NuisanceSource = "estimated"
     designs: list[str] | None = None  # by default, all of the study's
 
 
@@ -156,7 +164,7 @@ def _cells(
 
 def _method(name: str, settings: MethodSettings, folder: Path) -> Method:
     estimator = from_sections(settings.model, settings.forest, 0, folder)
-    moment, parameters = estimator.make_moment(), estimator.get_params(deep=False)
+    moment, parameters = specify(estimator).moment, estimator.get_params(deep=False)
     code = [_version(settings.model.get(key), folder) for key in ("moment", "jacobian")]
     models = settings.model.get("nuisance_model", settings.forest.get("nuisance_model"))
     code += [
@@ -181,11 +189,10 @@ def _rehearse(experiment: Experiment, cell: Cell, methods: list[int]) -> None:
             rows = cell.n if "table" in cell.options else min(cell.n, TRIAL_ROWS)
             draw = cell.draw(rows, experiment.data_seed(cell, attempt), False)
             for method in (experiment.methods[index] for index in methods):
-                with blaming(f"methods.{method.name}"), collecting([]):
-                    parameters = method.estimator.rehearse(
-                        draw["X"], draw["y"], method.arguments(draw)
-                    )
-                    truths(draw, parameters, rows)
+                with blaming(f"methods.{method.name}"):
+                    wanted = method.specification
+                    sample = wanted.sample(draw["X"], method.arguments(draw), Context().quiet())
+                    truths(draw, wanted.moment.equations(sample).parameters, rows)
         except Exception as error:
             failures.append(error)
         else:
@@ -210,7 +217,10 @@ def make_plan(values: Mapping[str, Any], folder: Path, keep_points: bool) -> Pla
         method = checked(MethodSettings, section, f"methods.{name}")
         with blaming(f"methods.{name}"):
             methods.append(_method(name, method, folder))
-            if settings.headline and not isinstance(methods[-1].estimator, EffectForest):
+            wanted = methods[-1].specification
+            if settings.headline and not (
+                isinstance(wanted, ForestSpecification) and wanted.moment.strategy
+            ):
                 raise InputError("headline needs a causal, multi-arm or instrumental forest.")
             for design in set(method.designs or ()) - set(names):
                 raise InputError(f"{design!r} is not one of the designs. {suggest(design, names)}")

@@ -7,24 +7,24 @@ import pickle
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from sklearn.base import clone
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.backends.base import Shared
-from grf_pipeline.errors import InputError
-from grf_pipeline.estimators.base import Estimator
-from grf_pipeline.estimators.effect_forest import EffectForest
-from grf_pipeline.feedback import collecting
+from grf_pipeline.estimators.base import specify
 from grf_pipeline.inference.averages import average
-from grf_pipeline.inference.identification import members_of, widest
-from grf_pipeline.outputs.estimates import interval_of
+from grf_pipeline.model.answers import Answers
+from grf_pipeline.model.effect_answers import EffectAnswers
+from grf_pipeline.model.specification import Specification
+from grf_pipeline.runtime.backend import Shared
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.strategies.scores.identification import members_of
 
-Nuisances = Literal["estimated", "known", "none"]
+NuisanceSource = Literal["estimated", "known", "none"]
 Record = dict[str, Any]
 POINT_COLUMNS = ("point_estimate", "point_truth", "point_std_error", "point_low", "point_high")
 POINTS_FOR_FIGURES = 25
@@ -69,16 +69,16 @@ class Cell:
 class Method:
     name: str
     packed: bytes  # the unfitted estimator
-    nuisances: Nuisances
+    nuisances: NuisanceSource
     version: str
 
     @cached_property
-    def estimator(self) -> Estimator:
-        return pickle.loads(self.packed)[0]
+    def specification(self) -> Specification:
+        return specify(pickle.loads(self.packed)[0])
 
     def arguments(self, draw: Mapping[str, Any]) -> dict[str, Any]:
-        """Those keywords of `fit` that this method's moment uses."""
-        moment = self.estimator.make_moment()
+        """The outcome, and those keywords of `fit` that this method's moment uses."""
+        moment = self.specification.moment
         roles = [role for role in (*moment.required, *moment.optional) if role in draw]
         given = {
             key: draw[key]
@@ -90,7 +90,7 @@ class Method:
                 raise InputError(f'nuisances = "known", but the design gives no {role}_hat.')
             if self.nuisances != "estimated":
                 given[f"{role}_hat"] = draw[f"{role}_hat"] if self.nuisances == "known" else 0.0
-        return given
+        return given | {"outcome": draw["y"]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,27 +159,30 @@ def _score(estimate: Floats, truth: Floats, error: Floats, low: Floats, high: Fl
     }
 
 
-def _at_test_points(estimator: Estimator, test: Mapping[str, Any]) -> dict[str, Sequence[Floats]]:
+def _at_test_points(answers: Answers, test: Mapping[str, Any]) -> dict[str, Sequence[Floats]]:
     """By parameter: the estimates, the truths, the standard errors and the intervals' ends."""
-    solution, found = estimator.solution(test["X"]), {}
+    solution, found = answers.solution(test["X"]), {}
     if np.isnan(solution.estimate).all():
         raise InputError("No test point could be estimated.")
-    for name, truth in truths(test, estimator.parameters_, len(solution.status)).items():
-        column = estimator.parameters_.index(name)
-        spread = (part[:, column] for part in interval_of(solution))
+    for name, truth in truths(test, answers.model.parameters, len(solution.status)).items():
+        column = answers.model.parameters.index(name)
+        spread = (part[:, column] for part in solution.bounds())
         found[name] = [solution.estimate[:, column], truth, *spread]
     return dict(found)
 
 
-def _of_headlines(forest: EffectForest, train: Mapping[str, Any]) -> dict[str, Sequence[Floats]]:
+def _of_headlines(answers: EffectAnswers, train: Mapping[str, Any]) -> dict[str, Sequence[Floats]]:
     """The same for each average, whose truth is that of the rows it speaks for. NaN if refused."""
-    effects = forest.effects()
-    known, everyone = truths(train, forest.parameters_, effects.rows.count), effects.population
+    effects = answers.effects
+    known, everyone = (
+        truths(train, answers.model.parameters, effects.rows.count),
+        effects.population,
+    )
     found: dict[str, Sequence[Floats]] = {name: [np.full(1, np.nan)] * 5 for name in known}
     for contrast in (own for own in effects.contrasts if own.name in known):
         with suppress(InputError):
             estimate, *spread = average(contrast, everyone, None, "")[2:6]
-            members = members_of(contrast, widest(contrast, everyone)) * train.get("complier", 1)
+            members = members_of(contrast, contrast.widest(everyone)) * train.get("complier", 1)
             truth = everyone.tilt(np.asarray(members)).average(known[contrast.name])
             found[contrast.name] = [np.array([own]) for own in (estimate, truth, *spread)]
     return found
@@ -189,14 +192,15 @@ def _run_method(
     experiment: Experiment, method: Method, seed: str, data: tuple[Any, Any]
 ) -> list[Record]:
     (train, test), started = data, time.perf_counter()
-    estimator = clone(method.estimator).set_params(random_state=int(seed[:15], 16), n_jobs=1)
-    with collecting([]):
-        estimator.fit(train["X"], train["y"], **method.arguments(train))
-        found = (
-            _of_headlines(estimator, train)
-            if experiment.headline
-            else _at_test_points(estimator, test)
-        )
+    specification, context = (
+        replace(method.specification, seed=int(seed[:15], 16)),
+        Context().quiet(),
+    )
+    model = specification.fit_tables(train["X"], method.arguments(train), context)
+    if experiment.headline:
+        found = _of_headlines(EffectAnswers(model, context), train)
+    else:
+        found = _at_test_points(Answers(model, context), test)
     seconds, records = time.perf_counter() - started, []
     kept = None if experiment.keep_points else POINTS_FOR_FIGURES
     for name, points in found.items():

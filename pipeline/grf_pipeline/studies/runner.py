@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from grf_pipeline.backends.base import Backend
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.studies.plan import Plan
 from grf_pipeline.studies.replication import POINT_COLUMNS, Cell, Method, run_batch
 
@@ -37,8 +37,8 @@ SECONDS_PER_BATCH = 0.5
 
 def _rough_seconds(cell: Cell, method: Method) -> float:
     """Only sizes the batches: large enough to hide scheduling, small enough to lose little."""
-    trees = getattr(method.estimator, "n_estimators", 0)
-    if getattr(method.estimator, "weighting", "forest") in ("kernel", "knn"):
+    trees = method.specification.options.get("n_estimators", 0)
+    if method.specification.options.get("weighting") in ("kernel", "knn"):
         trees = 1000
     return 0.005 + 1e-7 * cell.n * max(trees, 10)
 
@@ -62,7 +62,9 @@ def _batches(plan: Plan, finished: set[str]) -> Iterator[tuple[Any, ...]]:
 
 def _run_as_table(batch: Any, experiment: Any) -> pa.Table:
     for method in experiment.methods:
-        _ = method.estimator  # a worker that cannot load one stops the study: it is no failed fit
+        _ = (
+            method.specification
+        )  # a worker that cannot load one stops the study: it is no failed fit
     return pa.Table.from_pylist(run_batch(batch, experiment), SCHEMA)
 
 
@@ -87,14 +89,16 @@ class Ledger:
     def lacking(self, plan: Plan) -> list[tuple[Any, ...]]:
         return list(_batches(plan, self.finished))
 
-    def compute(self, plan: Plan, backend: Backend, folder: Path) -> None:
+    def compute(self, plan: Plan, context: Context, folder: Path) -> None:
         """Run what is lacking. Each batch goes to a file in `folder`."""
         folder.mkdir(parents=True, exist_ok=True)
         # These copies hold users' code only in its packed form, which a worker checks as it loads.
         cells = [replace(cell) for cell in plan.experiment.cells]
         methods = [replace(method) for method in plan.experiment.methods]
         experiment = replace(plan.experiment, cells=cells, methods=methods)
-        for table in backend.map("Replications", _run_as_table, self.lacking(plan), experiment):
+        for table in context.map(
+            _run_as_table, self.lacking(plan), experiment, label="Replications"
+        ):
             pq.write_table(
                 table,
                 folder / f"{uuid.uuid4().hex}.parquet",

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from grf_pipeline.backends.base import Backend
-from grf_pipeline.disk.publish import kept_folder
-from grf_pipeline.feedback import warn
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import Warn
+from grf_pipeline.runtime.folders.publishing import kept_folder
 from grf_pipeline.studies import performance
 from grf_pipeline.studies.plan import make_plan
 from grf_pipeline.studies.replication import POINT_COLUMNS
@@ -33,10 +33,10 @@ class Study:
             len(item[2]) for batch in self._ledger.lacking(self.plan) for item in batch
         )
 
-    def compute(self, backend: Backend) -> None:
-        self._ledger.compute(self.plan, backend, self._progress)
+    def compute(self, context: Context) -> None:
+        self._ledger.compute(self.plan, context, self._progress)
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, warn: Warn) -> None:
         self.results = results = self._ledger.results(self.plan).drop(columns="key")
         fresh = self.plan.experiment.fresh_points
         self.performance = performance.summarise(results, self.plan.grid_keys, fresh)

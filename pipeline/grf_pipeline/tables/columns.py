@@ -12,9 +12,8 @@ import pyarrow.compute as pc
 import scipy.sparse
 
 from grf_kernels.arrays import Flags, Floats, Indices
-from grf_pipeline.errors import InputError, suggest
-from grf_pipeline.tables.row_labels import collected
-from grf_pipeline.tables.words import (
+from grf_pipeline.runtime.errors import InputError, suggest
+from grf_pipeline.tables.cell_text import (
     DURATION,
     MISSING_LABELS,
     MISSING_WORDS,
@@ -26,6 +25,7 @@ from grf_pipeline.tables.words import (
     to_text,
     two_way_coding,
 )
+from grf_pipeline.tables.row_labels import collected
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from grf_kernels import encode
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.records import MISSING
-from grf_pipeline.backends.base import Scratch, Threads
-from grf_pipeline.disk.spill import LARGE, Bulky, allocate, to_disk
-from grf_pipeline.errors import InputError
-from grf_pipeline.feedback import collecting, warn
+from grf_pipeline.runtime.backend import Scratch, Threads
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError, Warn, issue_warning
+from grf_pipeline.runtime.spill import LARGE, Bulky, allocate, to_disk
 from grf_pipeline.tables import dates, kinds
 from grf_pipeline.tables.columns import (
     are_plain_numbers,
@@ -36,26 +36,27 @@ def divide(lines: int, length: int) -> list[tuple[int, int]]:
     return [(start, min(start + step, lines)) for start in range(0, lines, step)]
 
 
-def _read_columns(frame: pd.DataFrame, values: Floats) -> list[tuple[Any, ...]]:
+def _read_columns(frame: pd.DataFrame, values: Floats, warn: Warn) -> list[tuple[Any, ...]]:
     """Fill `values`, and return each column's kind, labels and day order."""
     if are_plain_numbers(frame):
         values[:] = frame.to_numpy(np.float64).T
         return [("number", [], None)] * len(values)
     described = []
     for (_, column), out in zip(frame.items(), values, strict=True):
-        kind, out[:], labels, day_first = kinds.read_covariate(column)
+        kind, out[:], labels, day_first = kinds.read_covariate(column, warn)
         described.append((kind, labels, day_first))
     return described
 
 
 def _encode_columns(
-    part: tuple[pd.DataFrame, Any], scratch: Scratch, large: bool, notes: list[str]
+    part: tuple[pd.DataFrame, Any], scratch: Scratch, large: bool, warn: Warn
 ) -> list[Any]:
     """Fill some columns' ranks, and return the levels, kind, labels and day order of each."""
     (frame, ranks), found = part, []
-    with scratch.borrow() as buffers, collecting(notes):
+    with scratch.borrow() as buffers:
         values, counts = buffers.get("values", float, *ranks.shape), np.empty(len(ranks), np.int64)
-        described, keys = _read_columns(frame, values), buffers.get("keys", np.uint64, *ranks.shape)
+        described = _read_columns(frame, values, warn)
+        keys = buffers.get("keys", np.uint64, *ranks.shape)
         encode.make_keys(values, keys)
         keys.sort()
         encode.rank_densely(
@@ -80,17 +81,19 @@ class Covariates(Bulky):
     day_first: dict[str, bool] = field(default_factory=dict)  # of the dates whose text showed it
 
     @classmethod
-    def encode(cls, frame: pd.DataFrame, threads: int = 1) -> "Covariates":
+    def encode(cls, frame: pd.DataFrame, context: Context) -> "Covariates":
         if frame.shape[1] > MOST_COVARIATES:
             raise InputError(f"There are over {MOST_COVARIATES:,} covariates. Choose fewer.")
         large, shape = frame.size > LARGE, (frame.shape[1], len(frame))
         ranks = allocate(shape, np.min_scalar_type(len(frame)), large)
         parts = [(frame.iloc[:, start:end], ranks[start:end]) for start, end in divide(*shape)]
-        notes: list[str] = []  # the threads' warnings, which the caller would not hear
-        encoded = Threads(threads).map("", _encode_columns, parts, Scratch(), large, notes)
+        notes: list[str] = []  # the threads' warnings, to be passed on in a fixed order
+        encoded = Threads(context.threads).map(
+            _encode_columns, parts, Scratch(), large, notes.append
+        )
         found = list(itertools.chain.from_iterable(encoded))
         for note in sorted(notes):
-            warn(note)
+            context.warn(note)
         levels, own_kinds, labels, orders = ([part[item] for part in found] for item in range(4))
         names = frame.columns.tolist()
         day_first = {name: own for name, own in zip(names, orders, strict=True) if own is not None}
@@ -101,8 +104,17 @@ class Covariates(Bulky):
         return made.spill(large)
 
     @cached_property
+    def is_category(self) -> Flags:
+        return np.array([kind == "category" for kind in self.kinds], bool)
+
+    @cached_property
     def categorical(self) -> list[int]:
-        return [column for column, kind in enumerate(self.kinds) if kind == "category"]
+        return np.flatnonzero(self.is_category).tolist()
+
+    @cached_property
+    def is_complete(self) -> Flags:
+        """Whether each column is free of blanks."""
+        return self.ranks.min(axis=1) != MISSING
 
     @cached_property
     def level_counts(self) -> Counts:
@@ -140,7 +152,7 @@ class Covariates(Bulky):
             ]
         ).astype(float)
 
-    def match(self, data: Any) -> Floats:
+    def match(self, data: Any, warn: Warn = issue_warning) -> Floats:
         """New rows' values, (rows, p): by name if both tables have names, else by position."""
         frame = as_frame(data, "x")
         if self.named and frame.attrs["named"]:
@@ -154,25 +166,25 @@ class Covariates(Bulky):
             return np.array(frame, np.float64, order="F")
         values = np.empty((len(frame), len(self.names)), order="F")
         for column in range(len(self.names)):
-            values[:, column] = self.read(column, frame.iloc[:, column])
+            values[:, column] = self.read(column, frame.iloc[:, column], warn)
         return values
 
-    def read(self, column: int, cells: pd.Series) -> Floats:
+    def read(self, column: int, cells: pd.Series, warn: Warn) -> Floats:
         """New values of one covariate."""
         if self.kinds[column] == "category":
             return kinds.to_level_codes(cells, self.labels[column])
         if self.kinds[column] == "date":
-            return dates.to_days(self.date_reader(column).read(cells))
+            return dates.to_days(self.date_reader(column, warn).read(cells))
         return to_numbers(cells)
 
-    def date_reader(self, column: int) -> dates.DateReader:
+    def date_reader(self, column: int, warn: Warn) -> dates.DateReader:
         """Reads new dates of one covariate in the order that training found.
 
         A two-digit year may reach as far as the training dates do, short of stand-ins for "never".
         """
         levels, today = self.levels[column], dates.today()
         latest = levels[levels < today + 50 * dates.YEAR].max(initial=today)
-        return dates.DateReader(self.day_first.get(self.names[column]), float(latest))
+        return dates.DateReader(self.day_first.get(self.names[column]), float(latest), warn)
 
     def show(self, column: int, value: float) -> Any:
         """A value as the user knows it."""

@@ -9,9 +9,8 @@ import pandas as pd
 import pyarrow as pa
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.errors import InputError
-from grf_pipeline.feedback import warn
-from grf_pipeline.tables.words import to_text
+from grf_pipeline.runtime.errors import InputError, Warn, issue_warning
+from grf_pipeline.tables.cell_text import to_text
 
 YEAR = 365.25  # days
 _DAY, _EPOCH = np.timedelta64(1, "D"), np.datetime64(0, "us")
@@ -81,6 +80,7 @@ class DateReader:
     ----------
     day_first : The order to assume, unless the dates themselves show another.
     latest : The last day, counted from 1970, that a two-digit year can stand for.
+    warn : Hears of doubtful two-digit years.
 
     Examples
     --------
@@ -92,6 +92,7 @@ class DateReader:
 
     day_first: bool | None = None
     latest: float = field(default_factory=today)
+    warn: Warn = issue_warning
     _in_use: bool = False  # whether earlier rows were read in this order
 
     def _refuse_year_first(self, fields: Any, example: str, name: Any) -> None:
@@ -149,7 +150,7 @@ class DateReader:
             moments[future] = self._in_century(text[future], 19)
             ages = (self.latest - _days(moments[short])) / YEAR
             if (ages > 90).any() and (ages < 10).any():
-                warn(
+                self.warn(
                     f"{text.name!r} has two-digit years, which are read as past ones: the earliest "
                     f"is {np.nanmin(moments[short]).astype('datetime64[D]')}. If some lie in the "
                     "future, write four digits."

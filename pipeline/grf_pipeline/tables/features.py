@@ -3,10 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from grf_kernels.arrays import Floats
+from grf_pipeline.runtime.errors import InputError, Warn
+from grf_pipeline.tables.cell_text import to_text
 from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.kinds import read_covariate
 
 MOST_LEVELS = 10
+MOST_TERMS = 500
 
 
 def numeric_columns(covariates: Covariates, rows: Any) -> Iterator[tuple[str, Floats]]:
@@ -18,3 +25,30 @@ def numeric_columns(covariates: Covariates, rows: Any) -> Iterator[tuple[str, Fl
             continue
         for code in covariates.commonest(index)[:MOST_LEVELS]:
             yield f"{name} = {covariates.show(index, code)}", (column == code).astype(float)
+
+
+def _levels(column: pd.Series, codes: Any, labels: list[str]) -> dict[str, Any]:
+    """An indicator for each level but the first: that of a pandas category, or in sorted order."""
+    order = sorted(labels)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        order = to_text(pd.Series(column.cat.categories)).dropna().unique().tolist()
+    present = [label for label in order if label in labels]
+    if not 2 <= len(present) <= MOST_TERMS:
+        raise InputError(
+            f"Column {column.name!r} has {len(present):,} level(s); it needs 2 to {MOST_TERMS}."
+        )
+    return {
+        f"{column.name} = {label}": np.where(
+            np.isnan(codes), np.nan, codes == labels.index(label) + 1
+        )
+        for label in present[1:]
+    }
+
+
+def as_terms(frame: pd.DataFrame, warn: Warn) -> pd.DataFrame:
+    """Columns for a regression: numbers as they are, dates as days and categories as indicators."""
+    terms = dict[str, Any]()
+    for name, column in frame.items():
+        kind, values, labels, _ = read_covariate(column, warn)
+        terms |= _levels(column, values, labels) if kind == "category" else {name: values}
+    return pd.DataFrame(terms, pd.RangeIndex(len(frame)))

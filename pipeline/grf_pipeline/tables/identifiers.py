@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.errors import InputError
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.tables.cell_text import to_text
 from grf_pipeline.tables.columns import spelling, to_numbers
 from grf_pipeline.tables.kinds import kind_of_text
-from grf_pipeline.tables.words import to_text
 
 SERIAL, ID, UNIQUE_TEXT = "a serial number", "an id", "text that differs in every row"
 COMPOSITE = "a struct, list or binary column"

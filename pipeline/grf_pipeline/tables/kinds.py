@@ -7,10 +7,10 @@ import pandas as pd
 import pyarrow as pa
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.errors import InputError
+from grf_pipeline.runtime.errors import InputError, Warn, issue_warning
+from grf_pipeline.tables.cell_text import CLOCK, MISSING_WORDS, TEXT, as_text, tidy, to_text
 from grf_pipeline.tables.columns import to_numbers
 from grf_pipeline.tables.dates import DATE, DateReader, to_days
-from grf_pipeline.tables.words import CLOCK, MISSING_WORDS, TEXT, as_text, tidy, to_text
 
 Kind = Literal["number", "date", "category"]
 MOST_LEVELS = 100_000
@@ -79,12 +79,12 @@ def kind_of_text(column: pd.Series) -> Kind:
     return "number" if 2 * numbers >= counts.sum() else "category"
 
 
-def _read_dates(column: pd.Series) -> Covariate:
-    reader = DateReader()
+def _read_dates(column: pd.Series, warn: Warn) -> Covariate:
+    reader = DateReader(warn=warn)
     return Covariate("date", to_days(reader.read(column)), [], reader.day_first)
 
 
-def read_covariate(column: pd.Series) -> Covariate:
+def read_covariate(column: pd.Series, warn: Warn = issue_warning) -> Covariate:
     """Read a column as the kind that its type declares, or that most of its cells are.
 
     Examples
@@ -93,7 +93,7 @@ def read_covariate(column: pd.Series) -> Covariate:
     ('category', array([1., 2., 1.]), ['north', 'south'])
     """
     if column.dtype.kind == "M":
-        return _read_dates(column)
+        return _read_dates(column, warn)
     if not _is_declared_category(column):
         try:
             return Covariate("number", to_numbers(column), [])
@@ -101,7 +101,7 @@ def read_covariate(column: pd.Series) -> Covariate:
             if pd.api.types.is_complex_dtype(column):
                 raise
             if (kind := kind_of_text(column)) == "date":
-                return _read_dates(column)
+                return _read_dates(column, warn)
             if kind == "number":
                 raise InputError(
                     f"{error} If it holds categories, list it in data.categorical, or in Python "

@@ -7,7 +7,7 @@ import scipy.stats
 
 from grf_kernels.arrays import Counts, Floats
 from grf_kernels.records import MISSING
-from grf_pipeline.errors import InputError
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.sample import Sample
 

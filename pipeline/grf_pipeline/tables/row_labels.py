@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from grf_pipeline.errors import InputError
+from grf_pipeline.runtime.errors import InputError
 
 
 def collected(data: Any) -> Any:

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
-from grf_pipeline.errors import InputError, fields_of
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.columns import Columns, as_frame, finite_columns
 from grf_pipeline.tables.covariates import Covariates
 
 ROLES = ("outcome", "treatment", "instrument", "regressors", "event")
-_TABLES = ("covariates", "controls")
 
 
 @dataclass(frozen=True)
@@ -79,17 +78,22 @@ class Sample:
             flat=None if self.flat is None else self.flat[rows],
         )
 
-    def state(self) -> dict[str, Any]:
-        roles = {role: vars(columns) for role, columns in self.roles.items()}
-        tables = {key: fields_of(own, Covariates) for key in _TABLES if (own := getattr(self, key))}
-        return fields_of(self, Sample) | tables | {"roles": roles}
+    def identity(self) -> tuple[Any, ...]:
+        """All but the covariates and controls, for a checkpoint's key."""
+        values = {role: columns.values for role, columns in self.roles.items()}
+        return values, self.nuisances, self.cluster, self.sample_weight, self.flat
 
-    @classmethod
-    def restore(cls, state: dict[str, Any]) -> "Sample":
-        roles = {role: Columns(**columns) for role, columns in state["roles"].items()}
-        tables = {key: Covariates(**state[key]) for key in _TABLES if state[key]}
-        fields: dict[str, Any] = state | tables | {"roles": roles}
-        return cls(**fields)
+    def with_outcomes(self, outcomes: Floats) -> "Sample":
+        """With these columns, already centred, as its outcomes."""
+        columns = Columns([f"y{index}" for index in range(outcomes.shape[1])], outcomes)
+        nuisances = {role: fit for role, fit in self.nuisances.items() if role != "outcome"}
+        return replace(self, roles=self.roles | {"outcome": columns}, nuisances=nuisances)
+
+    def is_discrete(self, role: str) -> bool:
+        """Whether the role is arms, or one column of 0 and 1."""
+        columns = self.roles[role]
+        binary = len(columns.names) == 1 and np.isin(columns.values, (0, 1)).all()
+        return bool(columns.labels or binary)
 
     def names(self, role: str) -> list[str]:
         return self.roles[role].names if role in self.roles else []

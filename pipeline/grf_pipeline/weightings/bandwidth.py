@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from grf_kernels.arrays import Counts
-from grf_pipeline.backends.base import Backend
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations
 from grf_pipeline.solvers.linear import LinearEquations, Variables
 from grf_pipeline.weightings.base import Queries
@@ -33,7 +33,7 @@ def _candidates(pilot: DistanceWeighting, held_out: Counts, fewest: int) -> list
 
 
 def cross_validate(
-    pilot: DistanceWeighting, equations: Equations, seed: int, backend: Backend
+    pilot: DistanceWeighting, equations: Equations, seed: int, context: Context
 ) -> DistanceWeighting:
     """The candidate under which the moment's pilot regression best predicts held-out rows.
 
@@ -51,7 +51,7 @@ def cross_validate(
     fallback = outcomes[rows] - np.average(outcomes, axis=0, weights=weights)
 
     def loss(candidate: DistanceWeighting) -> float:
-        found = candidate.solve(regression, Queries(rows=rows), False, backend, "Cross-validating")
+        found = candidate.solve(regression, Queries(rows=rows), context, label="Cross-validating")
         coefficients = found.estimate.reshape(len(rows), outcomes.shape[1], -1)
         errors = outcomes[rows] - (coefficients * design[:, None, :]).sum(axis=2)
         return float(

@@ -10,10 +10,11 @@ import numpy as np
 import scipy.sparse
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.backends.base import Backend, per_task
+from grf_pipeline.runtime.backend import Backend, lazy_property
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Solution, Solvable
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods, Products
 from grf_pipeline.tables.sample import Sample
-from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products
 
 WEIGHTS_PER_TASK = 8_000_000  # entries of α that one task returns
 FEWEST_ROWS_PER_TASK = 64
@@ -26,10 +27,15 @@ class Queries:
     points: Floats | None = None
     rows: Counts | None = None
 
+    @classmethod
+    def training(cls, sample: Sample) -> "Queries":
+        """All the training rows."""
+        return cls(rows=np.arange(len(sample)))
+
     def __len__(self) -> int:
         return len(self.rows if self.points is None else self.points)  # type: ignore[arg-type]
 
-    @per_task
+    @lazy_property
     def span(self) -> slice | None:
         """The training rows, if they are consecutive."""
         rows = self.rows
@@ -52,6 +58,7 @@ class Weighting(ABC):
 
     constant: ClassVar[bool] = False  # whether α is the same at every query
     sample: Sample
+    key = ""  # of its checkpoints, if it has any
 
     @abstractmethod
     def finder(self, products: Products | None, queries: int, backend: Backend) -> tuple[Any, ...]:
@@ -87,25 +94,31 @@ class Weighting(ABC):
         return [queries[start:stop] for start, stop in itertools.pairwise(edges)]
 
     def solve(
-        self, equations: Solvable, queries: Queries, errors: bool, backend: Backend, label: str
+        self,
+        equations: Solvable,
+        queries: Queries,
+        context: Context,
+        errors: bool = False,
+        label: str = "",
     ) -> Solution:
+        """The local solutions; with `errors`, their standard errors too, if there can be any."""
+        backend = context.backend
         errors = errors and self.why_no_errors() is None
         finder = self.finder(equations.sufficient, len(queries), backend)
         distinct = queries[:1] if self.constant else queries
         if equations.uses_points and distinct.points is None:
             distinct = Queries(self.sample.covariates.values(distinct.rows), distinct.rows)
         blocks = self._blocks(distinct, self.rows_per_task(), backend)
-        parts = backend.map(label, _solve_block, blocks, equations, errors, *finder)
+        parts = context.map(_solve_block, blocks, equations, errors, *finder, label=label)
         solution = Solution.concatenate(list(parts))
         return solution.take(np.zeros(len(queries), int)) if self.constant else solution
 
-    def weights(self, queries: Queries, backend: Backend) -> Iterator[scipy.sparse.csr_array]:
+    def weights(self, queries: Queries, context: Context) -> Iterator[scipy.sparse.csr_array]:
         """α for consecutive blocks of queries."""
         limit = min(self.rows_per_task(), int(WEIGHTS_PER_TASK / self.entries_per_query()))
-        blocks = self._blocks(queries, max(1, limit), backend)
-        for parts in backend.map(
-            "Weights", _weigh_block, blocks, *self.finder(None, len(queries), backend)
-        ):
+        blocks = self._blocks(queries, max(1, limit), context.backend)
+        finder = self.finder(None, len(queries), context.backend)
+        for parts in context.map(_weigh_block, blocks, *finder, label="Weights"):
             yield from parts
 
 

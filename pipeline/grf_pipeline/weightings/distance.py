@@ -10,11 +10,11 @@ import scipy.sparse
 from scipy.spatial import KDTree
 
 from grf_kernels.arrays import Counts, Floats, Indices
-from grf_pipeline.backends.base import Backend, Shared
-from grf_pipeline.backends.buffers import Buffers
+from grf_pipeline.runtime.backend import Backend, Shared
+from grf_pipeline.runtime.buffers import Buffers
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods, Products, split_by_entries
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
-from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products, split_by_entries
 
 Kernel = Literal["epanechnikov", "tricube", "gaussian", "equal"]
 ENTRIES_PER_BLOCK = 2_000_000  # of α, held at once by one task

@@ -8,10 +8,10 @@ import numpy as np
 import scipy.sparse
 
 from grf_kernels.arrays import Indices
-from grf_pipeline.backends.base import Backend, Shared
+from grf_pipeline.runtime.backend import Backend, Shared
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods, Products
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
-from grf_pipeline.weightings.neighbourhoods import Neighbourhoods, Products
 
 
 @dataclass(frozen=True, eq=False)

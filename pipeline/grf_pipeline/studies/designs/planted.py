@@ -7,12 +7,12 @@ import pandas as pd
 from numpy.random import Generator
 from scipy.special import expit
 
-from grf_pipeline.errors import blaming, suggest
+from grf_pipeline.runtime.errors import blaming, suggest
 from grf_pipeline.studies.designs.paper import Draw
 from grf_pipeline.tables.columns import select
-from grf_pipeline.tables.files import Source
 from grf_pipeline.tables.identifiers import default_covariates
 from grf_pipeline.tables.kinds import read_covariate
+from grf_pipeline.tables.reading.files import Source
 
 
 def read_covariates(path: Path, names: list[str] | None) -> pd.DataFrame:

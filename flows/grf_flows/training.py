@@ -1,0 +1,108 @@
+"""From a config's [data] and its file to the arguments of a fit."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from grf_flows.config import DataSection, RunConfig
+from grf_pipeline.estimators.forest import Forest
+from grf_pipeline.model.needs import require_memory
+from grf_pipeline.runtime.errors import InputError, Warn, suggest
+from grf_pipeline.tables.cell_text import to_text
+from grf_pipeline.tables.columns import (
+    blank_labels,
+    column_names,
+    find_column,
+    finite_columns,
+    select,
+    spelling,
+)
+from grf_pipeline.tables.identifiers import default_covariates
+from grf_pipeline.tables.reading.files import Source
+from grf_pipeline.tables.sample import ROLES
+
+NUISANCE_KEYS = ("outcome_hat", "treatment_hat", "instrument_hat")
+FIT_KEYS = (*ROLES, "controls", "cluster", "sample_weight", *NUISANCE_KEYS)
+
+
+def training_source(config: RunConfig, warn: Warn) -> Source:
+    """The training file. If the config names the covariates, no other column is read."""
+    data = config.data
+    wanted = data.names(*FIT_KEYS, "id", "covariates", "categorical") + config.analysed_columns
+    labels = data.names("id", "cluster", "categorical")
+    source = Source(
+        data.path, wanted, labels, data.decimal, bool(data.covariates), data.sheet, warn=warn
+    )
+    if not data.covariates:
+        remedy = "Fit on a sample, and score the rest with grf predict."
+        require_memory(source.stored_bytes(), f"Reading {data.path}", remedy)
+    return source
+
+
+def choose_covariates(
+    table: pd.DataFrame, config: RunConfig, warn: Warn
+) -> tuple[list[str], dict[str, str]]:
+    """The covariates' names, and the columns that the default leaves out, with why."""
+    data = config.data
+    if data.covariates is not None:
+        return data.names("covariates"), {}
+    roles = [find_column(table, name) for name in data.names(*FIT_KEYS, "id")]
+    meant = set(map(spelling, data.names("categorical") + config.analysis.names("along")))
+    keep = [name for name in table if spelling(name) in meant] if meant else []
+    names, left_out = default_covariates(table, roles, keep)
+    if left_out:
+        listed = ", ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
+        message = f"Left out of the covariates: {listed}. To choose, set data.covariates."
+        if not names and isinstance(config.estimator, Forest):
+            raise InputError(f"No covariate remains. {message}")
+        warn(message)
+    return names, left_out
+
+
+def drop_blank_rows(
+    table: pd.DataFrame, data: DataSection, warn: Warn
+) -> tuple[pd.DataFrame, list[int]]:
+    """The table without the rows that lack a role, a weight or a cluster, and their numbers."""
+    if not data.drop_blank:
+        return table, []
+    blank = [
+        column.isna() if column.dtype.kind in "biufmM" else to_text(column).isna()
+        for _, column in select(table, data.names(*ROLES, "sample_weight")).items()
+    ]
+    blank += [blank_labels(labels) for _, labels in select(table, data.names("cluster")).items()]
+    if dropped := np.flatnonzero(np.any(blank, axis=0)).tolist():
+        count = len(dropped)
+        warn(f"Dropped {count:,} row(s) with a blank outcome, other role, cluster or weight.")
+        table = table.drop(index=dropped).reset_index(drop=True)
+    return table, dropped
+
+
+def _argument(table: pd.DataFrame, key: str, value: Any) -> Any:
+    """A key of [data] as `fit` takes it: with columns in place of their names."""
+    if isinstance(value, dict):
+        numbers = finite_columns(select(table, list(dict.fromkeys(column_names(value)))), key)
+        columns = pd.DataFrame(numbers.values, table.index, numbers.names)
+        return {arm: columns[p] if isinstance(p, str) else p for arm, p in value.items()}
+    return select(table, names) if (names := column_names(value)) else value
+
+
+def fit_arguments(
+    table: pd.DataFrame, covariates: list[str], config: RunConfig
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """X, and the other arguments by name. Columns in data.categorical become categories."""
+    given = {
+        key: _argument(table, key, getattr(config.data, key))
+        for key in FIT_KEYS
+        if key == "outcome" or getattr(config.data, key) != []
+    }
+    X = select(table, covariates)
+    select(X, config.analysis.names("along"))  # refuses one that is no covariate
+    frames = [frame for frame in (X, given.get("controls")) if frame is not None]
+    owners = {spelling(column): (frame, column) for frame in frames for column in frame}
+    for name in config.data.names("categorical"):
+        if spelling(name) not in owners:
+            raise InputError(f"data.categorical: {name!r} is no covariate. {suggest(name, owners)}")
+        frame, column = owners[spelling(name)]
+        frame[column] = frame[column].astype("category")
+    return X, given

@@ -1,1 +1,0 @@
-"""What reaches disk, and how."""

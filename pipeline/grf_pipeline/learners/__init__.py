@@ -1,0 +1,1 @@
+"""Whatever fits a function and predicts out of fold: nuisances, forests and refinements."""

@@ -1,0 +1,82 @@
+"""Grow a forest with the tuning and the refinement that its settings ask for."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grf_pipeline.learners.base import Learner, Problem
+from grf_pipeline.learners.blend import Blend
+from grf_pipeline.learners.boosting import Boosting
+from grf_pipeline.learners.correction import LinearCorrection, usable_columns
+from grf_pipeline.learners.predictors import ForestPredictor, why_not_adaptive
+from grf_pipeline.learners.scalar_moment import is_single
+from grf_pipeline.learners.tuning import tune
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.solvers.base import Equations
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.forest.settings import TUNABLE, ForestSettings
+from grf_pipeline.weightings.forest.weighting import ForestWeighting
+
+
+def check_refinements(settings: ForestSettings, moment: Moment, sample: Sample) -> None:
+    asked = [key for key in ("linear_correction", "boost_steps", "tune") if getattr(settings, key)]
+    for key in asked + ["adaptive"] * settings.adaptive:
+        if not moment.refinable or not (key == "adaptive" or is_single(sample)):
+            raise InputError(
+                f"{key} needs a regression, causal or instrumental forest with one column in each "
+                "role, and no regressors. Remove it."
+            )
+    if settings.linear_correction and settings.boost_steps:
+        raise InputError("linear_correction and boost_steps exclude each other. Drop one.")
+    if settings.ridge is not None and not settings.linear_correction:
+        raise InputError("ridge has no effect without linear_correction. Remove it.")
+    if settings.linear_correction:
+        usable_columns(sample.covariates, settings.linear_correction)
+
+
+@dataclass(frozen=True)
+class ForestLearner(Learner):
+    """`settings` are resolved. `blend` is the refinement that an adaptive fit tries."""
+
+    settings: ForestSettings
+    blend: type[Blend] = Blend
+
+    def _refinement(self, sample: Sample) -> type[ForestPredictor]:
+        if self.settings.linear_correction:
+            return LinearCorrection
+        if self.settings.boost_steps:
+            return Boosting
+        return ForestPredictor if why_not_adaptive(self.settings, sample) else self.blend
+
+    def _tune(
+        self, problem: Problem, equations: Equations, context: Context
+    ) -> list[dict[str, Any]]:
+        sample, settings, kept = problem.sample, self.settings, context.checkpoints
+        key = kept.key(sample.covariates, sample.identity(), vars(settings), problem.seed)
+        trials = kept.remember(key, lambda: {"trials": tune(problem, equations, settings, context)})
+        return trials["trials"]
+
+    def fit(self, problem: Problem, context: Context) -> ForestPredictor:
+        settings, equations = self.settings, problem.moment.equations(problem.sample)
+        if trials := (self._tune(problem, equations, context) if settings.tune else None):
+            chosen = next(trial for trial in trials if trial["chosen"])
+            settings = replace(settings, **{key: chosen[key] for key in TUNABLE if key in chosen})
+        forest = problem.grower.grow(equations, settings, problem.name, context)
+        refined = self._refinement(problem.sample)(forest, problem.moment, equations, trials)
+        refined.learnt = refined.learn(problem, context)
+        return refined if refined.learnt else refined.plain()
+
+
+def restore_forest_predictor(
+    sample: Sample, moment: Moment, blend: type[Blend], state: dict[str, Any]
+) -> ForestPredictor:
+    """The inverse of `ForestPredictor.state`."""
+    kinds = {kind.name: kind for kind in (ForestPredictor, blend, LinearCorrection, Boosting)}
+    refinement = state["refinement"] or {"name": ForestPredictor.name, "learnt": {}}
+    forest, equations = (
+        ForestWeighting.restore(sample, state["weighting"]),
+        moment.equations(sample),
+    )
+    kind = kinds[refinement["name"]]
+    return kind(forest, moment, equations, state["trials"], refinement["learnt"])

@@ -1,0 +1,97 @@
+"""The paper's predictor: a moment, solved under a weighting. Refinements of a forest extend it."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from grf_kernels.arrays import Floats
+from grf_pipeline.learners.base import Predictor, Problem
+from grf_pipeline.learners.scalar_moment import ScalarMoment, is_single
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.solvers.base import Equations, Solution
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Queries, Weighting
+from grf_pipeline.weightings.forest.importance import split_frequency
+from grf_pipeline.weightings.forest.settings import ForestSettings
+from grf_pipeline.weightings.forest.weighting import ForestWeighting
+
+FEWEST_UNITS, FEWEST_TREES = 50, 50
+
+
+def why_not_adaptive(settings: ForestSettings, sample: Sample) -> str | None:
+    units = np.count_nonzero(np.bincount(sample.units, sample.weights))
+    reasons = {
+        "adaptive is off": not settings.adaptive,
+        "a role has several columns, or there are regressors": not is_single(sample),
+        "the trees are not honest subsamples": not settings.honesty
+        or settings.sampling != "subsample",
+        "there are too few clusters or rows to hold some out": units < FEWEST_UNITS,
+        "there are too few trees to judge": settings.n_estimators < FEWEST_TREES,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+@dataclass(eq=False)
+class LocalPredictor(Predictor):
+    weighting: Weighting
+    moment: Moment
+    equations: Equations
+
+    def predict(
+        self, queries: Queries, context: Context, errors: bool = False, label: str = ""
+    ) -> Solution:
+        return self.weighting.solve(self.equations, queries, context, errors, label)
+
+    def why_no_errors(self) -> str | None:
+        """The reason, if there can be no standard errors."""
+        return self.weighting.why_no_errors()
+
+    def describe(self) -> dict[str, Any]:
+        """How the estimates depart from the paper's, for the manifest and the report."""
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        return {"weighting": self.weighting.state()}
+
+
+@dataclass(eq=False)
+class ForestPredictor(LocalPredictor):
+    name: ClassVar[str] = "none"  # of the refinement
+
+    weighting: ForestWeighting
+    trials: list[dict[str, Any]] | None = None  # of any tuning
+    learnt: dict[str, Any] = field(default_factory=dict)  # plain values and arrays
+
+    def learn(self, problem: Problem, context: Context) -> dict[str, Any]:
+        """What a refinement finds out from the grown forest. If nothing, the forest stays plain."""
+        return {}
+
+    def plain(self) -> "ForestPredictor":
+        """The same forest without its refinement."""
+        return ForestPredictor(self.weighting, self.moment, self.equations, self.trials)
+
+    @property
+    def saw_every_outcome(self) -> bool:
+        """Whether anything was chosen by looking at all the rows, so that tests need new fits."""
+        return bool(self.learnt or self.trials)
+
+    def scalar_moment(self) -> ScalarMoment:
+        return ScalarMoment.of(self.weighting.sample, self.moment, self.weighting.settings)
+
+    def trend(self, queries: Queries, context: Context) -> Floats:
+        raise InputError("Only an adaptive fit has a trend.")
+
+    def importance(self) -> Floats:
+        """Each covariate's share."""
+        return split_frequency(self.weighting)
+
+    def describe(self) -> dict[str, Any]:
+        reason = why_not_adaptive(self.weighting.settings, self.weighting.sample)
+        return {"method": self.name, "reason": reason or "the data give too little to choose by"}
+
+    def state(self) -> dict[str, Any]:
+        refinement = {"name": self.name, "learnt": self.learnt} if self.learnt else None
+        return super().state() | {"refinement": refinement, "trials": self.trials}

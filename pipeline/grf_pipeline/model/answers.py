@@ -1,0 +1,164 @@
+"""What any model can answer. X is new rows, or None for the training rows, out of bag."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from grf_kernels.arrays import Floats
+from grf_pipeline.inference import diagnostics
+from grf_pipeline.inference.results import Curve, Table
+from grf_pipeline.model import estimates
+from grf_pipeline.model.fitted import Model
+from grf_pipeline.runtime.backend import lazy_property
+from grf_pipeline.runtime.checkpoints import State
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.solvers.base import Equations, Solution
+from grf_pipeline.solvers.mean import MeanEquations
+from grf_pipeline.strategies.design.checks import Check
+from grf_pipeline.tables.oddities import Oddities
+from grf_pipeline.tables.row_labels import collected, label_rows, labels_of
+from grf_pipeline.weightings.base import Queries
+
+POINTS_ALONG, LEVELS_ALONG = 40, 20
+
+
+class Answers:
+    """A model in a context. What concerns the training rows is computed once."""
+
+    def __init__(self, model: Model, context: Context) -> None:
+        self.model, self.sample, self.context = model, model.sample, context
+        self._out_of_bag: dict[bool, Solution] = {}  # by whether it has errors
+
+    def points(self, X: Any) -> Floats:
+        """New rows' covariates, checked and encoded."""
+        points = self.sample.covariates.match(X, self.context.warn)
+        self.model.weighting.check(points)
+        if self.model.predictor.equations.uses_points:
+            self.sample.covariates.require_complete(points)
+        return points
+
+    def queries(self, X: Any) -> Queries:
+        """With a warning of whatever new rows hold that the training rows did not."""
+        if X is None:
+            return Queries.training(self.sample)
+        points = self.points(X)
+        for message in Oddities(self.sample.covariates).add(points).warnings():
+            self.context.warn(message)
+        return Queries(points=points)
+
+    def out_of_bag(self, errors: bool = False) -> Solution:
+        model, kept = self.model, self.context.checkpoints
+        errors = errors or True in self._out_of_bag
+
+        def solve() -> State:
+            return vars(model.solve(self.queries(None), self.context, errors))
+
+        if errors not in self._out_of_bag:
+            moment = (
+                model.moment.name,
+                model.moment.options(),
+                model.predictor.equations.fingerprint(),
+            )
+            data = self.sample.identity(), model.guards and model.guards.learnt
+            key = model.weighting.key and kept.key(
+                model.weighting.key, model.options, moment, data, errors
+            )
+            self._out_of_bag[errors] = Solution(**(kept.remember(key, solve) if key else solve()))
+        return self._out_of_bag[errors]
+
+    def warn_of_errors(self) -> None:
+        if reason := self.model.predictor.why_no_errors():
+            self.context.warn(f"There are no standard errors or intervals: {reason}.")
+
+    def solution(self, X: Any, errors: bool = True) -> Solution:
+        """The local solutions as arrays, with a warning for those that lack or are in doubt."""
+        queries = self.queries(X)
+        if errors:
+            self.warn_of_errors()
+        solution = (
+            self.out_of_bag(errors)
+            if X is None
+            else self.model.solve(queries, self.context, errors)
+        )
+        estimates.warn_of_status(estimates.count_status(solution), self.context.warn)
+        return solution
+
+    def table(self, solution: Solution) -> pd.DataFrame:
+        return estimates.estimates_table(solution, self.model.parameters, self.model.baseline)
+
+    def labelled(self, make: Callable[[Solution], pd.DataFrame], X: Any) -> pd.DataFrame:
+        """A table of the solutions at X, under the index of its rows."""
+        table = make(self.solution(X := collected(X)))
+        return label_rows(table, self.model.index if X is None else labels_of(X))
+
+    def under_weights(self, equations: Equations, X: Any) -> Floats:
+        """The solutions of other equations under the same α."""
+        return self.model.weighting.solve(equations, self.queries(X), self.context).estimate
+
+    def cdf(self, values: Any, X: Any) -> Floats:
+        outcomes = self.sample.as_observed().roles["outcome"]
+        if outcomes.labels or len(outcomes.names) > 1 or "event" in self.sample.roles:
+            raise InputError("A distribution function needs a single, numeric, uncensored outcome.")
+        below = (outcomes.values <= np.asarray(values, float).ravel()).astype(float)
+        return self.under_weights(MeanEquations(below, self.sample.weights), X)
+
+    def along(self, covariate: str, values: Any = None) -> Curve:
+        covariates = self.sample.covariates
+        column = covariates.position(covariate)
+        if values is not None:
+            values = covariates.read(column, pd.Series(values, name=covariate), self.context.warn)
+        elif covariates.is_category[column]:
+            values = covariates.commonest(column)[:LEVELS_ALONG]
+        else:
+            values = np.unique(
+                covariates.quantiles(column, np.linspace(0.025, 0.975, POINTS_ALONG))
+            )
+        points = np.tile(covariates.typical(), (len(values), 1))
+        points[:, column] = values
+        table = self.table(self.model.solve(Queries(points), self.context, errors=True))
+        table = table.rename(columns={"parameter": "term", "row": "value"})
+        table["value"] = [
+            covariates.show(column, value) for value in points[table["value"], column]
+        ]
+        if covariates.kinds[column] == "date":
+            table["value"] = pd.to_datetime(table["value"], format="ISO8601")
+        return Curve(table[["term", "value", *table.columns[2:]]], covariate, "estimate")
+
+    def _check_design(self) -> Iterator[Check]:
+        if self.sample.cluster is not None:
+            yield diagnostics.clusters(len(np.unique(self.sample.cluster[self.sample.weights > 0])))
+        if self.sample.sample_weight is not None:
+            yield diagnostics.heaviest_row(self.sample.sample_weight)
+
+    def _check_results(self) -> Iterator[Check]:
+        yield from ()
+
+    @lazy_property
+    def design_checks(self) -> list[Check]:
+        """Those that need no estimates, and so are made by every fit."""
+        return list(self._check_design())
+
+    @lazy_property
+    def checks(self) -> list[Check]:
+        """Also those that take more work, and so wait for the first table of results."""
+        return [*self.design_checks, *self._check_results()]
+
+    def warn_of(self, checks: Iterable[Check]) -> None:
+        for check in checks:
+            if check.concern:
+                self.context.warn(check.concern)
+
+    def diagnose(self, X: Any = None) -> Table:
+        checks = list(self.checks)
+        if X is not None and (points := self.queries(X).points) is not None:
+            checks.append(
+                diagnostics.outside_range(self.sample.covariates.outside(points).sum(), len(points))
+            )
+        self.warn_of(checks)
+        verdicts = [
+            (name, float(value), "concern" if concern else "ok") for name, value, concern in checks
+        ]
+        return Table(pd.DataFrame(verdicts, columns=["check", "value", "verdict"]))

@@ -1,0 +1,188 @@
+"""What a forest of effects can answer besides: averages, tests of heterogeneity and decisions."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from grf_kernels.arrays import Floats
+from grf_pipeline.inference import diagnostics, held_out
+from grf_pipeline.inference.effects import Effects
+from grf_pipeline.inference.policy import Policy, learn_policy
+from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table
+from grf_pipeline.inference.training_rows import TrainingRows
+from grf_pipeline.learners.predictors import ForestPredictor
+from grf_pipeline.model.answers import Answers
+from grf_pipeline.model.fitted import Model
+from grf_pipeline.model.forest_answers import ForestAnswers
+from grf_pipeline.runtime.backend import lazy_property
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.solvers.base import Status
+from grf_pipeline.strategies.base import STRATEGIES, Strategy
+from grf_pipeline.strategies.design.checks import Check, why_decided
+from grf_pipeline.strategies.scores.identification import identified
+from grf_pipeline.tables.columns import finite_columns
+from grf_pipeline.weightings.base import Queries
+
+PROBE_ROWS = 500  # on which a priority is compared with the fit's own estimates
+
+
+class EffectAnswers(ForestAnswers):
+    @lazy_property
+    def strategy(self) -> Strategy:
+        model, kind = self.model, STRATEGIES[str(self.model.moment.strategy)]
+        return kind(model.moment, self.forest, model.guards, model.seed, self.context)
+
+    def _effects_of(self, estimates: Floats) -> Effects:
+        model, population = self.model, self.strategy.population
+        rows = TrainingRows(len(self.sample), model.index, self.sample.confounders)
+        contrasts = self.strategy.contrasts(estimates, model.parameters)
+        return Effects(contrasts, population, rows, model.seed, model.baseline, self.context.warn)
+
+    @lazy_property
+    def effects(self) -> Effects:
+        """The out-of-bag effects with their nuisances."""
+        solution = self.out_of_bag()
+        if lacking := int((solution.status == Status.NO_NEIGHBOURS).sum()):
+            raise InputError(
+                f"{lacking:,} row(s) have no out-of-bag estimate, and a summary needs them "
+                "all. Raise n_estimators or lower sample_fraction."
+            )
+        return self._effects_of(solution.estimate)
+
+    @lazy_property
+    def _held_out(self) -> tuple[Effects, list[Floats]]:
+        """Effects fitted on earlier folds only, and each row's percentile of them in its fold."""
+        folds, estimates = self.in_sequence
+        effects = self._effects_of(estimates)
+        places = [held_out.percentiles(contrast.effect, folds) for contrast in effects.contrasts]
+        return replace(effects, population=effects.population.tilt(folds > 0)), places
+
+    def require_overlap(self) -> None:
+        """Raise `InputError` if the data identify no effect at all."""
+        if self.strategy.overlap.decided:
+            raise InputError(why_decided(self.model.moment.assigned))
+
+    def average_effect(
+        self, target: str | None = None, subset: Any = None, by: Any = None
+    ) -> Estimates:
+        averages = self.effects.average_effect(target, subset, by)
+        self.warn_of(self.checks)
+        return averages
+
+    def unadjusted_effect(self) -> Estimates:
+        weights = self.forest.target_weights
+        sample = replace(self.sample.as_observed(), nuisances={}, sample_weight=weights)
+        rows = self.strategy.unadjusted(sample, self.effects.contrasts)
+        return Estimates.of(rows).against(self.model.baseline)
+
+    def calibration_test(self) -> Estimates:
+        if not (self.predictor.saw_every_outcome and self.strategy.calibrates):
+            return self.effects.calibration_test()
+        effects, folds = self._held_out[0], self.in_sequence[0]
+        levelled = [
+            replace(c, effect=held_out.level_folds(c.effect, folds)) for c in effects.contrasts
+        ]
+        return replace(effects, contrasts=levelled).calibration_test()
+
+    def rank_average_effect(self, priority: Any = None, subset: Any = None) -> RankAverage:
+        if priority is not None:
+            return self._rank_by(priority, subset)
+        effects, percentiles = self._held_out
+        rules = [{"held-out forest": places} for places in percentiles]
+        return effects.rank(effects.within(subset), rules, one_sided=True)
+
+    def _rank_by(self, priority: Any, subset: Any) -> RankAverage:
+        effects, rows = self.effects, self.sample.spaced_rows(PROBE_ROWS)
+        population, rules = effects.priorities(priority, subset)
+        points = self.sample.covariates.values(rows)
+        in_sample = self.model.solve(Queries(points), self.context, errors=False).estimate
+        columns = self.model.effect_columns.ravel()
+        fits = [self.out_of_bag().estimate[rows][:, columns], in_sample[:, columns]]
+        for name, values in list(rules.items()):
+            if echo := held_out.find_echo(values[rows], fits, points):
+                (effects, percentiles), (contrast, sign) = self._held_out, echo
+                population = population.tilt(self.in_sequence[0] > 0)
+                rules[name] = sign * percentiles[contrast]
+                self.context.warn(
+                    f"The priority {name!r} is this fit's own estimate, which has seen these rows. "
+                    "Each fold is ranked by a fit to the folds before it instead."
+                )
+        return effects.rank(population, [rules] * len(effects.contrasts), one_sided=False)
+
+    def effect_groups(self, groups: int) -> Estimates:
+        if not isinstance(groups, int | np.integer) or not 2 <= groups <= 100:
+            raise InputError(
+                f"groups = {groups!r} is not valid: give a whole number from 2 to 100."
+            )
+        (effects, percentiles), rows = self._held_out, []
+        for contrast, places in zip(effects.contrasts, percentiles, strict=True):
+            population, ending = identified(contrast, effects.population, effects.warn)
+            member = np.floor(places * groups)
+            for group in np.unique(member[population.rows]):
+                term = f"{effects.prefix(contrast)}group {group + 1:.0f} of {groups}"
+                part = population.tilt(member == group)
+                rows.append(contrast.average_within(part, f"group_effect{ending}", term))
+        return Estimates.of(rows).against(self.model.baseline)
+
+    def _costs(self, cost: Any) -> list[Floats]:
+        """Each contrast's cost per row, from a number, a column, or a dict of those by arm."""
+        names = [contrast.name for contrast in self.effects.contrasts]
+        costs = cost if isinstance(cost, Mapping) else dict.fromkeys(names, cost)
+        if (by_name := {str(arm): value for arm, value in costs.items()}).keys() != set(names):
+            raise InputError(f"cost must give a value for each of {names}.")
+        frames = (self.effects.rows.frame(by_name[name], "cost") for name in names)
+        return [finite_columns(frame, "cost").values[:, 0] for frame in frames]
+
+    def gain_curve(self, cost: Any) -> Curve:
+        if np.min(costs := self._costs(cost)) <= 0:
+            raise InputError("A budget needs costs above 0.")
+        return self._held_out[0].gain(costs)
+
+    def policy_tree(self, depth: int, cost: Any) -> Policy:
+        sample, contrasts, population = self.sample, self.effects.contrasts, self.effects.population
+        if depth not in (1, 2):
+            raise InputError(f"depth = {depth!r} is not valid: an exact search takes 1 or 2.")
+        if not sample.is_discrete("treatment") or len(sample.names("outcome")) > 1:
+            raise InputError("A policy needs one outcome, and a treatment that is 0 or 1, or arms.")
+        actions = ["control", "treat"]
+        if self.model.baseline is not None:
+            actions = [self.model.baseline, *(contrast.name for contrast in contrasts)]
+        for contrast in contrasts:
+            population = identified(contrast, population, self.context.warn)[0]
+        net = [c.net(costs) for c, costs in zip(contrasts, self._costs(cost), strict=True)]
+        rewards, names = np.array([np.zeros(len(sample)), *net]), (sample.covariates, actions)
+        return learn_policy(population, rewards, names, depth, self.model.seed, self.context)
+
+    @lazy_property
+    def balance(self) -> Table:
+        """It needs the propensities only, and so no out-of-bag pass."""
+        effects = self._effects_of(np.zeros((len(self.sample), len(self.model.parameters))))
+        tables = (
+            diagnostics.balance(
+                c.require_arms("Balance"), effects.population, self.sample.confounders
+            ).assign(term=c.name)
+            for c in effects.contrasts
+        )
+        return Table(pd.concat(tables, ignore_index=True))
+
+    def _check_design(self) -> Iterator[Check]:
+        yield from super()._check_design()
+        yield from self.strategy.checks()
+
+    def _check_results(self) -> Iterator[Check]:
+        yield from super()._check_results()
+        with suppress(InputError):  # there are no arms to compare
+            for name, table in self.balance.table.groupby("term", sort=False):
+                yield from diagnostics.imbalance(table, name)
+
+
+def answers_of(model: Model, context: Context) -> Answers:
+    """All that this model can answer."""
+    if not isinstance(model.predictor, ForestPredictor):
+        return Answers(model, context)
+    return (EffectAnswers if model.moment.strategy else ForestAnswers)(model, context)

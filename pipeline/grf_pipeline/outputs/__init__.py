@@ -1,1 +1,0 @@
-"""The tables of a fit, and the files of a run."""

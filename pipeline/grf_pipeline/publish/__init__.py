@@ -1,0 +1,1 @@
+"""The analyses, files and report of a run."""

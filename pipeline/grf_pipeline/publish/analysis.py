@@ -1,0 +1,210 @@
+"""The analyses of one run: which to make, and their results."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from grf_pipeline.inference.results import COLUMNS, Estimates, Table
+from grf_pipeline.model import estimates
+from grf_pipeline.model.answers import Answers
+from grf_pipeline.model.effect_answers import EffectAnswers
+from grf_pipeline.model.forest_answers import ForestAnswers
+from grf_pipeline.model.specification import ForestSpecification, Specification
+from grf_pipeline.publish.exports import Identities, Overview, RowFiles
+from grf_pipeline.runtime.errors import InputError, Warn, field_names
+from grf_pipeline.strategies.scores.intervals import row
+from grf_pipeline.tables.columns import as_numbers, column_names, finite_columns, select, spelling
+from grf_pipeline.tables.features import as_terms
+
+TABLES = ("importance", "refit importance", "along", "gain", "balance", "checks", "tuning")
+COLUMN_KEYS = ("by", "projection", "priority", "cost")
+
+
+@dataclass(kw_only=True)
+class AnalysisSettings:
+    """Names are columns of the training data."""
+
+    averages: bool = True  # false spares a run that only scores new rows its out-of-bag pass
+    by: str | list[str] | None = None
+    projection: str | list[str] | None = None
+    priority: str | Annotated[list[str], Field(min_length=1, max_length=2)] | None = None
+    along: str | None = None  # by default, the most important covariate
+    heterogeneity: bool = False
+    groups: Annotated[int, Field(ge=2, le=100)] = 4
+    policy_depth: Literal[1, 2] | None = None
+    cost: Annotated[float, Field(allow_inf_nan=False)] | str | None = None
+    refit_importance: bool = False
+
+    def names(self, key: str) -> list[str]:
+        return column_names(getattr(self, key))
+
+    def check(self, specification: Specification) -> None:
+        """Refuse analyses that such a model cannot give."""
+        forest = isinstance(specification, ForestSpecification)
+        for key in field_names(AnalysisSettings):
+            if key in ("averages", "along") or getattr(self, key) == getattr(AnalysisSettings, key):
+                continue
+            if key == "refit_importance" and not forest:
+                raise InputError(f"analysis.{key} needs a forest. Remove it.")
+            if key != "refit_importance" and not (forest and specification.moment.strategy):
+                kind = "a causal, multi-arm or instrumental forest"
+                raise InputError(f"analysis.{key} needs {kind}. Remove it.")
+
+    def columns(self, table: pd.DataFrame, warn: Warn) -> dict[str, pd.DataFrame]:
+        """The columns that the analyses name, checked before anything is fitted."""
+        found = {key: select(table, self.names(key)) for key in COLUMN_KEYS}
+        finite_columns(found["cost"], "cost")
+        for name in found["by"]:
+            try:
+                found["by"][name] = as_numbers(found["by"][[name]])[name]
+            except InputError:
+                found["by"][name] = found["by"][name].replace("", None)
+        as_terms(found["projection"], warn)
+        return found | {"priority": as_numbers(found["priority"])}
+
+
+@dataclass
+class Analysis:
+    """Results by name. One that these data cannot support is left out, with a warning."""
+
+    answers: Answers
+    overview: Overview
+    found: dict[str, Any] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # of each headline, in words
+
+    @property
+    def estimates(self) -> pd.DataFrame:
+        """Rows of estimates.parquet: all of them, or an even sample if there are very many."""
+        return self.overview.sample
+
+    def _attempt(
+        self, name: str, make: Callable[..., Any], *arguments: Any, **keywords: Any
+    ) -> None:
+        try:
+            self.found[name] = make(*arguments, **keywords)
+        except InputError as error:
+            self.answers.context.warn(f"Left out: {name}. {error}")
+
+    def run(
+        self, settings: AnalysisSettings, columns: dict[str, pd.DataFrame], out_of_bag: bool
+    ) -> None:
+        answers, along = self.answers, settings.along
+        names = answers.sample.covariates.names
+        if answers.model.weighting.constant:
+            self.found["coefficients"] = self._coefficients()
+        if isinstance(answers, EffectAnswers):
+            self._of_effects(answers, settings, columns)
+        if isinstance(answers, ForestAnswers):
+            plain_mean = (
+                answers.model.moment.name == "mean" and not answers.predictor.saw_every_outcome
+            )
+            if plain_mean and out_of_bag:
+                self._attempt("calibration", answers.calibration_test)
+            self.found["importance"] = importance = answers.importance()
+            along = along or names[importance.table["importance"].argmax()]
+            if answers.predictor.trials:
+                self.found["tuning"] = Table(pd.DataFrame(answers.predictor.trials))
+            if settings.refit_importance:
+                self._attempt("refit importance", answers.importance, "refit")
+        if along or len(names) == 1:
+            self._attempt("along", answers.along, along or names[0])
+        self._attempt("checks", answers.diagnose)
+
+    def _of_effects(
+        self, forest: EffectAnswers, settings: AnalysisSettings, columns: dict[str, pd.DataFrame]
+    ) -> None:
+        if settings.averages:
+            self._attempt("averages", _averages, forest)
+        if "averages" in self.found:
+            self.left_out = forest.effects.left_out(forest.effects.population)
+            if forest.effects.contrasts[0].arms:
+                self._attempt("levels", forest.effects.outcome_levels)
+                self._attempt("balance", lambda: forest.balance)
+            cheap = settings.heterogeneity or not forest.predictor.saw_every_outcome
+            if forest.strategy.calibrates and cheap:
+                self._attempt("calibration", forest.calibration_test)
+        for name in columns["by"]:
+            self._attempt(f"by {name}", forest.average_effect, by=columns["by"][name])
+        if settings.projection:
+            known = forest.sample.confounders
+            labels = {spelling(known.names[column]) for column in known.categorical}
+            kinds = {name: "category" for name in columns["projection"] if spelling(name) in labels}
+            terms = columns["projection"].astype(kinds)
+            self._attempt("projection", lambda: forest.effects.best_linear_projection(terms))
+        if settings.priority:
+            self._attempt("priority", forest.rank_average_effect, columns["priority"])
+        cost = columns["cost"] if isinstance(settings.cost, str) else settings.cost
+        if settings.heterogeneity:
+            self._attempt("heterogeneity", forest.rank_average_effect)
+            self._attempt("groups", forest.effect_groups, settings.groups)
+            self._attempt("gain", forest.gain_curve, cost if settings.cost else 1.0)
+        if settings.policy_depth:
+            self._attempt(
+                "policy", forest.policy_tree, settings.policy_depth, cost if settings.cost else 0.0
+            )
+
+    def _coefficients(self) -> Estimates:
+        first = self.estimates[self.estimates["row"] == 0]
+        rows = [
+            (
+                *(own := row("coefficient", r.parameter, r.estimate, r.std_error))[:4],
+                r.ci_low,
+                r.ci_high,
+                np.nan if r.status == "weak_instrument" else own[6],
+            )
+            for r in first.itertuples()
+        ]
+        tests = self.answers.out_of_bag(errors=True).diagnostics
+        for name, p_value in (("first_stage_f", [np.nan]), ("j_statistic", tests.get("j_p_value"))):
+            if name in tests and p_value is not None:
+                rows.append((name, "", tests[name][0], np.nan, np.nan, np.nan, p_value[0]))
+        return Estimates.of(rows)
+
+    def summary(self) -> pd.DataFrame:
+        """Every result that is a list of estimates, and the mean of the local ones."""
+        tables = [result.table for result in self.found.values() if isinstance(result, Estimates)]
+        if "coefficients" not in self.found:
+            means = self.overview.means
+            quantity = "mean_estimate" + "_trimmed" * bool(self.overview.status["no_overlap"])
+            tables.append(
+                Estimates.of(
+                    row(quantity, name, mean, np.nan) for name, mean in means.items()
+                ).table
+            )
+        summary = Estimates(pd.concat(tables, ignore_index=True)[COLUMNS])
+        return summary.against(self.answers.model.baseline).table
+
+    def write(self, folder: Path, training: Identities) -> None:
+        self.summary().to_parquet(folder / "summary.parquet", index=False)
+        if isinstance(self.answers, EffectAnswers) and "averages" in self.found:
+            scores = self.answers.effects.scores()
+            with RowFiles(folder) as files:
+                for span, who in training.blocks(scores.shape[1]):
+                    table = estimates.by_parameter(len(who.rows), list(scores))
+                    files.append("scores", who.label(table.assign(score=np.ravel(scores[span]))))
+        tables = {name: self.found[name] for name in TABLES if name in self.found}
+        tables |= {
+            f"{name} toc": self.found[name].toc
+            for name in ("heterogeneity", "priority")
+            if name in self.found
+        }
+        (folder / "tables").mkdir()
+        for name, result in tables.items():
+            path = folder / "tables" / f"{name.replace(' ', '_')}.parquet"
+            result.table.to_parquet(path, index=False)
+
+
+def _averages(forest: EffectAnswers) -> Estimates:
+    """The headline, then the others that the data identify, then the plain comparison."""
+    tables, arms = [forest.average_effect().table], forest.effects.contrasts[0].arms
+    for target in (*("treated", "control", "trimmed") * bool(arms), "overlap"):
+        with suppress(InputError):
+            tables.append(forest.average_effect(target).table)
+    tables.append(forest.unadjusted_effect().table)
+    return Estimates(pd.concat(tables).drop_duplicates(["quantity", "term"], ignore_index=True))

@@ -1,0 +1,177 @@
+"""The Parquet files of a run, written a block of rows at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from grf_kernels.arrays import Counts
+from grf_pipeline.inference.diagnostics import outside_range
+from grf_pipeline.model import estimates
+from grf_pipeline.model.answers import Answers
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.solvers.base import Solution, Status
+from grf_pipeline.tables.cell_text import TEXT
+from grf_pipeline.tables.oddities import Oddities
+from grf_pipeline.weightings.base import Queries
+
+RESERVED = {"row", "parameter", "estimate", "std_error", "ci_low", "ci_high", "status"}
+RESERVED |= {"label", "score", "outside_range", "baseline"}
+ESTIMATES_PER_BLOCK = 500_000
+MOST_SAMPLED = 400_000  # estimates kept for the report
+
+
+@dataclass(frozen=True)
+class Identities:
+    """Some rows' numbers in their file, and their ids."""
+
+    rows: Counts
+    ids: pd.Series | None = None
+
+    def blocks(self, width: int) -> Iterator[tuple[slice, "Identities"]]:
+        step = max(1, ESTIMATES_PER_BLOCK // width)
+        for span in (slice(start, start + step) for start in range(0, len(self.rows), step)):
+            ids = None if self.ids is None else self.ids.iloc[span]
+            yield span, Identities(self.rows[span], ids)
+
+    def label(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Replace positions among these rows, in the column `row`, by who they are."""
+        positions = table["row"].to_numpy()
+        table = table.assign(row=self.rows[positions])
+        if self.ids is not None:
+            table.insert(1, self.ids.name, self.ids.array.take(positions))
+        return table
+
+
+def check_id_name(name: str | None) -> None:
+    if name in RESERVED:
+        raise InputError(f"The id column may not be called {name!r}, which outputs use.")
+
+
+class RowFiles(ExitStack[None]):
+    """Parquet files that grow by a block at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder, self._writers = folder, dict[str, pq.ParquetWriter]()
+
+    def append(self, name: str, frame: pd.DataFrame) -> None:
+        table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+        if name not in self._writers:
+            counters = frame.columns.intersection(["row", "training_row"])
+            writer = pq.ParquetWriter(
+                self._folder / f"{name}.parquet",
+                table.schema,
+                use_dictionary=["parameter", "status", "label", "baseline"],
+                column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
+            )
+            self._writers[name] = self.enter_context(writer)
+        self._writers[name].write_table(table.cast(self._writers[name].schema))
+
+
+class Overview:
+    """What the summary needs of all the estimates, in bounded memory."""
+
+    def __init__(self, parameters: list[str]) -> None:
+        self.rows, self.status = 0, Counter[str]()
+        self.sample = pd.DataFrame()  # every so many rows of estimates.parquet
+        self._stride, self._parameters = 1, parameters
+        self._sums = np.zeros((2, len(parameters)))
+
+    @classmethod
+    def read(cls, path: Path, parameters: list[str]) -> "Overview":
+        """That of an estimates.parquet, whose row groups are the blocks that were added."""
+        overview = cls(parameters)
+        with pq.ParquetFile(path) as file:
+            for group in range(file.num_row_groups):
+                overview.add(file.read_row_group(group).to_pandas())
+        return overview
+
+    def add(self, table: pd.DataFrame) -> None:
+        """Count the next block of the table of estimates."""
+        width = len(self._parameters)
+        identified = table.loc[table["status"] != "no_overlap", "estimate"].to_numpy()
+        identified = identified.reshape(-1, width)
+        self._sums += np.nansum(identified, axis=0), np.isfinite(identified).sum(axis=0)
+        self.status.update(table["status"].value_counts().to_dict())
+        table = table.assign(row=self.rows + np.arange(len(table)) // width)
+        self.rows += len(table) // width
+        while self.rows * width > MOST_SAMPLED * self._stride:
+            self._stride *= 2
+        pooled = pd.concat([self.sample, table[table["row"] % self._stride == 0]])
+        self.sample = pooled[pooled["row"] % self._stride == 0]
+
+    @property
+    def means(self) -> dict[str, float]:
+        means = self._sums[0] / np.where(self._sums[1] > 0, self._sums[1], np.nan)
+        return dict(zip(self._parameters, means, strict=True))
+
+
+class EstimateWriter(RowFiles):
+    """Writes estimates, with any diagnostics, predicted labels and α."""
+
+    def __init__(self, answers: Answers, folder: Path, training_rows: Counts | None) -> None:
+        """α is written only if there are `training_rows` to number its columns."""
+        super().__init__(folder)
+        self.answers, self.model, self.training_rows = answers, answers.model, training_rows
+        self.overview = Overview(self.model.parameters)
+        self.oddities, self.outside = Oddities(answers.sample.covariates), 0
+        self._row_status = np.zeros(len(Status), np.int64)
+
+    def write_out_of_bag(self, identities: Identities) -> None:
+        solution, queries = self.answers.out_of_bag(errors=True), self.answers.queries(None)
+        self._write(solution, identities, queries, self.answers.context)
+
+    def write_new_rows(self, X: pd.DataFrame, identities: Identities) -> None:
+        """Score one batch. After the first, a running count takes the place of the progress."""
+        context, points = self.answers.context, self.answers.points(X)
+        if first := identities.rows[0]:
+            context.report("Rows scored", first)
+            context = replace(context, listener=None)
+        solution = self.model.solve(Queries(points), context, errors=True)
+        self.oddities.add(points)
+        if not self.model.weighting.constant:
+            outside = self.model.sample.covariates.outside(points)
+            solution.diagnostics["outside_range"] = outside
+            self.outside += int(outside.sum())
+        self._write(solution, identities, Queries(points), context)
+
+    def _write(
+        self, solution: Solution, identities: Identities, queries: Queries, context: Context
+    ) -> None:
+        self._row_status += estimates.count_status(solution)
+        for span, block in identities.blocks(len(self.model.parameters)):
+            self._write_block(solution.take(span), block)
+        if self.training_rows is not None:
+            remaining = identities.rows
+            for alpha in self.model.weighting.weights(queries, context):
+                rows, remaining = np.split(remaining, [alpha.shape[0]])
+                rows = np.repeat(rows, np.diff(alpha.indptr))
+                columns = {"row": rows, "training_row": self.training_rows[alpha.indices]}
+                self.append("weights", pd.DataFrame(columns | {"weight": alpha.data}, copy=False))
+
+    def _write_block(self, solution: Solution, identities: Identities) -> None:
+        table = self.answers.table(solution)
+        self.overview.add(table)
+        self.append("estimates", identities.label(table))
+        if solution.diagnostics:
+            self.append("diagnostics", identities.label(estimates.diagnostics_table(solution)))
+        if self.model.sample.roles["outcome"].labels:
+            labels = estimates.likeliest(solution.estimate, self.model.parameters)
+            table = pd.DataFrame({"row": np.arange(len(labels)), "label": pd.array(labels, TEXT)})
+            self.append("labels", identities.label(table))
+
+    def warn(self) -> None:
+        """Warn of whatever was amiss in all the rows written."""
+        estimates.warn_of_status(self._row_status, self.answers.context.warn)
+        outside = outside_range(self.outside, self.overview.rows).concern
+        for message in filter(None, (*self.oddities.warnings(), outside)):
+            self.answers.context.warn(message)
+        self.answers.warn_of_errors()

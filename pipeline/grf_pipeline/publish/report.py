@@ -1,0 +1,233 @@
+"""The report of a run or a prediction: the answer, the warnings, then the evidence."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from grf_pipeline.publish.analysis import Analysis
+from grf_pipeline.report import figures
+from grf_pipeline.report.page import Section, number, picture, write_page
+
+MOST_SENTENCES = 4
+QUANTITIES = {
+    "ate": "average effect",
+    "att": "average effect on the treated",
+    "atc": "average effect on the controls",
+    "ato": "overlap-weighted effect",
+    "late": "effect on compliers",
+    "ate_trimmed": "average effect within the overlap",
+    "late_trimmed": "effect on compliers within the overlap",
+    "2sls": "2SLS, no covariates",
+    "least_squares": "least squares, no covariates",
+    "autoc": "AUTOC",
+    "qini": "Qini",
+}
+
+
+class Topic(NamedTuple):
+    title: str
+    text: str
+    drawn: bool = True
+    listed: bool = True
+
+
+SECTIONS = {
+    "coefficients": Topic(
+        "Coefficients",
+        "Standard errors are robust, and clustered if there are clusters.",
+        drawn=False,
+    ),
+    "averages": Topic(
+        "Average effects",
+        "Doubly robust averages, and for comparison what ignoring the covariates gives.",
+    ),
+    "levels": Topic(
+        "Outcome under each arm",
+        "The mean outcome if everyone were in that arm. Lift is the effect over the baseline.",
+        drawn=False,
+    ),
+    "heterogeneity": Topic(
+        "Does the effect vary?",
+        "Each fold is ranked by a forest on earlier folds. The curve is how far the effect "
+        "among the top-ranked share exceeds the average; AUTOC is its area. "
+        "P-values are one-sided.",
+    ),
+    "groups": Topic(
+        "Effect by predicted group",
+        "Groups are quantiles of held-out predictions, from lowest to highest.",
+    ),
+    "calibration": Topic(
+        "Calibration",
+        "Both coefficients are 1 if the out-of-bag estimates are right on average (mean) "
+        "and in their spread (differential). P-values are one-sided.",
+        drawn=False,
+    ),
+    "projection": Topic(
+        "Best linear projection",
+        "The linear function of these columns that is closest to the effect.",
+        drawn=False,
+    ),
+    "priority": Topic(
+        "Your own ranking",
+        "How far the effect among the top-ranked share exceeds the average.",
+    ),
+    "policy": Topic(
+        "Whom to treat",
+        "The rule was learnt on half of the data. Values are net gains per row on the other half.",
+        drawn=False,
+    ),
+    "gain": Topic(
+        "Gain against budget",
+        "Rows are treated in order of held-out effect per unit of cost. Gain is before cost.",
+        listed=False,
+    ),
+    "importance": Topic(
+        "What the fit relies on",
+        "Shares of the trees' top splits and of any trend. They describe the fit, not causes.",
+        listed=False,
+    ),
+    "refit importance": Topic(
+        "What each covariate adds",
+        "The share of the estimates' variance that changes when a forest is grown without it.",
+        listed=False,
+    ),
+    "along": Topic(
+        "Along one covariate",
+        "The other covariates are held at their medians. The band is a pointwise 95% interval.",
+        listed=False,
+    ),
+    "tuning": Topic(
+        "Tuning trials",
+        "Loss is relative to a constant, and lower is better.",
+        drawn=False,
+    ),
+    "checks": Topic(
+        "Checks",
+        "",
+        drawn=False,
+    ),
+}
+
+
+def _interval(found: Any) -> str:
+    if np.isinf(found.ci_low):
+        return f"{number(found.estimate)}, but the instrument is too weak to rule out any value"
+    ends = f" (95% interval {number(found.ci_low)} to {number(found.ci_high)})"
+    return number(found.estimate) + ("" if pd.isna(found.ci_low) else ends)
+
+
+def _spread(estimates: pd.DataFrame) -> Iterator[str]:
+    estimates = estimates[estimates["status"] != "no_overlap"]
+    for name, values in list(estimates.groupby("parameter", sort=False)["estimate"])[
+        :MOST_SENTENCES
+    ]:
+        low, middle, high = map(number, values.quantile([0.1, 0.5, 0.9]))
+        yield (
+            f"The estimate of {name} is {middle} at the median, and between {low} and {high} "
+            "for 80% of the rows."
+            if middle
+            else f"No row has an estimate of {name}."
+        )
+
+
+def headline(analysis: Analysis) -> list[str]:
+    """The answer in plain sentences."""
+    found, outcomes = analysis.found, analysis.answers.sample.names("outcome")
+    if "coefficients" in found:
+        rows = found["coefficients"].table.query("quantity == 'coefficient'")[:MOST_SENTENCES]
+        return [f"The estimate of {r.term} is {_interval(r)}." for r in rows.itertuples()]
+    if "averages" not in found:
+        return list(_spread(analysis.estimates))
+    rows = found["averages"].table.drop_duplicates("term")[:MOST_SENTENCES]
+    baseline = analysis.answers.model.baseline
+    on = f" against {baseline}" * bool(baseline)
+    on += f" on {outcomes[0]}" * (len(outcomes) == 1)
+    sentences = [
+        f"The {QUANTITIES[r.quantity]} of {r.term}{on} is {_interval(r)}."
+        for r in rows.itertuples()
+    ]
+    sentences += analysis.left_out[:MOST_SENTENCES]
+    if "heterogeneity" in found:
+        tests = found["heterogeneity"].table.query("quantity == 'autoc'")["p_value"].fillna(1)
+        p_value = min(1.0, tests.min() * len(tests))  # Bonferroni, for several effects
+        verdict = "show that it varies" if p_value < 0.05 else "give no clear sign that it varies"
+        shown = "< 0.001" if p_value < 0.001 else f"= {p_value:.2g}"
+        sentences.append(f"Held-out data {verdict} with the covariates (p {shown}).")
+    return sentences
+
+
+def _in_words(table: pd.DataFrame) -> pd.DataFrame:
+    words = [QUANTITIES.get(name, name.replace("_", " ")) for name in table["quantity"]]
+    return table.assign(quantity=words)
+
+
+def _readable(table: pd.DataFrame) -> pd.DataFrame:
+    if "quantity" in table:
+        table = _in_words(table).assign(
+            p_value=[
+                "< 0.001" if p < 0.001 else "" if pd.isna(p) else f"{p:.3f}"
+                for p in table["p_value"]
+            ],
+        )
+    return table.rename(
+        columns={
+            "std_error": "standard error",
+            "ci_low": "95% from",
+            "ci_high": "to",
+            "p_value": "p",
+        }
+    )
+
+
+def _section(name: str, result: Any) -> Section:
+    title, text, drawn, listed = SECTIONS.get(name, Topic(f"Effect {name}", ""))
+    table = _readable(result.table) if listed else None
+    if name == "averages":  # its figure is labelled by quantity
+        result = type(result)(_in_words(result.table))
+    figure = picture([result.plot], 1) if drawn else None
+    return Section(title, text, table, figure, getattr(result, "rules", []))
+
+
+def _sections(analysis: Analysis, facts: dict[str, Any]) -> Iterator[Section]:
+    found = analysis.found
+    grouped = [name for name in found if name.startswith("by ")]
+    for name in [
+        *list(SECTIONS)[:3],
+        "estimates",
+        *grouped,
+        *list(SECTIONS)[3:-1],
+        "balance",
+        "checks",
+    ]:
+        if name == "estimates" and "coefficients" not in found:
+            figure = picture([lambda ax: figures.distribution(analysis.estimates, ax=ax)], 1)
+            text = " ".join([*_spread(analysis.estimates), "Part of any spread is noise."])
+            yield Section("Estimates by row", text, figure=figure)
+        elif name == "balance" and name in found:
+            panels = [
+                lambda ax: figures.propensities(analysis.answers, ax=ax),
+                lambda ax: figures.balance(found["balance"].table, ax=ax),
+            ]
+            yield Section(
+                "Overlap and balance",
+                "Both arms should occur at every chance, and weighting should bring "
+                "the differences near 0.",
+                figure=picture(panels),
+            )
+        elif name in found:
+            yield _section(name, found[name])
+    yield Section(
+        "This run",
+        table=pd.DataFrame({"setting": list(facts), "value": list(map(str, facts.values()))}),
+    )
+
+
+def write_report(
+    analysis: Analysis, title: str, cautions: list[str], facts: dict[str, Any], path: Path
+) -> None:
+    write_page(
+        path, title, " ".join(headline(analysis)), cautions, list(_sections(analysis, facts))
+    )

@@ -1,0 +1,209 @@
+"""The Dask back end."""
+
+import functools
+import time
+import uuid
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from grf_pipeline.runtime.backend import Backend, Shared, Submit, Threads, count_threads
+from grf_pipeline.runtime.errors import ClusterError
+from grf_pipeline.runtime.spill import allowance
+from grf_pipeline.runtime.version import code_version, mismatch
+
+RECOUNT = 0.5  # seconds after which the workers are counted again
+WORKER_SHARE = 0.2  # of a worker's memory limit, for trees and leaf means that are not spilled
+PATIENCE = 600.0  # seconds without any worker; a job queue can be slow to start them
+
+
+def _guarded(version: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Every task checks its worker, since workers may join at any time."""
+    from distributed import get_worker
+
+    worker = get_worker()
+    if version != code_version():
+        raise mismatch(f"Worker {worker.name}", code_version(), version)
+    # Only the worker knows its limit in time: it may have joined after this task was sent.
+    allowance.limit = max(allowance.limit, WORKER_SHARE * (worker.memory_manager.memory_limit or 0))
+    return function(*arguments)
+
+
+def _task_key(function: Callable[..., Any]) -> str:
+    """Dask groups tasks by the part before the hyphen."""
+    return f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+
+
+def _hold(value: Shared) -> Shared:
+    return value
+
+
+# The cluster's copy of each shared object. It is released when the object is.
+_copies: weakref.WeakKeyDictionary[Shared, Any] = weakref.WeakKeyDictionary()
+
+
+class Cluster(Backend):
+    """Tasks run on a Dask client's workers. It waits `patience` seconds while there are none."""
+
+    def __init__(self, client: Any, patience: float = PATIENCE) -> None:
+        self.client, self._patience, self._last_had_workers = client, patience, time.monotonic()
+        self._assigned: dict[Any, str | None] = {}
+        self._count_workers()
+
+    def _require_open(self) -> None:
+        if self.client.status != "running":
+            raise ClusterError(
+                "The Dask client is closed, or has lost its scheduler. Give an open one, or "
+                "set client=None to use this machine's threads."
+            )
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        """Dask reports a closed client by a different error from each of its methods."""
+        self._require_open()
+        try:
+            yield
+        except Exception:
+            self._require_open()
+            raise
+
+    def _count_workers(self) -> None:
+        with self._connected():
+            self._threads, self._last_counted = self.client.nthreads(), time.monotonic()
+
+    def _current_threads(self) -> dict[str, int]:
+        """By worker. They come and go."""
+        if time.monotonic() - self._last_counted >= RECOUNT:
+            self._count_workers()
+        return self._threads
+
+    @property
+    def workers(self) -> int:
+        return max(1, sum(self._current_threads().values()))
+
+    def _require_workers(self) -> None:
+        if self._current_threads():
+            self._last_had_workers = self._last_counted
+        elif self._last_counted - self._last_had_workers > self._patience:
+            raise ClusterError(
+                f"The cluster at {self.client.scheduler.address} has had no workers for "
+                f"{self._patience:g} s. Start some and run again, or raise dask.timeout."
+            )
+
+    def _remote(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._remote(element) for element in value]
+        if not isinstance(value, Shared):
+            return value
+        copy = _copies.get(value)
+        if copy is None or copy.client is not self.client or copy.cancelled():
+            # Unlike scattered data, a task's result is rebuilt when its workers are lost.
+            copy = _copies[value] = self._submit(_hold, value)
+        return copy
+
+    def _idlest(self) -> str | None:
+        """Dask would queue every task where the data are, and idle workers steal only slowly."""
+        self._assigned = {future: at for future, at in self._assigned.items() if not future.done()}
+        load = Counter(self._assigned.values())
+        return min(self._threads, key=lambda at: load[at] / self._threads[at], default=None)
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        key = _task_key(function)
+        with self._connected(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self.client.submit(
+                _guarded, code_version(), function, *arguments, key=key, **options
+            )
+
+    @contextmanager
+    def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
+        remote, self._last_had_workers = self._remote(list(common)), time.monotonic()
+
+        def submit(item: Any) -> Any:
+            worker = self._idlest()
+            options = {"workers": [worker], "allow_other_workers": True} if worker else {}
+            future = self._submit(function, self._remote(item), *remote, **options)
+            self._assigned[future] = worker
+            return future
+
+        try:
+            yield submit
+        finally:
+            self._assigned = {}
+
+    def keep(self, function: Callable[..., Any], items: Sequence[Any], *common: Any) -> list[Any]:
+        remote = self._remote(list(common))
+        return [self._submit(function, self._remote(item), *remote) for item in items]
+
+    def _cancel(self, futures: Iterable[Any]) -> None:
+        if futures and self.client.status == "running":
+            self.client.cancel(list(futures))
+
+    def _wait(self, future: Any) -> Any:
+        from distributed import CancelledError, KilledWorker
+
+        try:
+            while not future.done():
+                with suppress(TimeoutError):
+                    future.exception(timeout=RECOUNT)
+                self._require_workers()
+            return future.result()
+        except KilledWorker as error:
+            raise ClusterError(
+                f"Several workers died during one task, the last at {error.last_worker.address}. "
+                "They may lack memory: give each more, or fewer threads, and run again."
+            ) from error
+        except CancelledError as error:
+            self._require_open()
+            raise ClusterError("The scheduler was lost, or cancelled a task. Run again.") from error
+
+    def _collect(self, future: Any) -> Any:
+        result = self._wait(future)
+        if isinstance(result, Shared):
+            _copies[result] = future
+        return result
+
+
+_calls: dict[str, Any] = {}  # by task key: a call, and then its result
+
+
+def _call(key: str) -> None:
+    if call := _calls.get(key):
+        call.result = call()
+
+
+class InProcessCluster(Cluster):
+    """Its workers are threads of this process, so tasks carry only keys and nothing is copied."""
+
+    keep = Backend.keep
+
+    @contextmanager
+    def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
+        keys = []
+
+        def submit(item: Any) -> Any:
+            keys.append(key := _task_key(function))
+            _calls[key] = functools.partial(function, item, *common)
+            with self._connected():
+                return self.client.submit(functools.partial(_call, key), key=key)
+
+        try:
+            yield submit
+        finally:
+            for key in keys:
+                _calls.pop(key, None)
+
+    def _collect(self, future: Any) -> Any:
+        self._wait(future)
+        return _calls.pop(future.key).result
+
+
+def choose_backend(n_jobs: int | None, client: Any, patience: float = PATIENCE) -> Backend:
+    """This process's threads if there is no client, and otherwise the client's cluster."""
+    if client is None:
+        return Threads(count_threads(n_jobs))
+    in_process = getattr(client.cluster, "processes", True) is False
+    return (InProcessCluster if in_process else Cluster)(client, patience)

@@ -1,0 +1,49 @@
+"""What a piece of work needs from its caller: where to run, what to keep and whom to tell."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from grf_pipeline.runtime.backend import Backend, Threads
+from grf_pipeline.runtime.checkpoints import Checkpoints
+from grf_pipeline.runtime.errors import issue_warning
+
+Result = TypeVar("Result")
+Listener = Callable[[str, int, int], None]  # a stage's label, tasks done, tasks in all
+
+
+@dataclass(frozen=True)
+class Context:
+    """By default, work runs on this thread, keeps nothing and issues Python's warnings."""
+
+    backend: Backend = field(default_factory=lambda: Threads(1))
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    warnings: list[str] | None = None  # if given, it collects them, each once
+    listener: Listener | None = None
+    threads: int = 1  # of this process, for work on tables that are not worth sending away
+
+    def warn(self, message: str) -> None:
+        if self.warnings is None:
+            issue_warning(message)
+        elif message not in self.warnings:
+            self.warnings.append(message)
+
+    def quiet(self) -> "Context":
+        """The same, except that warnings are dropped."""
+        return replace(self, warnings=[])
+
+    def report(self, label: str, done: int = 0, total: int = 0) -> None:
+        """Show progress. A label alone is a message."""
+        if self.listener and label:
+            self.listener(label, done, total)
+
+    def map(
+        self, function: Callable[..., Result], items: Sequence[Any], *common: Any, label: str = ""
+    ) -> Iterator[Result]:
+        """`Backend.map`, with progress. A brief step has no `label`, and shows none."""
+        self.report(label, 0, len(items))
+        with closing(self.backend.map(function, items, *common)) as results:
+            for done, result in enumerate(results, 1):
+                self.report(label, done, len(items))
+                yield result

@@ -1,0 +1,85 @@
+"""The errors and warnings that users see, and settings checked against their annotations."""
+
+import dataclasses
+import difflib
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import pydantic
+
+Checked = TypeVar("Checked")
+Warn = Callable[[str], None]
+
+
+class InputError(ValueError):
+    """The data or the settings cannot be used. The message names the cause and the remedy."""
+
+
+class ClusterError(RuntimeError):
+    """The cluster cannot do the work. The message names the cause and the remedy."""
+
+
+class EstimationWarning(UserWarning):
+    """The result stands, with a caveat."""
+
+
+def issue_warning(message: str) -> None:
+    warnings.warn(message, EstimationWarning, stacklevel=4)
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Put a file's name in front of any complaint about its content."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the `known` names, or else lists them."""
+    names = list(known)
+    if close := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean {close[0]!r}?"
+    listed = ", ".join(names[:30]) + (", …" if len(names) > 30 else "")
+    return f"Choose from: {listed}." if names else "Remove it."
+
+
+@functools.cache
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(kind)
+
+
+def checked(kind: type[Checked], values: Mapping[str, Any], section: str = "") -> Checked:
+    """Build the dataclass `kind`. Errors name the key, after `section` if there is one."""
+    prefix = f"{section}." if section else ""
+    if not isinstance(values, Mapping):
+        raise InputError(f"{section} must be a table of settings, written [{section}].")
+    for key in values:
+        if key not in (known := field_names(kind)):
+            raise InputError(f"Unknown key {prefix}{key}. {suggest(key, known)}")
+    plain = {
+        key: value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+        for key, value in values.items()
+    }
+    try:
+        return _adapter(kind).validate_python(plain)  # type: ignore[arg-type]
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = f"{prefix}{first['loc'][0]}"
+        if first["type"] == "missing":
+            raise InputError(f"{key} is required. Add it.") from None
+        raise InputError(f"{key} = {first['input']!r} is not valid: {first['msg']}.") from None
+
+
+def field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def fields_of(source: object, kind: Any) -> dict[str, Any]:
+    """The attributes of `source` that the dataclass `kind` declares."""
+    return {name: getattr(source, name) for name in field_names(kind)}

@@ -1,0 +1,189 @@
+"""What a strategy owns: the nuisances that it needs, its scores, its averages and its checks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from grf_kernels.arrays import Counts, Floats
+from grf_pipeline.learners.blend import Blend
+from grf_pipeline.learners.nuisances import Nuisances
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.solvers.base import Solution
+from grf_pipeline.strategies.design.checks import Check, check_overlap
+from grf_pipeline.strategies.design.guards import Guards
+from grf_pipeline.strategies.design.overlap import Overlap, find_overlap
+from grf_pipeline.strategies.design.strata import Strata
+from grf_pipeline.strategies.scores.contrast import Contrast
+from grf_pipeline.strategies.scores.intervals import Row
+from grf_pipeline.strategies.scores.population import Population
+from grf_pipeline.tables.columns import Columns
+from grf_pipeline.tables.known_nuisances import contradiction
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.forest.growth import Grower
+from grf_pipeline.weightings.forest.settings import ForestSettings, resolve
+from grf_pipeline.weightings.forest.weighting import ForestWeighting
+
+AUXILIARY_TREES = 500
+STRATEGIES: dict[str, type["Strategy"]] = {}
+
+
+def strategy_of(moment: Moment) -> type["Strategy"] | None:
+    """None, if the moment's parameters are not effects."""
+    return STRATEGIES[moment.strategy] if moment.strategy else None
+
+
+def blend_of(moment: Moment) -> type[Blend]:
+    return strategy.blend if (strategy := strategy_of(moment)) else Blend
+
+
+def estimated_roles(moment: Moment, sample: Sample) -> list[str]:
+    """Those that the moment centres, and for which the user gave no nuisance."""
+    return [role for role in moment.centred if role in sample.roles.keys() - sample.nuisances]
+
+
+@dataclass
+class Strategy(ABC):
+    """The class methods come before the forest grows. An instance scores a grown one."""
+
+    name: ClassVar[str]  # as a moment's `strategy` gives it
+    blend: ClassVar[type[Blend]] = Blend
+    any_dose: ClassVar[bool] = False  # whether overlap needs only one assigned column to vary
+    calibrates: ClassVar[bool] = True  # whether the calibration test applies
+
+    moment: Moment
+    forest: ForestWeighting
+    guards: Guards | None  # a model of format 1 or 2 has none
+    seed: int
+    context: Context
+
+    def __init_subclass__(cls) -> None:
+        STRATEGIES[cls.name] = cls
+
+    @classmethod
+    def prepare(
+        cls, sample: Sample, moment: Any, settings: ForestSettings, seed: int, context: Context
+    ) -> Sample:
+        """The sample, with the outcome that is to be compared. `settings` suit nuisance forests."""
+        return sample
+
+    @classmethod
+    def _find_strata(cls, sample: Sample, moment: Moment, estimated: list[str]) -> Strata:
+        """Known propensities leave nothing to adjust for."""
+        unknown = moment.assigned in estimated
+        return Strata.find(sample, moment.assigned) if unknown else Strata(sample)
+
+    @classmethod
+    def _find_overlap(
+        cls,
+        sample: Sample,
+        moment: Moment,
+        nuisances: Nuisances,
+        strata: Strata,
+        estimated: list[str],
+    ) -> tuple[Overlap, Sample]:
+        """The overlap of a centred sample; and that sample, with any strata absorbed."""
+        role, known = moment.assigned, moment.assigned not in estimated
+        overlap = find_overlap(
+            nuisances, role, sample.nuisances[role], strata, known=known, any_dose=cls.any_dose
+        )
+        sample = strata.adjust(sample, estimated)
+        inflation = strata.inflation(sample.residuals(role)[:, -1])
+        return replace(
+            overlap, lacking=overlap.lacking | overlap.decided, inflation=inflation
+        ), sample
+
+    @classmethod
+    def centre(
+        cls, sample: Sample, moment: Moment, nuisances_on: Callable[[Sample], Nuisances]
+    ) -> tuple[Grower, Guards]:
+        """Fit the nuisances. Gives a grower on the centred sample, and the estimates' guards."""
+        estimated = estimated_roles(moment, sample)
+        strata = cls._find_strata(sample, moment, estimated)
+        nuisances = nuisances_on(strata.hidden())
+        sample = nuisances.centre(sample, estimated)
+        overlap, sample = cls._find_overlap(sample, moment, nuisances, strata, estimated)
+        guards = Guards.learn(sample, moment, overlap, nuisances.seed, nuisances.context)
+        return nuisances.grower.on(guards.sample), guards
+
+    @classmethod  # noqa: B027
+    def judge_whole_sample(cls, solution: Solution, sample: Sample, effects: Counts) -> None:
+        """Mend the intervals of a fit under uniform weights. `effects` numbers the parameters."""
+
+    def _auxiliary(self) -> Nuisances:
+        """They keep the weights and clusters, and otherwise have the default settings."""
+        sample, equalize = self.forest.sample, self.forest.settings.equalize_cluster_weights
+        settings = ForestSettings(
+            n_estimators=AUXILIARY_TREES, bag_size=1, equalize_cluster_weights=equalize
+        )
+        return Nuisances(sample, resolve(settings, sample, True), self.seed, self.context)
+
+    def regress(self, columns: Floats, name: str) -> Floats:
+        """A further nuisance that a score needs: the out-of-bag means of columns (n, k)."""
+        return self._auxiliary().regress(Columns([], columns), name)
+
+    @cached_property
+    def _design(self) -> tuple[Overlap, Sample]:
+        sample = self.forest.sample
+        if self.guards:
+            return self.guards.overlap, sample.as_observed()
+        varying = [role for role, fit in sample.nuisances.items() if np.ptp(fit, axis=0).any()]
+        strata = self._find_strata(sample, self.moment, varying)
+        return self._find_overlap(sample, self.moment, self._auxiliary(), strata, varying)
+
+    @property
+    def overlap(self) -> Overlap:
+        return self._design[0]
+
+    @property
+    def sample(self) -> Sample:
+        """Centred, and with any wild values as they were given."""
+        return self._design[1]
+
+    @cached_property
+    def population(self) -> Population:
+        everyone = Population.of(self.forest.target_weights, self.sample.cluster)
+        return replace(everyone, inflation=self.overlap.inflation)
+
+    def contrasts(self, estimates: Floats, parameters: list[str]) -> list[Contrast]:
+        """One for each effect, from held-out `estimates` (n, parameters)."""
+        sample, moment = self.sample, self.moment
+        if self.overlap.known and (fault := contradiction(sample, moment.assigned)):
+            raise InputError(f"{fault} An average needs the true chances. Correct or remove it.")
+        limits, bounded = moment.largest_effects(sample), sample.is_discrete("treatment")
+        return [
+            replace(contrast, largest=limits[outcome] if bounded else np.inf)
+            for outcome, columns in enumerate(moment.effect_columns(sample, len(parameters)))
+            for contrast in self.contrasts_on(
+                outcome, estimates[:, columns], [parameters[k] for k in columns]
+            )
+        ]
+
+    def residuals_by_treatment(
+        self, outcome: int, effects: Floats, names: list[str]
+    ) -> Iterator[dict[str, Any]]:
+        """The fields of each treatment's `Contrast` that the local regression alone gives."""
+        y, w = self.sample.residuals("outcome")[:, outcome], self.sample.residuals("treatment")
+        shared = {"outcome": y, "residual": y - (effects * w).sum(axis=1), "overlap": self.overlap}
+        given = self.sample.roles["treatment"].values
+        for k, name in enumerate(names):
+            yield dict(
+                shared, name=name, effect=effects[:, k], treatment=w[:, k], given=given[:, k]
+            )
+
+    @abstractmethod
+    def contrasts_on(self, outcome: int, effects: Floats, names: list[str]) -> Sequence[Contrast]:
+        """Those of one outcome, whose held-out `effects` (n, k) have these names."""
+
+    @abstractmethod
+    def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[Row]:
+        """What ignoring the covariates gives. `sample` is uncentred, with the averages' weights."""
+
+    def checks(self) -> Iterator[Check]:
+        """Those of the design. Every fit makes them."""
+        return check_overlap(self.overlap, self.sample, self.moment.assigned)

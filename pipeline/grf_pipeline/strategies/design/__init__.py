@@ -1,0 +1,1 @@
+"""What the centred data show of the design: strata, overlap and guards."""

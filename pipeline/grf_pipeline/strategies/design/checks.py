@@ -1,0 +1,65 @@
+"""What a check of a fit reports, and the check of overlap that every strategy makes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from grf_kernels.arrays import Flags
+from grf_pipeline.strategies.design.overlap import Overlap
+from grf_pipeline.tables.features import numeric_columns
+from grf_pipeline.tables.sample import Sample
+
+DESCRIBED_ROWS = 20_000
+
+
+class Check(NamedTuple):
+    check: str
+    value: float
+    concern: str = ""
+
+
+def _most_telling(marked: Flags, sample: Sample) -> str:
+    """Words for the column in which the marked rows differ most from the others."""
+    rows, found = sample.spaced_rows(DESCRIBED_ROWS), [(0.0, "")]
+    for name, column in numeric_columns(sample.confounders, rows):
+        seen = np.isfinite(column)
+        own, others = column[seen & marked[rows]], column[seen & ~marked[rows]]
+        if len(own) and len(others) and (spread := column[seen].std()):
+            words = (
+                f" They differ most in {name}, whose mean is {own.mean():.4g} among them and "
+                f"{others.mean():.4g} among the others."
+            )
+            found.append((abs(own.mean() - others.mean()) / spread, words))
+    return max(found)[1]
+
+
+def arm_names(overlap: Overlap, names: list[str]) -> list[str]:
+    """Of the overlap's arms or doses, given those of the role's columns."""
+    binary = overlap.chance is not None and len(names) == 1
+    return [f"{names[0]} = {value}" for value in (0, 1)] if binary else names
+
+
+def check_overlap(found: Overlap, sample: Sample, role: str) -> Iterator[Check]:
+    """The rows that lack each arm, or where each dose does not vary."""
+    names, counted = arm_names(found, sample.names(role)), sample.weights > 0
+    if found.decided:
+        yield Check("rows outside the overlap", counted.sum(), why_decided(role))
+        return
+    for name, lacking in zip(names, found.lacking.T, strict=False):
+        if count := int((lacking & counted).sum()):
+            reason = f"resemble no row with {name}"
+            reason = f"lie where {name} does not vary" if found.chance is None else reason
+            concern = (
+                f"Poor overlap: {count:,} of {counted.sum():,} rows {reason}, so the data do not "
+                f"identify their effect.{_most_telling(lacking, sample)}"
+            )
+            yield Check(f"rows outside the overlap of {name}", count, concern)
+
+
+def why_decided(role: str) -> str:
+    return (
+        f"The covariates decide the {role}: no rows that are alike differ in it, so no effect is "
+        "identified. If a covariate was measured after it, leave that one out. If it follows a "
+        "cutoff, only the effect at the cutoff can be found, by a regression discontinuity design."
+    )

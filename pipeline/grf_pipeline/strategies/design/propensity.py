@@ -1,0 +1,202 @@
+"""Propensities for averages: sharp enough to reveal a rule, and calibrated to the arms' shares.
+
+A centring forest ranks the rows fairly well, but pulls their chances towards the middle. So its
+ranking is combined with that of a logistic regression, which sees a rule on a score, and of deep
+trees, which see boxes. Isotonic regression then turns the ranks into observed shares.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+
+from grf_kernels.arrays import Flags, Floats
+from grf_pipeline.learners.nuisances import Nuisances
+from grf_pipeline.solvers.mean import MeanEquations
+from grf_pipeline.strategies.design.segments import deep_trees
+from grf_pipeline.tables.features import numeric_columns
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Queries
+
+DEEP_TREES = 48
+FOLDS = 5
+MOST_LOGISTIC_ROWS, MOST_LOGISTIC_CELLS, MOST_LOGISTIC_COLUMNS = 10_000, 2_000_000, 40
+FEWEST_EXPECTED = 20  # members that an even chance would have put among rows that have none
+CLIFF = 15  # members among the next rows, which show that an empty stretch is no smooth tail
+FEWEST_IN_TAIL = 3  # members that share the largest inverse weight
+RARE = 0.1  # of an arm's share: a chance of 0.05 with even arms
+
+
+@dataclass(frozen=True)
+class Arm:
+    """Who is in one arm, and the centring fit's chance of that."""
+
+    member: Floats
+    fitted: Floats
+    sample: Sample
+
+    @cached_property
+    def weights(self) -> Floats:
+        return self.sample.weights
+
+    @cached_property
+    def share(self) -> float:
+        return float(np.average(self.member, weights=self.weights))
+
+    @cached_property
+    def rows_per_draw(self) -> float:
+        """How many rows carry the evidence of one, given the clusters and the weights."""
+        return self.sample.design_effect(self.member - self.fitted)
+
+    @property
+    def rest(self) -> "Arm":
+        return replace(self, member=1 - self.member, fitted=1 - self.fitted)
+
+    @cached_property
+    def _deviation(self) -> Floats:
+        return self.fitted - np.average(self.fitted, weights=self.weights)
+
+    @cached_property
+    def predictable(self) -> bool:
+        """Whether the fit clearly tells members from the rest."""
+        terms = self.weights * self._deviation * (self.member - self.share)
+        sums = np.bincount(self.sample.units, terms)
+        return bool(sums.sum() > 3 * np.sqrt((sums**2).sum()))
+
+    @cached_property
+    def found_throughout(self) -> bool:
+        """Whether members are common even among the rows with the lowest fitted chances."""
+        count = max(2 * CLIFF * self.rows_per_draw / self.share, len(self.member) / 200)
+        lowest = np.argsort(self.fitted, kind="stable")[: int(count)]
+        weights = self.weights[lowest]
+        return bool((weights * self.member[lowest]).sum() > weights.sum() * self.share / 4)
+
+    def shrunken(self) -> Floats:
+        """The fit, pulled towards the arm's share as far as it fails to predict."""
+        spread = (self.weights * self._deviation**2).sum()
+        slope = (self.weights * self._deviation * self.member).sum() / (spread or 1.0)
+        chance = self.share + np.clip(slope, 0, 1) * self._deviation
+        return chance.clip(RARE * self.share, 1 - RARE * (1 - self.share))
+
+    def log_odds(self, chance: Floats) -> Floats:
+        least = 0.01 * min(self.share, 1 - self.share)
+        return scipy.special.logit(np.nan_to_num(chance, nan=self.share).clip(least, 1 - least))
+
+
+def _logistic(columns: Floats, member: Floats, weights: Floats) -> Floats:
+    """The intercept and the slopes. A slight ridge keeps them finite if the arms are separable."""
+    design = np.column_stack([np.ones(len(columns)), columns])
+    ridge, coefficients = 0.01 * np.eye(design.shape[1]), np.zeros(design.shape[1])
+    for _ in range(25):
+        chance = scipy.special.expit(design @ coefficients)
+        gradient = (weights * (member - chance)) @ design - ridge @ coefficients
+        curvature = design.T * (weights * chance * (1 - chance)) @ design + ridge
+        step = np.linalg.solve(curvature, gradient)
+        coefficients += step
+        if step @ gradient < 0.01:
+            break
+    return coefficients
+
+
+def _linear_index(arm: Arm, seed: int) -> Floats:
+    """Log odds that are linear in the covariates, from fits without the row's cluster."""
+    sample, covariates = arm.sample, arm.sample.covariates
+    rows = sample.spaced_rows(min(MOST_LOGISTIC_ROWS, MOST_LOGISTIC_CELLS // len(covariates.names)))
+    table = np.column_stack([values for _, values in numeric_columns(covariates, rows)])
+    seen = np.isfinite(table)
+    centres = np.where(seen, table, 0).sum(axis=0) / seen.sum(axis=0).clip(1)
+    table = np.where(seen, table - centres, 0)
+    scales = np.where(table.std(axis=0) > 0, table.std(axis=0), np.inf)
+    table /= scales
+    order = np.random.default_rng([seed, FOLDS, 2]).permutation(int(sample.units.max()) + 1)
+    folds, coefficients = order[sample.units] % FOLDS, np.zeros((1 + len(scales), FOLDS))
+    most = min(MOST_LOGISTIC_COLUMNS, 1 + len(rows) // 20)
+    for fold in range(FOLDS):
+        member, weights = arm.member[rows], arm.weights[rows] * (folds[rows] != fold)
+        chosen = np.argsort(-abs((weights * (member - arm.share)) @ table), kind="stable")[:most]
+        coefficients[np.append(0, 1 + chosen), fold] = _logistic(table[:, chosen], member, weights)
+    index = coefficients[0, folds]
+    for (_, values), centre, scale, slopes in zip(
+        numeric_columns(covariates, slice(None)), centres, scales, coefficients[1:], strict=True
+    ):
+        if slopes.any():
+            index += slopes[folds] * np.where(np.isfinite(values), values - centre, 0) / scale
+    return index
+
+
+def rank_rows(arm: Arm, nuisances: Nuisances) -> Floats:
+    """Held-out log odds of the arm."""
+    equations = MeanEquations(arm.member[:, None], arm.weights)
+    rarer = min(arm.share, 1 - arm.share)
+    trees = deep_trees(nuisances.grower, equations, rarer, DEEP_TREES, "overlap", nuisances.context)
+    boxes = trees.solve(equations, Queries.training(arm.sample), nuisances.context).estimate[:, 0]
+    scores = np.column_stack(
+        [arm.log_odds(arm.fitted), arm.log_odds(boxes), _linear_index(arm, nuisances.seed)]
+    )
+    rows = arm.sample.spaced_rows(5 * MOST_LOGISTIC_ROWS)
+    # A held-out fit leans against its own row, so a negative slope would only undo the holding out.
+    while True:
+        intercept, *slopes = _logistic(scores[rows], arm.member[rows], arm.weights[rows])
+        if min(slopes) >= 0 or len(slopes) == 1:
+            return intercept + (scores * np.abs(slopes)).sum(axis=1)
+        scores = np.delete(scores, np.argmin(slopes), axis=1)
+
+
+def _isotonic(score: Floats, member: Floats, weights: Floats) -> Floats:
+    """Each row's share of members in its step of the best rising staircase. Ties share a step."""
+    places = np.unique(score, return_inverse=True)[1]
+    sizes = np.bincount(places, weights) + 1e-12
+    shares = np.bincount(places, weights * member) / sizes
+    return scipy.optimize.isotonic_regression(shares, weights=sizes).x[places]
+
+
+def lacking(arm: Arm, score: Floats) -> Flags:
+    """The rows for which no member of the arm can stand.
+
+    Any sample has a few low-ranked rows without a member. They count if they are enough to move
+    an average by about its standard error, and their fitted chances do not pass that off as luck;
+    or if members are common right next to them.
+    """
+    weights = arm.weights / arm.rows_per_draw
+    shares = _isotonic(score, arm.member, weights)
+    enough = max(FEWEST_EXPECTED, 1.5 * np.sqrt(arm.share * weights.sum()))
+    empty = shares < arm.share / enough
+    even, fitted = (
+        arm.share * weights[empty].sum(),
+        (weights * scipy.special.expit(score))[empty].sum(),
+    )
+    seen = (weights * arm.member)[empty].sum()
+    luck = fitted > 2 * even / enough and scipy.special.pdtr(seen, fitted) > 1e-3
+    if even > enough and not luck:
+        return shares < arm.share * min(RARE, 5 / enough)
+    following = np.argsort(score, kind="stable")[empty.sum() : 2 * empty.sum()]
+    return empty & ((weights * arm.member)[following].sum() > CLIFF)
+
+
+def calibrate(arm: Arm, score: Floats, inside: Flags) -> Floats:
+    """Chances that match the arm's share at every rank. `inside` marks the overlap."""
+    chance = _isotonic(score, arm.member, arm.weights)
+    counted = inside & (arm.weights > 0)
+    members, others = (np.sort(score[counted & (arm.member == value)]) for value in (1, 0))
+    if min(len(members), len(others)) > FEWEST_IN_TAIL:
+        low, high = members[FEWEST_IN_TAIL - 1], others[-FEWEST_IN_TAIL]
+        merged = score[inside].clip(low, max(low, high))
+        chance[inside] = _isotonic(merged, arm.member[inside], arm.weights[inside])
+    return chance
+
+
+def is_decided(arm: Arm, chance: Floats, inside: Flags) -> bool:
+    """Whether the overlap is only the blur of our own fit along the edge of a rule.
+
+    A small segment that was really randomised differs from that: its chances are level.
+    """
+    weights = arm.weights * inside / arm.rows_per_draw
+    mixing = (weights * chance * (1 - chance)).sum()
+    if mixing > 0.15 * arm.share * (1 - arm.share) * len(chance) / arm.rows_per_draw:
+        return False
+    if mixing < CLIFF:
+        return True
+    share = np.average(chance, weights=weights)
+    return not inside.all() and bool(mixing < 0.8 * share * (1 - share) * weights.sum())

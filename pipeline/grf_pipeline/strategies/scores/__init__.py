@@ -1,0 +1,1 @@
+"""What all strategies make their averages of: contrasts, populations and intervals."""

@@ -1,0 +1,165 @@
+"""A contrast of rows that are alike but for the treatment, and its averages."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from grf_kernels.arrays import Floats
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.strategies.design.overlap import Overlap
+from grf_pipeline.strategies.scores.contrast import Arms, Contrast
+from grf_pipeline.strategies.scores.identification import (
+    ARM_OF,
+    cause,
+    covers,
+    is_ample,
+    trimmed,
+    unmatched,
+)
+from grf_pipeline.strategies.scores.intervals import Found, Row, row
+from grf_pipeline.strategies.scores.population import Population
+
+MANY = 0.4  # of the rows. An overlap with fewer gives way to an arm that lies wholly in it
+
+
+def _on_arm(contrast: Contrast, population: Population, target: int) -> Found:
+    """The mean τ̂ in the target arm, plus residuals weighted to resemble that arm."""
+    arms, rows, omega = contrast.require_arms("This target"), population.rows, population.omega
+    member, chance = arms.member.take(rows, axis=1), arms.chance.take(rows, axis=1)
+    inside, effect = omega * member[target] / (omega @ member[target]), contrast.effect[rows]
+    mean = np.sum(inside * effect, where=inside > 0)
+    odds, other = member.astype(float), 1 - target
+    odds[other] *= chance[target] / np.where(chance[other] > 0, chance[other], np.inf)
+    odds *= np.isfinite(contrast.residual[rows])
+    if not odds.any(axis=1).all():
+        raise InputError("None of these rows has a counterpart in the other arm.")
+    odds /= (odds * omega).sum(axis=1, keepdims=True)
+    weight, residual = odds[1] - odds[0], np.nan_to_num(contrast.residual[rows])
+    spread = np.sum((inside * (effect - mean)) ** 2, where=inside > 0)
+    variance = spread + population.variance(weight * residual)
+    return population.judge(mean + (omega * weight * residual).sum(), variance, weight, residual)
+
+
+def _overlap(contrast: "Comparison", population: Population) -> Found:
+    """The effect weighted by how much the treatment varies at x. It divides by no propensity."""
+    if not contrast.alone:
+        if contrast.arms is None:
+            raise InputError("The overlap target needs a single treatment and no regressors.")
+        chance = contrast.arms.chance.clip(0)
+        share = np.nan_to_num(chance.prod(axis=0) / (chance.sum(axis=0) + 1e-300))
+        return contrast.mean_score(population.tilt(share * contrast.identified))
+    if not contrast.arms:  # where a dose never varies, its centred value is only our own error
+        population = population.tilt(~contrast.overlap.outside)
+    y, w = (
+        v[population.rows] - population.average(v) for v in (contrast.outcome, contrast.treatment)
+    )
+    strength = (population.omega * w * w).sum()
+    if strength == 0 or len(y) < 3:
+        raise InputError("The treatment does not vary in these rows. Choose a larger group.")
+    slope = (population.omega * w * y).sum() / strength
+    if population.clustered:
+        variance = population.variance(w * (y - slope * w) / strength) * (len(y) - 1) / (len(y) - 2)
+    else:
+        design = np.column_stack([np.ones(len(contrast.outcome)), contrast.treatment])
+        variance = population.regress(design, contrast.outcome)[1][1, 1]
+    return population.judge(slope, variance, w / strength, y - slope * w)
+
+
+def _well_matched(arms: Arms, population: Population) -> float:
+    """The share of the rows that lie well inside the overlap, not just within its edge."""
+    shares = np.array([population.average(member) for member in arms.member])
+    inside = ~arms.lacking & (arms.chance >= np.minimum(shares, 0.1)[:, None] / 2)
+    return population.average(np.all(inside, axis=0).astype(float))
+
+
+@dataclass(frozen=True)
+class Comparison(Contrast):
+    role = "treatment"
+
+    alone: bool = True  # whether the local regression has no other treatment or regressor
+
+    def mean_score(self, population: Population) -> Found:
+        return population.mean(self.scores, self.debias(), self.residual)
+
+    def widest(self, population: Population) -> str:
+        """Everyone, or else the overlap or a whole arm."""
+        self.require_variation(population)
+        if covers(self, population, "all"):
+            return "all"
+        if self.arms and _well_matched(self.arms, population) < MANY:
+            for target in ARM_OF:
+                if is_ample(self, population, self.identified) and covers(self, population, target):
+                    return target
+        return "trimmed"
+
+    def average_within(self, population: Population, quantity: str, term: str) -> Row:
+        self.require_variation(population)
+        return row(quantity, term, *self.mean_score(population))
+
+    def average(self, population: Population, target: str, term: str) -> Row:
+        if target == "compliers":
+            raise InputError('target = "compliers" needs an instrument.')
+        if target == "overlap":
+            if self.overlap.outside.any():
+                trimmed(self, population)  # refuses an overlap of too few rows
+            return row("ato", term, *_overlap(self, population))
+        if target == "trimmed":
+            inside, ending = trimmed(self, population)
+            return self.average_within(inside, f"ate{ending}", term)
+        if not covers(self, population, target):
+            raise InputError(
+                f"{cause(self, population, target)} So neither is the average for "
+                f'target = "{target}". Leave the target out, for the widest one that is.'
+            )
+        inside = population.tilt(~unmatched(self, target))
+        if target == "all":
+            return self.average_within(inside, "ate", term)
+        quantity = "att" if target == "treated" else "atc"
+        return row(quantity, term, *_on_arm(self, inside, ARM_OF[target]))
+
+    def calibration_outcome(self) -> Floats:
+        return self.outcome if self.alone else self.residual + self.effect * self.treatment
+
+
+def arm_contrasts(
+    outcome: tuple[Floats, Floats],
+    arms: tuple[Floats, Floats],
+    overlap: Overlap,
+    effects: Floats,
+    names: tuple[list[str], list[str]],
+) -> list[Comparison]:
+    """Each arm against the first. `names` are those of the contrasts, and of the arms.
+
+    `outcome` is (Y, m̂), and `arms` the indicators and centring fits ê, (n, arms). The baseline's
+    level is m̂ − Σ êτ̂. With the overlap's chances p, γ = 1{arm}/p_arm − 1{baseline}/p_baseline.
+    """
+    (y, fitted), (member, centring), (terms, labels) = outcome, arms, names
+    assert overlap.chance is not None
+    chance, baseline = overlap.chance, fitted - (effects * centring[:, 1:]).sum(axis=1)
+    residual = y - baseline - (effects * member[:, 1:]).sum(axis=1)
+    centred = y - fitted - (np.nan_to_num(effects) * (chance - centring)[:, 1:]).sum(axis=1)
+
+    def against_first(arm: int) -> Comparison:
+        effect, pair = effects[:, arm - 1], [0, arm]
+        levels = np.array([baseline, baseline + effect])
+        both = Arms(
+            (labels[0], labels[arm]),
+            member.T[pair],
+            chance.T[pair],
+            levels,
+            overlap.lacking.T[pair],
+        )
+        return Comparison(
+            terms[arm - 1],
+            effect,
+            residual,
+            centred,
+            member[:, arm] - chance[:, arm],
+            lambda: both.inverse_weights[1] - both.inverse_weights[0],
+            member[:, arm],
+            overlap,
+            both,
+            alone=len(labels) == 2,
+        )
+
+    return [against_first(arm) for arm in range(1, len(labels))]

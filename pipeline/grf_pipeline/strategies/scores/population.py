@@ -1,0 +1,146 @@
+"""Weighted means and regressions over the training rows, with cluster-robust errors."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from grf_kernels.arrays import Counts, Floats
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.strategies.scores.intervals import Found
+
+HEAVY_TAILS = 6.0  # a kurtosis; normal noise has 3
+FEW_EVENTS = 30
+
+
+def _effective_count(sizes: Any) -> float:
+    """How many equal parts would be as concentrated as these."""
+    shares = sizes / sizes.sum()
+    return float(1 / (shares**2).sum())
+
+
+@dataclass(frozen=True)
+class Population:
+    """Some training rows, with weights ω that sum to 1. Methods take arrays over all the rows."""
+
+    rows: Counts
+    omega: Floats
+    units: Counts  # numbered from 0 among these rows
+    count: int  # G
+    inflation: float = 1.0  # of variances, for any levels that were absorbed
+
+    @classmethod
+    def of(cls, weights: Floats, cluster: Any, rows: Counts | None = None) -> "Population":
+        rows = np.arange(len(weights)) if rows is None else rows
+        return cls._weigh(rows, weights[rows], rows if cluster is None else cluster[rows])
+
+    @classmethod
+    def _weigh(cls, rows: Counts, weights: Floats, units: Any) -> "Population":
+        counted = weights > 0
+        distinct, units = np.unique(units[counted], return_inverse=True)
+        if len(distinct) < 2:
+            raise InputError(
+                f"These rows come from {len(distinct)} cluster(s) or row(s) with weight, and a "
+                "standard error needs two or more. Choose a larger group."
+            )
+        return cls(rows[counted], weights[counted] / weights.sum(), units, len(distinct))
+
+    def tilt(self, factor: Any) -> "Population":
+        """Multiply the weights by `factor`, which may be a mask."""
+        tilted = self._weigh(self.rows, self.omega * factor[self.rows], self.units)
+        return replace(tilted, inflation=self.inflation)
+
+    def take(self, positions: Counts) -> "Population":
+        part = self._weigh(self.rows[positions], self.omega[positions], self.units[positions])
+        return replace(part, inflation=self.inflation)
+
+    @property
+    def clustered(self) -> bool:
+        return self.count < len(self.rows)
+
+    @property
+    def degrees(self) -> float:
+        return self.count - 1
+
+    def average(self, values: Floats) -> float:
+        return float((self.omega * values[self.rows]).sum())
+
+    def covariance(self, own: Floats) -> Floats:
+        """G/(G − 1) × Σ_g (Σ_{i∈g} ωᵢcᵢ)(…)′, for `own` columns c of these rows only."""
+        sums = np.array([np.bincount(self.units, self.omega * column) for column in own.T])
+        return np.einsum("ag,bg->ab", sums, sums) * self.inflation * self.count / (self.count - 1)
+
+    def variance(self, own: Floats) -> float:
+        """`covariance` for one column."""
+        return float(self.covariance(own[:, None])[0, 0])
+
+    def judge(self, estimate: float, variance: float, loadings: Floats, residual: Floats) -> Found:
+        """For an estimate whose noise is Σ ω × loading × residual, over these rows only.
+
+        Its degrees of freedom count the clusters that really carry that sum. If the residuals
+        are mostly a few events, an arm that happened to get none shows no variance; so the
+        variance is then at least what the residuals of all these rows imply.
+        """
+        reach = self.omega * abs(loadings)
+        if not reach.any():
+            return Found(estimate, np.sqrt(variance), self.degrees)
+        reach = reach / (unit := reach.max())
+        clusters = max(_effective_count(np.bincount(self.units, reach) ** 2), 2.0)
+        stretch = np.sqrt(clusters / (clusters - 1) * (self.count - 1) / self.count)
+        squares = residual**2
+        if squares.any() and (kurtosis := len(squares) / _effective_count(squares)) > HEAVY_TAILS:
+            floor = unit**2 * (reach**2).sum() * (self.omega * squares).sum()
+            if _effective_count(reach**2) < FEW_EVENTS * kurtosis:
+                variance = max(variance, floor)
+        return Found(estimate, np.sqrt(variance), clusters - 1, stretch)
+
+    def mean(self, values: Floats, *noise: Floats) -> Found:
+        """The mean of scores. `noise` is their loadings and residuals, if they have such parts."""
+        mean, own = self.average(values), values[self.rows]
+        parts = [part[self.rows] for part in noise] or [np.ones(len(own)), own - mean]
+        return self.judge(mean, self.variance(own - mean), *parts)
+
+    def regress(self, design: Floats, outcome: Floats) -> tuple[Floats, Floats, int]:
+        """Least squares with clustered HC3: coefficients, their covariance, degrees of freedom.
+
+        With M = D′ΩD, Cov = M⁻¹(Σ u_g u_g′)M⁻¹ for u_g = D_g′(I − D_g M⁻¹D_g′Ω_g)⁻¹Ω_g r_g. By
+        Woodbury's identity u_g = D_g′Ω_g r_g + D_g′D_g (M − D_g′Ω_g D_g)⁻¹ D_g′Ω_g² r_g, which
+        costs no more for large clusters than for small ones.
+        """
+        design, outcome, omega = design[self.rows], outcome[self.rows], self.omega[:, None]
+        scale = np.sqrt((omega * design**2).sum(axis=0))
+        design = design / np.where(scale > 0, scale, 1)
+        gram = np.einsum("ia,ib->ab", omega * design, design)
+        if np.linalg.eigvalsh(gram)[0] < 1e-12:
+            raise InputError("The regression's columns are constant or collinear. Drop one.")
+        inverse = np.linalg.inv(gram)
+        coefficients = inverse @ np.einsum("ia,i->a", omega * design, outcome)
+        scores = omega * design * (outcome - np.einsum("ia,a->i", design, coefficients))[:, None]
+        if self.clustered:
+            scores = self._leave_clusters_out(design, scores, gram)
+        else:
+            leverage = (omega * design * np.einsum("ia,ab->ib", design, inverse)).sum(axis=1)
+            scores /= self._spare(1 - leverage)[:, None]
+        covariance = inverse @ np.einsum("ia,ib->ab", scores, scores) @ inverse
+        degrees = min(len(design) - len(gram), self.count - 1)
+        return coefficients / scale, self.inflation * covariance / np.outer(scale, scale), degrees
+
+    @staticmethod
+    def _spare(shares: Floats) -> Floats:
+        if shares.min() < 1e-12:
+            raise InputError("One cluster or row alone fixes a coefficient. Drop that column.")
+        return shares
+
+    def _leave_clusters_out(self, design: Floats, scores: Floats, gram: Floats) -> Floats:
+        size, omega = len(design), self.omega[:, None]
+        add = scipy.sparse.csr_array((np.ones(size), (self.units, np.arange(size))))
+        plain = np.stack([add @ (design * column[:, None]) for column in design.T], axis=1)
+        own = np.stack([add @ (omega * design * column[:, None]) for column in design.T], axis=1)
+        self._spare(np.linalg.eigvalsh(gram - own)[:, 0])
+        correction = plain @ np.linalg.solve(gram - own, (add @ (omega * scores))[:, :, None])
+        return add @ scores + correction[:, :, 0]
+
+    def folds(self, count: int, random: np.random.Generator) -> Counts:
+        """A random fold for each of these rows. A cluster stays in one."""
+        return (random.permutation(self.count) % count)[self.units]

@@ -1,0 +1,1 @@
+"""File formats and data sets. `files.Source` is the way in."""

@@ -1,0 +1,88 @@
+"""Read a file, a folder of parts, a glob or a Delta table, whole or in batches."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+
+import pandas as pd
+import pyarrow as pa
+
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.runtime.locations import Location, is_url, open_location
+from grf_pipeline.tables.reading.delta import DeltaSnapshot
+from grf_pipeline.tables.reading.listing import DELTA_LOG, is_file
+from grf_pipeline.tables.reading.parts import Part, list_parts
+from grf_pipeline.tables.reading.reader import Reader, reading
+from grf_pipeline.tables.reading.request import Request
+
+CELLS_PER_BATCH = 5_000_000
+
+
+class Source(Request):
+    """A data set to read. It takes the parameters of `Request`, and is listed only once.
+
+    A frame's attrs say what its file knew. "index" lists a stored pandas index, and "composite"
+    the struct, list and binary columns that were skipped. "text" says that the file has no types
+    of its own, and "sheet" names the sheet that was read, if there were several.
+
+    Examples
+    --------
+    >>> Source("data/tutoring.csv", ["score"]).read().shape  # doctest: +SKIP
+    (3000, 8)
+    """
+
+    @functools.cached_property
+    def _contents(self) -> list[Part] | DeltaSnapshot:
+        system, path = open_location(self.path)
+        with reading(self.path):
+            if not is_file(system, path) and system.isdir(f"{path}/{DELTA_LOG}"):
+                return DeltaSnapshot(str(self.path) if is_url(self.path) else path)
+            if parts := list_parts(system, path):
+                return parts
+            raise InputError("there is no such file, or no data file in it. Check the path.")
+
+    def stored_bytes(self) -> int:
+        """The size of its parts. A zip's members count as they unpack."""
+        contents = self._contents
+        return sum(own.size for own in contents) if isinstance(contents, list) else contents.size
+
+    def fingerprint(self) -> str:
+        """SHA-256 over the SHA-256 and the partition values of each part."""
+        if isinstance(self._contents, DeltaSnapshot):
+            return self._contents.fingerprint()
+        digest = hashlib.sha256()
+        for part in self._contents:
+            with reading(part.name), part.stored() as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").digest())
+            digest.update(json.dumps(part.keys).encode() if part.keys else b"")
+        return digest.hexdigest()
+
+    def batches(self, cells: float | None = None) -> Iterator[pd.DataFrame]:
+        """Consecutive rows, in frames of about this many cells."""
+        reader, pending, held, rows = Reader(self, CELLS_PER_BATCH), list[pa.Table](), 0, 0
+        for table in reader.tables(self._contents):
+            pending.append(table)
+            held, rows = held + table.num_rows * table.num_columns, rows + len(table)
+            if held >= (cells or CELLS_PER_BATCH / 2):
+                held = 0
+                yield reader.drain(pending)
+        if held:
+            yield reader.drain(pending)
+        elif not rows:
+            raise InputError(f"{self.path}: the file is empty: it has no rows of data.")
+
+    def read(self) -> pd.DataFrame:
+        """All the rows."""
+        return next(self.batches(float("inf")))
+
+
+def fingerprint(path: Location) -> str:
+    """`Source.fingerprint` of whatever is at a path.
+
+    Examples
+    --------
+    >>> len(fingerprint("data/tutoring.csv"))  # doctest: +SKIP
+    64
+    """
+    return Source(path, ()).fingerprint()

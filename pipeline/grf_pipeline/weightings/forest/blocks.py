@@ -1,0 +1,131 @@
+"""One task's work: grow a block of little bags."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from grf_kernels import grow, sampling
+from grf_kernels.arrays import Bytes, Floats, Indices, Words
+from grf_kernels.records import COLUMN, Options, Shard
+from grf_pipeline.runtime.backend import Scratch, Shared
+from grf_pipeline.runtime.buffers import Buffers
+from grf_pipeline.runtime.spill import Bulky
+from grf_pipeline.solvers.base import Splitting
+from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest.covariates import SortedCovariates
+from grf_pipeline.weightings.forest.workspace import arrange
+
+STORED = ("roots", "splits", "leaf_starts", "members", "sampled", "places")  # in a model's file
+
+
+@dataclass(frozen=True, eq=False)
+class TreeBlock(Bulky):
+    shard: Shard
+    sampled: Bytes  # (trees, ⌈n/8⌉): a bit for each row whose unit the tree drew
+    places: Indices  # (trees, codes): the rank that stands for each level of each category
+
+    def __len__(self) -> int:
+        return len(self.shard.roots)
+
+    def drew(self, queries: Queries) -> Bytes:
+        """Whether each tree drew the unit of each of these training rows, (trees, rows)."""
+        rows, span = queries.rows, queries.span
+        assert rows is not None
+        if span is None:
+            return np.ascontiguousarray(
+                self.sampled[:, rows >> 3] & (128 >> rows % 8).astype(np.uint8)
+            )
+        flags = np.unpackbits(self.sampled[:, span.start // 8 : span.stop // 8 + 1], axis=1)
+        return flags[:, span.start % 8 :][:, : len(rows)].copy()
+
+    def state(self) -> dict[str, Any]:
+        return dict(zip(STORED, (*self.shard, self.sampled, self.places), strict=True))
+
+    @classmethod
+    def restore(cls, state: dict[str, Any], large: bool) -> "TreeBlock":
+        *trees, sampled, places = (state[key] for key in STORED)
+        block = cls(Shard(*trees), sampled, places)
+        block.__dict__["large"] = large
+        return block
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe(Shared):
+    plan: sampling.Plan
+    options: Options
+    weights: Floats
+    cluster: Indices | None
+    equalize: bool
+
+
+def _draw_roles(recipe: Recipe, streams: Words, thinning: Words, buffers: Buffers) -> Bytes:
+    """Each row's role in each tree, (trees, n)."""
+    cluster = recipe.cluster
+    units = len(recipe.weights) if cluster is None else int(cluster.max()) + 1
+    roles = buffers.get("roles", np.uint8, len(thinning), units)
+    sampling.draw_units(streams, recipe.plan, buffers.get("pool", np.uint32, units), roles)
+    if cluster is None:
+        return roles
+    roles = roles.take(cluster, axis=1)
+    if recipe.equalize:
+        sizes = np.bincount(cluster)
+        starts = np.append(0, np.cumsum(sizes)).astype(np.uint32)
+        rows = np.argsort(cluster, kind="stable").astype(np.uint32)
+        sampling.thin_clusters(thinning, starts, rows, int(sizes.min()), roles)
+    return roles
+
+
+def grow_block(
+    words: Words,
+    covariates: SortedCovariates,
+    splitting: Splitting,
+    recipe: Recipe,
+    scratch: Scratch,
+    large: bool,
+) -> TreeBlock:
+    """`words` has a line per bag: its own stream, then two for each of its trees."""
+    with scratch.borrow() as buffers:
+        return _grow(words, covariates, splitting, recipe, buffers).spill(large)
+
+
+def _grow(
+    words: Words,
+    covariates: SortedCovariates,
+    splitting: Splitting,
+    recipe: Recipe,
+    buffers: Buffers,
+) -> TreeBlock:
+    thinning, streams = (words[:, first::2].reshape(-1, 1).copy() for first in (1, 2))
+    roles, trees = _draw_roles(recipe, words[:, :1].copy(), thinning, buffers), len(streams)
+    sampled, counts = np.packbits(roles, axis=1), np.empty((2, trees), np.int64)
+    if recipe.options.weighted:  # rows of weight 0 would only pose as evidence
+        roles &= ~np.where(recipe.weights > 0, 0, sampling.FILLS).astype(np.uint8)
+    sampling.count_roles(roles, counts)
+    growing, filling = counts.max(axis=1).tolist()
+    shard = Shard(
+        roots=np.empty(trees, np.uint32),
+        splits=buffers.get("splits", np.uint32, trees * growing, 4),
+        leaf_starts=buffers.get("leaf_starts", np.uint32, trees * growing + 3),
+        members=np.empty(counts[1].sum(), np.uint32),
+    )
+    places = np.ones((trees, covariates.spans[-1, 1]), np.uint32)
+    training, calls = covariates.training(splitting, recipe.weights), splitting.callbacks()
+    sizes = growing, filling, int(np.diff(covariates.spans).max())
+    count, leaves = grow.grow_trees(
+        calls.relabel,
+        calls.criterion,
+        calls.score,
+        training,
+        places if places.size else None,
+        recipe.options._replace(gradient=calls.criterion is grow.no_criterion),
+        (roles, streams),
+        arrange(buffers, training, splitting, sizes),
+        shard,
+    )
+    splits, starts = shard.splits[:count].copy(), shard.leaf_starts[: leaves + 1].copy()
+    if len(covariates.columns) < len(covariates.spans):
+        splits[:, COLUMN] = 2 * covariates.columns[splits[:, COLUMN] >> 1] + (splits[:, COLUMN] & 1)
+    return TreeBlock(
+        Shard(shard.roots, splits, starts, shard.members[: starts[-1]]), sampled, places
+    )

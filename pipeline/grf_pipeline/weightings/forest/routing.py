@@ -1,0 +1,219 @@
+"""A block of queries in a forest: Q, α = Q·M / trees, and little-bags variances."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import scipy.sparse
+import scipy.special
+
+from grf_kernels import alpha, factored
+from grf_kernels.arrays import Floats, Indices
+from grf_kernels.emitter import HALF, WIDTH
+from grf_kernels.records import EMPTY_LEAF
+from grf_kernels.route import route
+from grf_pipeline.runtime.backend import Scratch, Shared, lazy_property
+from grf_pipeline.runtime.buffers import Buffers
+from grf_pipeline.runtime.spill import Bulky
+from grf_pipeline.solvers.neighbourhoods import (
+    Influence,
+    Neighbourhoods,
+    Products,
+    split_by_entries,
+)
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest.blocks import TreeBlock
+from grf_pipeline.weightings.forest.covariates import rank_queries
+
+ENTRIES_PER_BLOCK = 400_000  # of α at a time, which then stay in cache
+
+
+@dataclass(frozen=True, eq=False)
+class ForestFrame(Shared):
+    """What routing needs besides the trees and the covariates."""
+
+    units: Indices
+    bag_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class LeafMeans(Bulky):
+    """M·statistics, by the leaves of one block of trees."""
+
+    values: Floats
+
+
+def _average(block: TreeBlock, leaves: Indices, products: Products) -> LeafMeans:
+    out = np.zeros((len(leaves), len(products.pairs)))
+    factored.average_leaves(block.shard, leaves, products.statistics, out)
+    return LeafMeans(out)
+
+
+def average_leaves(block: TreeBlock, products: Products) -> LeafMeans:
+    every = np.arange(len(block.shard.leaf_starts) - 1, dtype=np.uint32)
+    return _average(block, every, products).spill(block.large)
+
+
+def _average_found(block: TreeBlock, leaves: Indices, products: Products) -> LeafMeans:
+    """For only the `leaves` that some queries found, which then number the table's lines."""
+    found = np.union1d(leaves, np.uint32(EMPTY_LEAF))
+    leaves[:] = found.searchsorted(leaves)
+    return _average(block, found, products)
+
+
+def find_leaves(
+    queries: Queries, covariates: Covariates, blocks: list[TreeBlock], buffers: Buffers
+) -> list[Indices]:
+    """Q: for each block, the leaf of each query in each tree, (trees, queries)."""
+    packed, size = rank_queries(covariates, queries), len(queries)
+    counts = list(map(len, blocks))
+    leaves = np.split(
+        buffers.get("leaves", np.uint32, sum(counts), size), np.cumsum(counts[:-1], dtype=int)
+    )
+    scratch = np.empty((2, size), np.uint32), np.empty((size + 1, 3), np.int64)
+    nobody = np.zeros((1, size), np.uint8)
+    for block, out in zip(blocks if size else [], leaves, strict=False):
+        out.fill(EMPTY_LEAF)
+        skipped = nobody if queries.rows is None else block.drew(queries)
+        route(block.shard, packed, block.places, skipped, scratch, out)
+    return leaves
+
+
+def little_bags_variance(sums: Floats, bag_size: int) -> Floats:
+    """The posterior mean, under a flat prior on [0, ∞), of the variance between bags.
+
+    Over J complete bags, B is the mean squared bag average of the trees' influence u, and
+    K = (mean u² − B)/(ℓ − 1) its part due to finite bags. With δ = B − K and
+    σ = max(B, K)√(2/J), the variance is δ + σφ(δ/σ)/Φ(δ/σ).
+    """
+    bags = np.where(sums[factored.BAGS] >= 2, sums[factored.BAGS], np.nan)
+    between = sums[factored.BETWEEN] / (bags * bag_size**2)
+    noise = (sums[factored.WITHIN] / (bags * bag_size) - between) / (bag_size - 1)
+    spread = np.maximum(between, noise) * np.sqrt(2 / bags)
+    ratio = (between - noise) / spread
+    mills = np.sqrt(2 / np.pi) / scipy.special.erfcx(-ratio / np.sqrt(2))
+    return np.where(spread == 0, 0.0, spread * (ratio + mills))
+
+
+@dataclass(kw_only=True)
+class ForestNeighbourhoods(Neighbourhoods):
+    """Queries `first`, `first` + 1, … of those whose leaves are known."""
+
+    blocks: list[TreeBlock]
+    leaves: list[Indices]
+    bag_size: int
+    first: int = 0
+    merged: bool = True
+
+    def unmerged(self) -> Self:
+        return replace(self, merged=False)
+
+    @lazy_property
+    def _spans(self) -> alpha.Spans:
+        shape, tree = (len(self.points), sum(map(len, self.leaves))), 0
+        spans = alpha.Spans(
+            **self.buffers.fill(address=(np.int64, *shape), size=(np.uint32, *shape))
+        )
+        for block, leaves in zip(self.blocks, self.leaves, strict=True):
+            alpha.locate(block.shard, leaves, self.first, tree, spans)
+            tree += len(leaves)
+        return spans
+
+    @lazy_property
+    def sparse(self) -> alpha.Sparse:
+        rows, sizes, starts = len(self.units), self._spans.size, np.zeros(len(self.points) + 1, int)
+        room = int(np.minimum(sizes.sum(axis=1), rows).sum())
+        room += alpha.TERMS_IN_CACHE + int(sizes.max(initial=0)) + WIDTH
+        out = alpha.Sparse(
+            starts, **self.buffers.fill(rows=(np.uint32, room), weights=(float, room))
+        )
+        alpha.assemble(self._spans, self.merged, self.tally(rows), out)
+        return alpha.Sparse(starts, out.rows[: starts[-1]], out.weights[: starts[-1]])
+
+    @property
+    def alpha(self) -> scipy.sparse.csr_array:
+        starts, rows, weights = self.sparse
+        parts = weights.copy(), rows.astype(np.int32), starts.astype(np.int32)
+        return scipy.sparse.csr_array(parts, shape=(len(self.points), len(self.units)))
+
+    def variance(self, influence: Floats, fitted: int) -> Floats:
+        sums = np.zeros((len(influence), 3, len(self.points)))
+        dense = self.buffers.get("influence by row", float, len(self.units))
+        for line, out in zip(influence, sums, strict=True):
+            alpha.add_entry_bags(self._spans, self.bag_size, self.sparse, line, dense, out)
+        return np.column_stack([little_bags_variance(out, self.bag_size) for out in sums])
+
+
+@dataclass(kw_only=True)
+class FactoredNeighbourhoods(ForestNeighbourhoods):
+    """The same product bracketed as Q·(M·statistics), which never forms α."""
+
+    leaf_means: list[LeafMeans]
+
+    def means(self, products: Products) -> Floats:
+        size, voters = len(products.pairs), np.zeros(len(self.points), np.uint32)
+        sums = self.buffers.get("leaf sums", float, -(-size // HALF), len(voters), HALF)
+        sums.fill(0)
+        for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
+            factored.add_leaves(leaves, means.values, sums, voters)
+        return np.hstack(sums)[:, :size] / np.maximum(voters, 1)[:, None]
+
+    def linear_variance(self, products: Products, influence: Influence, fitted: int) -> Floats:
+        queries = len(self.points)
+        slopes = np.zeros((queries, len(products.pairs)))
+        for left, right in influence:
+            for (a, b), term in np.ndenumerate(
+                products.position[np.ix_(left.columns, right.columns)]
+            ):
+                slopes[:, term] += left.slopes[:, a] * right.slopes[:, b]
+        sums, listed = np.zeros((3, queries)), np.empty(queries, np.uint32)
+        for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
+            bags = leaves.reshape(len(leaves) // self.bag_size, self.bag_size, queries)
+            factored.add_bags(bags, means.values, slopes, listed, sums)
+        return little_bags_variance(sums, self.bag_size)
+
+
+def find_neighbourhoods(
+    queries: Queries,
+    covariates: Covariates,
+    frame: ForestFrame,
+    blocks: list[TreeBlock],
+    leaf_means: list[LeafMeans] | Products,
+    scratch: Scratch,
+) -> Iterator[Neighbourhoods]:
+    """Route all the queries together, which is cheapest; then form α a few rows at a time.
+
+    With `leaf_means`, or the products from which to make those that are needed, α is not formed.
+    """
+    points = np.empty((len(queries), 0)) if queries.points is None else queries.points
+    with scratch.borrow() as buffers:
+        leaves = find_leaves(queries, covariates, blocks, buffers)
+        whole = ForestNeighbourhoods(
+            points,
+            frame.units,
+            buffers=buffers,
+            blocks=blocks,
+            leaves=leaves,
+            bag_size=frame.bag_size,
+        )
+        yield from _divide(whole, leaf_means)
+
+
+def _divide(
+    whole: ForestNeighbourhoods, leaf_means: list[LeafMeans] | Products
+) -> Iterator[Neighbourhoods]:
+    blocks, leaves, points = whole.blocks, whole.leaves, whole.points
+    if isinstance(leaf_means, Products):
+        pairs = zip(blocks, leaves, strict=True)
+        leaf_means = [_average_found(block, found, leaf_means) for block, found in pairs]
+    if leaf_means:
+        yield FactoredNeighbourhoods(**vars(whole), leaf_means=leaf_means)
+        return
+    members = np.zeros(len(points), np.int64)
+    for block, found in zip(blocks, leaves, strict=True):
+        alpha.count_members(block.shard, found, members)
+    trees = sum(map(len, leaves))
+    for span in split_by_entries(np.minimum(members, len(whole.units)) + trees, ENTRIES_PER_BLOCK):
+        yield replace(whole, points=points[span], first=span.start)

@@ -1,0 +1,183 @@
+"""The forest's parameters. Estimators, configs and saved models all use this one definition."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from grf_kernels.sampling import Plan
+from grf_kernels.words import MOST_ROWS
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.tables.sample import Sample
+
+MOST_TREES = 1_000_000
+CELLS_PER_BLOCK = 26_000_000  # rows × covariates × trees: about a tenth of a second
+SMALL_BLOCK = 1_300_000  # cells; in a smaller block, setting up would be most of the work
+LARGE_TREE = 10_000_000  # cells; past this, small blocks are needed to keep many cores busy
+MOST_ROWS_PER_BLOCK = 64_000_000  # rows × trees: bounds a task's memory and its 32-bit offsets
+LARGEST_NUISANCE_FRACTION = 0.7  # leaves every row out of some of 50 trees, bar 2 in 10⁸
+Tunable = Literal[
+    "min_node_size",
+    "sample_fraction",
+    "mtry",
+    "min_child_fraction",
+    "honesty_fraction",
+    "prune_leaves",
+]
+TUNABLE = get_args(Tunable)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ForestSettings:
+    """See docs/python.md for each parameter. None stands for a default that depends on others."""
+
+    n_estimators: Annotated[int, Field(ge=1, le=MOST_TREES)] = 2000
+    sample_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    mtry: Annotated[int, Field(ge=1)] | None = None
+    min_node_size: Annotated[int, Field(ge=1, lt=2**31)] = 5
+    honesty: bool = True
+    honesty_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    prune_leaves: bool = True
+    min_child_fraction: Annotated[float, Field(ge=0, le=0.25)] = 0.05
+    imbalance_penalty: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    stabilize_splits: bool | None = None
+    bag_size: Annotated[int, Field(ge=1, le=MOST_TREES)] | None = None
+    equalize_cluster_weights: bool = False
+    criterion: Literal["gradient", "exact"] = "gradient"
+    sampling: Literal["subsample", "bootstrap"] = "subsample"
+    nuisance_trees: Annotated[int, Field(ge=1, le=MOST_TREES)] | None = None
+    adaptive: bool = False
+    linear_correction: bool | Sequence[str] = False
+    ridge: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    boost_steps: Annotated[int, Field(ge=0, le=100)] = 0
+    tune: bool | Sequence[Tunable] = False
+
+
+def default_mtry(columns: int) -> int:
+    return min(math.ceil(math.sqrt(columns) + 20), columns)
+
+
+def sorts_on_demand(columns: int, mtry: int) -> bool:
+    """Sorting a column costs a node about as much as keeping three sorted, as measured."""
+    return columns > 3.3 * mtry
+
+
+def with_defaults(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
+    """Fill in the defaults that depend on other settings, on the sample or on the moment."""
+    bootstrap, columns = settings.sampling == "bootstrap", len(sample.covariates.names)
+    bag_size = settings.bag_size or (1 if bootstrap else 2)
+    return replace(
+        settings,
+        n_estimators=math.ceil(settings.n_estimators / bag_size) * bag_size,
+        sample_fraction=settings.sample_fraction or (1.0 if bootstrap else 0.5),
+        mtry=settings.mtry or default_mtry(columns),
+        stabilize_splits=stabilize
+        if settings.stabilize_splits is None
+        else settings.stabilize_splits,
+        bag_size=bag_size,
+    )
+
+
+def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
+    """`with_defaults`, after refusing what cannot work on this sample."""
+    resolved, columns = with_defaults(settings, sample, stabilize), len(sample.covariates.names)
+    if columns == 0:
+        raise InputError("A forest needs at least one covariate, and there are none.")
+    if len(sample) > MOST_ROWS:
+        raise InputError(f"A forest takes at most {MOST_ROWS:,} rows. Fit it on a sample.")
+    if settings.mtry and settings.mtry > columns:
+        raise InputError(f"mtry = {settings.mtry} exceeds the {columns} covariates. Lower it.")
+    if settings.equalize_cluster_weights and sample.cluster is None:
+        raise InputError("equalize_cluster_weights needs a cluster column. Name one.")
+    if settings.equalize_cluster_weights and sample.sample_weight is not None:
+        raise InputError("equalize_cluster_weights and sample_weight exclude each other. Drop one.")
+    sampling_plan(resolved, sample)
+    return resolved
+
+
+def sampling_plan(settings: ForestSettings, sample: Sample) -> Plan:
+    """Of G units a tree draws ⌊fG⌋ or, in a bag of H = ⌊G/2⌋, ⌈2fH⌉."""
+    fraction, bag_size = settings.sample_fraction, settings.bag_size
+    assert fraction and bag_size, "the settings must be resolved"
+    units, bootstrap = int(sample.units.max()) + 1, settings.sampling == "bootstrap"
+    if bag_size > 1 and (bootstrap or fraction > 0.5):
+        cause = (
+            'sampling = "bootstrap"' if bootstrap else f"sample_fraction = {fraction} (over 0.5)"
+        )
+        raise InputError(
+            f"{cause} rules out the half-samples that bag_size = {bag_size} needs. "
+            "Change it, or set bag_size = 1 and go without standard errors."
+        )
+    per_bag = units // 2 if bag_size > 1 else units
+    per_tree = (
+        math.ceil(2 * fraction * per_bag - 1e-9) if bag_size > 1 else int(fraction * units + 1e-9)
+    )
+    growing = math.ceil(settings.honesty_fraction * per_tree - 1e-9)
+    if growing < 1 or (settings.honesty and growing == per_tree):
+        kind = "rows" if sample.cluster is None else "clusters"
+        raise InputError(
+            f"Too few {kind}: each tree would get {per_tree} of the {units}, which leaves none to "
+            "choose its splits or none to fill its leaves. Bring more data, or change "
+            "sample_fraction or honesty_fraction."
+        )
+    share = settings.honesty_fraction if settings.honesty else 1.0
+    return Plan(bag_size, per_bag, per_tree, share, settings.honesty, bootstrap)
+
+
+def _cells_per_tree(settings: ForestSettings, sample: Sample) -> int:
+    columns = len(sample.covariates.names)
+    read = min(columns, 2 * (settings.mtry or columns))
+    return math.ceil(len(sample) * read * min(1.0, 2 * (settings.sample_fraction or 1)))
+
+
+def block_edges(settings: ForestSettings, sample: Sample) -> list[int]:
+    """Where blocks of bags start and end. More trees only add blocks at the end."""
+    bag_size, cells = settings.bag_size or 1, _cells_per_tree(settings, sample)
+    most = min(
+        max(CELLS_PER_BLOCK // cells, 16 if cells < LARGE_TREE else 8),
+        128,
+        MOST_ROWS_PER_BLOCK // len(sample),
+    )
+    edges, bags = [0], settings.n_estimators // bag_size
+    while edges[-1] < bags:
+        trees = min(most, max(SMALL_BLOCK // cells, 16, edges[-1] * bag_size // 4))
+        edges.append(min(bags, edges[-1] + max(1, trees // bag_size)))
+    return edges
+
+
+def task_edges(settings: ForestSettings, sample: Sample) -> list[int]:
+    """`block_edges`, with the last long blocks halved so that the workers finish together."""
+    edges, cells = block_edges(settings, sample), _cells_per_tree(settings, sample)
+    last = itertools.pairwise(edges[-4:])
+    long = [
+        span
+        for span in last
+        if (span[1] - span[0]) * (settings.bag_size or 1) * cells > CELLS_PER_BLOCK
+    ]
+    return sorted({*edges, *(sum(span) // 2 for span in long)})
+
+
+def nuisance_settings(settings: ForestSettings, trees: int) -> ForestSettings:
+    """The settings of the regression forests that centre a column."""
+    fraction = settings.sample_fraction or 0.5
+    return replace(
+        settings,
+        n_estimators=settings.nuisance_trees or max(50, trees),
+        sample_fraction=(
+            fraction
+            if settings.sampling == "bootstrap"
+            else min(fraction, LARGEST_NUISANCE_FRACTION)
+        ),
+        min_node_size=5,
+        honesty=True,
+        honesty_fraction=0.5,
+        bag_size=1,
+        criterion="gradient",
+        linear_correction=False,
+        ridge=None,
+        boost_steps=0,
+        tune=False,
+    )

@@ -1,0 +1,136 @@
+"""A grown forest as a weighting."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from grf_kernels.arrays import Floats
+from grf_kernels.records import LEAF
+from grf_pipeline.runtime.backend import Backend, Scratch
+from grf_pipeline.runtime.errors import fields_of
+from grf_pipeline.runtime.spill import LARGE
+from grf_pipeline.solvers.neighbourhoods import Products
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Weighting
+from grf_pipeline.weightings.forest.blocks import TreeBlock
+from grf_pipeline.weightings.forest.routing import ForestFrame, average_leaves, find_neighbourhoods
+from grf_pipeline.weightings.forest.settings import ForestSettings, block_edges
+
+LEAVES_PER_TASK = 32_000_000  # queries × trees
+RANKS_PER_TASK = 16_000_000  # queries × covariates
+FEW_QUERIES = 100
+MOST_MEANS_ON_DEMAND = 20_000_000
+MOST_FACTORED_STATISTICS = 64  # past this, M·statistics outweighs the forest many times
+
+
+def is_large(sample: Sample, settings: ForestSettings) -> bool:
+    return len(sample) * settings.n_estimators > LARGE
+
+
+@dataclass(eq=False)
+class ForestWeighting(Weighting):
+    sample: Sample
+    settings: ForestSettings
+    blocks: list[TreeBlock]
+    key: str = ""
+    _averaged: tuple[Products, Any, list[Any]] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        bag_size = self.settings.bag_size or 1
+        self._frame = ForestFrame(self.sample.units, bag_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_averaged": None}
+
+    def _leaf_means(self, products: Products, queries: int, backend: Backend) -> Any:
+        """For all leaves, kept where the tasks run. A few queries average their own leaves."""
+        place, averaged = getattr(backend, "client", None), self._averaged
+        if averaged and averaged[0] is products and averaged[1] is place:
+            return averaged[2]
+        leaves_per_tree = len(self.blocks[0].shard.leaf_starts) / len(self.blocks[0])
+        cells = queries * sum(map(len, self.blocks)) * len(products.pairs)
+        if queries < max(leaves_per_tree, FEW_QUERIES) and cells <= MOST_MEANS_ON_DEMAND:
+            return products
+        averaged = self._averaged = None  # free the old means first
+        means = backend.keep(average_leaves, self.blocks, products)
+        self._averaged = products, place, means
+        return means
+
+    def finder(self, products: Products | None, queries: int, backend: Backend) -> tuple[Any, ...]:
+        means = []
+        if products is not None and len(products.pairs) <= MOST_FACTORED_STATISTICS:
+            means = self._leaf_means(products, queries, backend)
+        return (
+            find_neighbourhoods,
+            self.sample.covariates,
+            self._frame,
+            self.blocks,
+            means,
+            Scratch(),
+        )
+
+    def entries_per_query(self) -> float:
+        sizes = np.diff(self.blocks[0].shard.leaf_starts).astype(float)
+        met = (sizes**2).sum() / max(sizes.sum(), 1)  # a query tends to fall in the larger leaves
+        return max(1.0, min(met * self.settings.n_estimators, len(self.sample)))
+
+    def rows_per_task(self) -> int:
+        ranked = RANKS_PER_TASK // len(self.sample.covariates.names)
+        return min(LEAVES_PER_TASK // sum(map(len, self.blocks)), ranked, 400_000)
+
+    def why_no_errors(self) -> str | None:
+        if self.settings.sampling == "bootstrap":
+            return "the theory behind them needs subsamples drawn without replacement"
+        if not self.settings.honesty:
+            return "the theory behind them needs honest trees, and honesty is off"
+        if self.settings.bag_size == 1:
+            return "they compare trees within little bags, and bag_size is 1"
+        return None
+
+    def _cut(self, trees: float) -> int:
+        """The number of blocks up to the edge nearest this many trees."""
+        edges = np.array(block_edges(self.settings, self.sample)) * self._frame.bag_size
+        return int(
+            (np.cumsum(list(map(len, self.blocks))) <= edges[abs(edges - trees).argmin()]).sum()
+        )
+
+    def _part(self, span: slice) -> "ForestWeighting":
+        """It shares any leaf means that are known."""
+        part = ForestWeighting(self.sample, self.settings, self.blocks[span])
+        part._frame = self._frame
+        part._averaged = self._averaged and (*self._averaged[:2], self._averaged[2][span])
+        return part
+
+    def first(self, trees: int) -> "ForestWeighting":
+        """The forest of about this many of the trees."""
+        return self._part(slice(max(1, self._cut(trees))))
+
+    def halves(self) -> list["ForestWeighting"]:
+        """Two forests of about half the trees, or none if there is only one block."""
+        cut = self._cut(self.settings.n_estimators / 2)
+        return (
+            [self._part(slice(cut)), self._part(slice(cut, None))]
+            if 0 < cut < len(self.blocks)
+            else []
+        )
+
+    @property
+    def target_weights(self) -> Floats:
+        return self.sample.target_weights(self.settings.equalize_cluster_weights)
+
+    def share_unsplit(self) -> float:
+        return float(np.mean(np.concatenate([block.shard.roots for block in self.blocks]) >= LEAF))
+
+    def describe(self) -> tuple[str, dict[str, Any]]:
+        return "forest", fields_of(self.settings, ForestSettings)
+
+    def state(self) -> dict[str, Any]:
+        blocks = [block.state() for block in self.blocks]
+        return {"settings": fields_of(self.settings, ForestSettings), "blocks": blocks}
+
+    @classmethod
+    def restore(cls, sample: Sample, state: dict[str, Any]) -> "ForestWeighting":
+        settings = ForestSettings(**state["settings"])
+        large = is_large(sample, settings)
+        return cls(sample, settings, [TreeBlock.restore(own, large) for own in state["blocks"]])
