@@ -2,16 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 LOWEST := .venv-lowest
+SPHINX := sphinx-build --quiet --fail-on-warning --fresh-env docs site
 
-.PHONY: demo test test-lowest lint format
+.PHONY: demo docs test test-lowest lint format
 
 demo: $(INSTALLED)
 	$(BIN)/grf run conf/quickstart.toml
 
-test: lint
+docs: $(INSTALLED)
+	$(BIN)/$(SPHINX)
+
+test: lint docs
 	$(BIN)/pytest -q -n 2
 
 test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/$(SPHINX)
 	$(LOWEST)/bin/pytest -q -n 2
 
 lint: $(INSTALLED)
