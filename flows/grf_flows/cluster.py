@@ -15,7 +15,7 @@ from grf_pipeline.runtime.errors import ClusterError, InputError
 from grf_pipeline.runtime.version import code_version, mismatch
 
 LOOPBACK = "127.0.0.1"
-_REPORT_VERSION = "__import__('grf_pipeline.runtime.version').version.code_version()"
+_REPORT_VERSION = "__import__('grf_pipeline.runtime.version').runtime.version.code_version()"
 _LOCAL_CONFIG = {
     "distributed.worker.profile.enabled": False,
     # Dask always opens HTTP ports, which TLS does not cover. They would show logs and call stacks.

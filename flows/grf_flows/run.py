@@ -19,9 +19,9 @@ from grf_flows.queries import QueryFile, read_ids
 from grf_flows.training import choose_covariates, drop_blank_rows, fit_arguments, training_source
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.model.effect_answers import EffectAnswers, answers_of
-from grf_pipeline.model.needs import Needs
 from grf_pipeline.model.schema import model_state, restore_sample, sample_state
 from grf_pipeline.publish.exports import Identities
+from grf_pipeline.publish.needs import Needs
 from grf_pipeline.runtime import storage
 from grf_pipeline.runtime.backend import count_threads
 from grf_pipeline.runtime.checkpoints import Checkpoints

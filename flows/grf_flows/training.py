@@ -7,7 +7,7 @@ import pandas as pd
 
 from grf_flows.config import DataSection, RunConfig
 from grf_pipeline.estimators.forest import Forest
-from grf_pipeline.model.needs import require_memory
+from grf_pipeline.publish.needs import require_memory
 from grf_pipeline.runtime.errors import InputError, Warn, suggest
 from grf_pipeline.tables.cell_text import to_text
 from grf_pipeline.tables.columns import (

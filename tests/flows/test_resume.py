@@ -16,7 +16,7 @@ import pytest
 
 from grf_flows.job import Job
 from grf_pipeline import ProbabilityForest, QuantileForest, load
-from grf_pipeline.model.needs import BYTES_PER_ESTIMATE, Needs
+from grf_pipeline.publish.needs import BYTES_PER_ESTIMATE, Needs
 from grf_pipeline.runtime.folders.publishing import publishing
 from grf_pipeline.weightings.forest.settings import ForestSettings
 from outputs import same_output, snapshot
@@ -160,7 +160,7 @@ def test_spilling_to_disk_changes_no_bit(grf, client, monkeypatch):
 @pytest.mark.parametrize("lacking", ["memory", "disk"])
 def test_what_cannot_fit_is_refused_at_once(grf, monkeypatch, lacking):
     if lacking == "memory":
-        monkeypatch.setattr("grf_pipeline.model.needs.memory_limit", lambda: 3e8)
+        monkeypatch.setattr("grf_pipeline.publish.needs.memory_limit", lambda: 3e8)
     else:
         monkeypatch.setattr(
             "shutil.disk_usage", lambda path: psutil.disk_usage(path)._replace(free=1e6)

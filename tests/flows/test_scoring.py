@@ -137,3 +137,36 @@ def test_data_models_and_outputs_may_live_in_an_object_store(grf, bucket):
     found = pd.read_parquet("trials/scored/estimates.parquet", filesystem=bucket)
     np.testing.assert_array_equal(found.estimate, load(OUT).predict(data))
     assert "did not write it" in grf("run", CONFIG, output__path="s3://trials/new")[1]
+
+
+SUBCLASS = """
+from dataclasses import dataclass
+
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.solvers.mean import MeanEquations
+
+
+@dataclass(kw_only=True, eq=False)
+class Passing(Moment):
+    name = "passing"
+    mark: float = 0.0
+
+    def equations(self, sample):
+        passed = sample.roles["outcome"].values > self.mark
+        return MeanEquations(passed.astype(float), sample.weights, ["share"])
+"""
+
+
+def test_a_run_of_the_users_subclass_is_scored_with_that_class(grf):
+    Path("conf/mine.py").write_text(SUBCLASS)
+    data = "{path = '../data/tutoring.csv', outcome = 'score', covariates = ['prior_score']}"
+    own = {"model": "{moment = 'mine.py:Passing', mark = 50}", "data": data, "analysis": "{}"}
+    grf("run", "conf/quickstart.toml", forest__n_estimators=50, **own)
+    scoring = "predict", "runs/quickstart", "data/tutoring.csv", "--out=scored"
+    status, printed = grf(*scoring)
+    assert (status, "--moment file.py:MyMoment" in printed) == (2, True)
+    assert grf(*scoring, "--moment=conf/mine.py:Passing")[0] == 0
+    share = (pd.read_csv("data/tutoring.csv").score > 50).mean()
+    assert pd.read_parquet("scored/estimates.parquet").estimate.mean() == pytest.approx(
+        share, abs=0.02
+    )

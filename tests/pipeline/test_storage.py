@@ -1,15 +1,24 @@
 """Stored models: those of every format version open, and damaged ones are refused."""
 
+import json
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
-from grf_pipeline import InputError, load
+from cases import people
+from grf_pipeline import InputError, InstrumentalForest, LocalGMM, MomentForest, load
+from grf_pipeline.model.readers import upgrade
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime import storage
 from grf_pipeline.runtime.spill import allocate, to_disk
-from stored.make_release import psi
+from grf_pipeline.solvers.mean import MeanEquations
+from stored.make_release import list_models, make_table, psi
 
 STORED = sorted(Path(__file__).parents[1].glob("stored/format_*"))
 
@@ -91,3 +100,69 @@ def test_every_released_estimator_keeps_its_row_estimates(folder, name, answers)
 def test_a_released_run_folder_opens(folder):
     published = pd.read_parquet(folder / "run/estimates.parquet")
     np.testing.assert_allclose(load(folder / "run").predict(), published.estimate, rtol=1e-8)
+
+
+SCHEMA = json.loads((Path(__file__).parents[2] / "docs/model-format.schema.json").read_text())
+TABLE = make_table()
+
+
+def check_schema(folder):
+    jsonschema.validate(json.loads((folder / "model.json").read_text()), SCHEMA)
+
+
+@pytest.mark.parametrize("name", list_models(TABLE))
+def test_every_estimator_is_saved_as_the_schema_says(name, tmp_path):
+    estimator, y, keywords = list_models(TABLE)[name]
+    if not isinstance(estimator, LocalGMM):
+        estimator.set_params(n_estimators=50)
+    estimator.fit(TABLE[["x", "u"]], y, **keywords).save(tmp_path / "model")
+    check_schema(tmp_path / "model")
+
+
+def test_regions_first_stages_and_indexes_are_saved_as_the_schema_says(tmp_path):
+    random, X = people(3000)
+    X.index = X.index.astype(str)
+    offer = random.random(3000) < np.where(X.b > 1, 1, 0.5)
+    treated = offer & (random.random(3000) < expit(3 * X.a))
+    y = (treated + random.normal(size=3000)) * (X.c > -0.5)
+    InstrumentalForest(n_estimators=60).fit(X, y, treatment=treated, instrument=offer).save(
+        tmp_path / "model"
+    )
+    check_schema(tmp_path / "model")
+    state = storage.read_state(tmp_path / "model")
+    assert state["guards"]["outside"] and state["guards"]["flat"][0]
+    assert state["refinement"]["learnt"]["first_stage"]
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [path.parent for path in sorted(STORED[0].parent.rglob("model.json"))],
+    ids=lambda folder: "-".join(folder.parts[-2:]),
+)
+def test_the_readers_bring_every_stored_model_to_the_schema(folder, tmp_path):
+    state = upgrade(storage.read_state(folder))
+    header = ("format_version", "checksum", "array_bytes", "array_checksum", "parts")
+    storage.write_state(tmp_path, {key: state[key] for key in state if key not in header})
+    check_schema(tmp_path)
+
+
+@dataclass(kw_only=True, eq=False)
+class Exceedance(Moment):
+    name = "exceedance"
+    threshold: float = 0.0
+
+    def equations(self, sample):
+        above = sample.roles["outcome"].values > self.threshold
+        return MeanEquations(above.astype(float), sample.weights, ["probability"])
+
+
+@pytest.mark.parametrize("make", [MomentForest, LocalGMM], ids=["forest", "uniform"])
+def test_a_model_of_the_users_subclass_opens_with_its_stored_options(make, tmp_path):
+    fitted = make(Exceedance(threshold=1.5)).fit(TABLE[["x"]], TABLE.y)
+    fitted.save(path := tmp_path / "model")
+    for given in (Exceedance, Exceedance()):
+        pd.testing.assert_frame_equal(load(path, moment=given).estimate(), fitted.estimate())
+    with pytest.raises(InputError, match=r"load\(path, moment=MyMoment\)"):
+        load(path)
+    with pytest.raises(InputError, match="not the exceedance moment"):
+        load(path, moment=psi)

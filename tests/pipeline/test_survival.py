@@ -5,6 +5,7 @@ import pytest
 from scipy.stats import CensoredData, ecdf
 
 from grf_pipeline import CausalSurvivalForest, InputError, LocalGMM, SurvivalForest
+from grf_pipeline.estimators.forests import CausalForest
 from grf_pipeline.moments import make_moment
 from grf_pipeline.strategies.censored import robust_outcome
 from grf_pipeline.studies.designs.families import lifetimes, treated_lifetimes
@@ -127,3 +128,14 @@ def test_impossible_follow_up_is_refused(kind, change, horizon, message):
     arguments |= {"treatment": [0, 1, 0, 1]} if kind is CausalSurvivalForest else {}
     with pytest.raises(InputError, match=message):
         kind(horizon=horizon).fit(np.eye(4), **arguments)
+
+
+def test_without_censoring_the_effect_is_that_on_the_capped_time():
+    random = np.random.default_rng(0)
+    X, treated = random.random((400, 2)), random.integers(0, 2, 400)
+    times, options = random.exponential(1 + treated), {"n_estimators": 60, "adaptive": False}
+    forest = CausalSurvivalForest(horizon=1, **options).fit(
+        X, times, treatment=treated, event=np.ones(400)
+    )
+    plain = CausalForest(**options).fit(X, np.minimum(times, 1), treatment=treated)
+    np.testing.assert_array_equal(forest.predict(), plain.predict())

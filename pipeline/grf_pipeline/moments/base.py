@@ -48,7 +48,7 @@ class Moment(ABC):
 
     def check(self, sample: Sample) -> None:
         """Refuse data that cannot work, before any tree grows."""
-        for role in sample.roles.keys() - {"outcome"}:
+        for role in sample.roles.keys() - {"outcome", "event"}:  # data may be free of censoring
             sample.require_variation(role)
 
     @abstractmethod
