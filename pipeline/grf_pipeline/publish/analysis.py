@@ -58,15 +58,15 @@ class AnalysisSettings:
 
     def columns(self, table: pd.DataFrame, warn: Warn) -> dict[str, pd.DataFrame]:
         """The columns that the analyses name, checked before anything is fitted."""
-        found = {key: select(table, self.names(key)) for key in COLUMN_KEYS}
-        finite_columns(found["cost"], "cost")
-        for name in found["by"]:
+        columns = {key: select(table, self.names(key)) for key in COLUMN_KEYS}
+        finite_columns(columns["cost"], "cost")
+        for name in columns["by"]:
             try:
-                found["by"][name] = as_numbers(found["by"][[name]])[name]
+                columns["by"][name] = as_numbers(columns["by"][[name]])[name]
             except InputError:
-                found["by"][name] = found["by"][name].replace("", None)
-        as_terms(found["projection"], warn)
-        return found | {"priority": as_numbers(found["priority"])}
+                columns["by"][name] = columns["by"][name].replace("", None)
+        as_terms(columns["projection"], warn)
+        return columns | {"priority": as_numbers(columns["priority"])}
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Analysis:
 
     answers: Answers
     overview: Overview
-    found: dict[str, Any] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # of each headline, in words
 
     @property
@@ -83,11 +83,9 @@ class Analysis:
         """Rows of estimates.parquet: all of them, or an even sample if there are very many."""
         return self.overview.sample
 
-    def _attempt(
-        self, name: str, make: Callable[..., Any], *arguments: Any, **keywords: Any
-    ) -> None:
+    def _attempt(self, name: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         try:
-            self.found[name] = make(*arguments, **keywords)
+            self.results[name] = make(*args, **kwargs)
         except InputError as error:
             self.answers.context.warn(f"Left out: {name}. {error}")
 
@@ -97,19 +95,17 @@ class Analysis:
         answers, along = self.answers, settings.along
         names = answers.sample.covariates.names
         if answers.model.weighting.constant:
-            self.found["coefficients"] = self._coefficients()
+            self.results["coefficients"] = self._coefficients()
         if isinstance(answers, EffectAnswers):
             self._of_effects(answers, settings, columns)
         if isinstance(answers, ForestAnswers):
-            plain_mean = (
-                answers.model.moment.name == "mean" and not answers.predictor.saw_every_outcome
-            )
-            if plain_mean and out_of_bag:
+            is_mean = answers.model.moment.name == "mean"
+            if is_mean and not answers.predictor.saw_every_outcome and out_of_bag:
                 self._attempt("calibration", answers.calibration_test)
-            self.found["importance"] = importance = answers.importance()
+            self.results["importance"] = importance = answers.importance()
             along = along or names[importance.table["importance"].argmax()]
             if answers.predictor.trials:
-                self.found["tuning"] = Table(pd.DataFrame(answers.predictor.trials))
+                self.results["tuning"] = Table(pd.DataFrame(answers.predictor.trials))
             if settings.refit_importance:
                 self._attempt("refit importance", answers.importance, "refit")
         if along or len(names) == 1:
@@ -121,7 +117,7 @@ class Analysis:
     ) -> None:
         if settings.averages:
             self._attempt("averages", _averages, forest)
-        if "averages" in self.found:
+        if "averages" in self.results:
             self.left_out = forest.effects.left_out(forest.effects.population)
             if forest.effects.contrasts[0].arms:
                 self._attempt("levels", forest.effects.outcome_levels)
@@ -132,10 +128,10 @@ class Analysis:
         for name in columns["by"]:
             self._attempt(f"by {name}", forest.average_effect, by=columns["by"][name])
         if settings.projection:
-            known = forest.sample.confounders
-            labels = {spelling(known.names[column]) for column in known.categorical}
-            kinds = {name: "category" for name in columns["projection"] if spelling(name) in labels}
-            terms = columns["projection"].astype(kinds)
+            confounders = forest.sample.confounders
+            categorical = {spelling(confounders.names[j]) for j in confounders.categorical}
+            names = [name for name in columns["projection"] if spelling(name) in categorical]
+            terms = columns["projection"].astype(dict.fromkeys(names, "category"))
             self._attempt("projection", lambda: forest.effects.best_linear_projection(terms))
         if settings.priority:
             self._attempt("priority", forest.rank_average_effect, columns["priority"])
@@ -145,21 +141,15 @@ class Analysis:
             self._attempt("groups", forest.effect_groups, settings.groups)
             self._attempt("gain", forest.gain_curve, cost if settings.cost else 1.0)
         if settings.policy_depth:
-            self._attempt(
-                "policy", forest.policy_tree, settings.policy_depth, cost if settings.cost else 0.0
-            )
+            cost = cost if settings.cost else 0.0
+            self._attempt("policy", forest.policy_tree, settings.policy_depth, cost)
 
     def _coefficients(self) -> Estimates:
-        first = self.estimates[self.estimates["row"] == 0]
-        rows = [
-            (
-                *(own := row("coefficient", r.parameter, r.estimate, r.std_error))[:4],
-                r.ci_low,
-                r.ci_high,
-                np.nan if r.status == "weak_instrument" else own[6],
-            )
-            for r in first.itertuples()
-        ]
+        rows = []
+        for first in self.estimates[self.estimates["row"] == 0].itertuples():
+            wald = row("coefficient", first.parameter, first.estimate, first.std_error)
+            wald_p_value = np.nan if first.status == "weak_instrument" else wald[6]
+            rows.append((*wald[:4], first.ci_low, first.ci_high, wald_p_value))
         tests = self.answers.out_of_bag(errors=True).diagnostics
         for name, p_value in (("first_stage_f", [np.nan]), ("j_statistic", tests.get("j_p_value"))):
             if name in tests and p_value is not None:
@@ -168,32 +158,25 @@ class Analysis:
 
     def summary(self) -> pd.DataFrame:
         """Every result that is a list of estimates, and the mean of the local ones."""
-        tables = [result.table for result in self.found.values() if isinstance(result, Estimates)]
-        if "coefficients" not in self.found:
-            means = self.overview.means
+        tables = [result.table for result in self.results.values() if isinstance(result, Estimates)]
+        if "coefficients" not in self.results:
             quantity = "mean_estimate" + "_trimmed" * bool(self.overview.status["no_overlap"])
-            tables.append(
-                Estimates.of(
-                    row(quantity, name, mean, np.nan) for name, mean in means.items()
-                ).table
-            )
+            rows = (row(quantity, name, mean, np.nan) for name, mean in self.overview.means.items())
+            tables.append(Estimates.of(rows).table)
         summary = Estimates(pd.concat(tables, ignore_index=True)[COLUMNS])
         return summary.against(self.answers.model.baseline).table
 
     def write(self, folder: Path, training: Identities) -> None:
         self.summary().to_parquet(folder / "summary.parquet", index=False)
-        if isinstance(self.answers, EffectAnswers) and "averages" in self.found:
+        if isinstance(self.answers, EffectAnswers) and "averages" in self.results:
             scores = self.answers.effects.scores()
             with RowFiles(folder) as files:
-                for span, who in training.blocks(scores.shape[1]):
-                    table = estimates.by_parameter(len(who.rows), list(scores))
-                    files.append("scores", who.label(table.assign(score=np.ravel(scores[span]))))
-        tables = {name: self.found[name] for name in TABLES if name in self.found}
-        tables |= {
-            f"{name} toc": self.found[name].toc
-            for name in ("heterogeneity", "priority")
-            if name in self.found
-        }
+                for span, block in training.blocks(scores.shape[1]):
+                    table = estimates.by_parameter(len(block.rows), list(scores))
+                    files.append("scores", block.label(table.assign(score=np.ravel(scores[span]))))
+        tables = {name: self.results[name] for name in TABLES if name in self.results}
+        rankings = [name for name in ("heterogeneity", "priority") if name in self.results]
+        tables |= {f"{name} toc": self.results[name].toc for name in rankings}
         (folder / "tables").mkdir()
         for name, result in tables.items():
             path = folder / "tables" / f"{name.replace(' ', '_')}.parquet"

@@ -42,7 +42,7 @@ class Identities:
             yield span, Identities(self.rows[span], ids)
 
     def label(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Replace positions among these rows, in the column `row`, by who they are."""
+        """Replace positions among these rows, in the column `row`, by their numbers and ids."""
         positions = table["row"].to_numpy()
         table = table.assign(row=self.rows[positions])
         if self.ids is not None:

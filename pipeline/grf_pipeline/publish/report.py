@@ -25,6 +25,7 @@ QUANTITIES = {
     "autoc": "AUTOC",
     "qini": "Qini",
 }
+HEADINGS = {"std_error": "standard error", "ci_low": "95% from", "ci_high": "to", "p_value": "p"}
 
 
 class Topic(NamedTuple):
@@ -34,7 +35,8 @@ class Topic(NamedTuple):
     listed: bool = True
 
 
-SECTIONS = {
+# The topics that come before the rows' own estimates, and those that come after.
+LEADING = {
     "coefficients": Topic(
         "Coefficients",
         "Standard errors are robust, and clustered if there are clusters.",
@@ -49,6 +51,8 @@ SECTIONS = {
         "The mean outcome if everyone were in that arm. Lift is the effect over the baseline.",
         drawn=False,
     ),
+}
+FOLLOWING = {
     "heterogeneity": Topic(
         "Does the effect vary?",
         "Each fold is ranked by a forest on earlier folds. The curve is how far the effect "
@@ -104,44 +108,37 @@ SECTIONS = {
         "Loss is relative to a constant, and lower is better.",
         drawn=False,
     ),
-    "checks": Topic(
-        "Checks",
-        "",
-        drawn=False,
-    ),
 }
 
 
-def _interval(found: Any) -> str:
-    if np.isinf(found.ci_low):
-        return f"{number(found.estimate)}, but the instrument is too weak to rule out any value"
-    ends = f" (95% interval {number(found.ci_low)} to {number(found.ci_high)})"
-    return number(found.estimate) + ("" if pd.isna(found.ci_low) else ends)
+def _interval(row: Any) -> str:
+    if np.isinf(row.ci_low):
+        return f"{number(row.estimate)}, but the instrument is too weak to rule out any value"
+    ends = f" (95% interval {number(row.ci_low)} to {number(row.ci_high)})"
+    return number(row.estimate) + ("" if pd.isna(row.ci_low) else ends)
 
 
 def _spread(estimates: pd.DataFrame) -> Iterator[str]:
     estimates = estimates[estimates["status"] != "no_overlap"]
-    for name, values in list(estimates.groupby("parameter", sort=False)["estimate"])[
-        :MOST_SENTENCES
-    ]:
+    by_parameter = list(estimates.groupby("parameter", sort=False)["estimate"])
+    for name, values in by_parameter[:MOST_SENTENCES]:
         low, middle, high = map(number, values.quantile([0.1, 0.5, 0.9]))
-        yield (
-            f"The estimate of {name} is {middle} at the median, and between {low} and {high} "
-            "for 80% of the rows."
-            if middle
-            else f"No row has an estimate of {name}."
-        )
+        if middle:
+            spread = f"between {low} and {high} for 80% of the rows"
+            yield f"The estimate of {name} is {middle} at the median, and {spread}."
+        else:
+            yield f"No row has an estimate of {name}."
 
 
 def headline(analysis: Analysis) -> list[str]:
     """The answer in plain sentences."""
-    found, outcomes = analysis.found, analysis.answers.sample.names("outcome")
-    if "coefficients" in found:
-        rows = found["coefficients"].table.query("quantity == 'coefficient'")[:MOST_SENTENCES]
+    results, outcomes = analysis.results, analysis.answers.sample.names("outcome")
+    if "coefficients" in results:
+        rows = results["coefficients"].table.query("quantity == 'coefficient'")[:MOST_SENTENCES]
         return [f"The estimate of {r.term} is {_interval(r)}." for r in rows.itertuples()]
-    if "averages" not in found:
+    if "averages" not in results:
         return list(_spread(analysis.estimates))
-    rows = found["averages"].table.drop_duplicates("term")[:MOST_SENTENCES]
+    rows = results["averages"].table.drop_duplicates("term")[:MOST_SENTENCES]
     baseline = analysis.answers.model.baseline
     on = f" against {baseline}" * bool(baseline)
     on += f" on {outcomes[0]}" * (len(outcomes) == 1)
@@ -150,8 +147,8 @@ def headline(analysis: Analysis) -> list[str]:
         for r in rows.itertuples()
     ]
     sentences += analysis.left_out[:MOST_SENTENCES]
-    if "heterogeneity" in found:
-        tests = found["heterogeneity"].table.query("quantity == 'autoc'")["p_value"].fillna(1)
+    if "heterogeneity" in results:
+        tests = results["heterogeneity"].table.query("quantity == 'autoc'")["p_value"].fillna(1)
         p_value = min(1.0, tests.min() * len(tests))  # Bonferroni, for several effects
         verdict = "show that it varies" if p_value < 0.05 else "give no clear sign that it varies"
         shown = "< 0.001" if p_value < 0.001 else f"= {p_value:.2g}"
@@ -160,30 +157,22 @@ def headline(analysis: Analysis) -> list[str]:
 
 
 def _in_words(table: pd.DataFrame) -> pd.DataFrame:
-    words = [QUANTITIES.get(name, name.replace("_", " ")) for name in table["quantity"]]
-    return table.assign(quantity=words)
+    phrases = [QUANTITIES.get(name, name.replace("_", " ")) for name in table["quantity"]]
+    return table.assign(quantity=phrases)
+
+
+def _show_p_value(p: float) -> str:
+    return "< 0.001" if p < 0.001 else "" if pd.isna(p) else f"{p:.3f}"
 
 
 def _readable(table: pd.DataFrame) -> pd.DataFrame:
     if "quantity" in table:
-        table = _in_words(table).assign(
-            p_value=[
-                "< 0.001" if p < 0.001 else "" if pd.isna(p) else f"{p:.3f}"
-                for p in table["p_value"]
-            ],
-        )
-    return table.rename(
-        columns={
-            "std_error": "standard error",
-            "ci_low": "95% from",
-            "ci_high": "to",
-            "p_value": "p",
-        }
-    )
+        table = _in_words(table).assign(p_value=list(map(_show_p_value, table["p_value"])))
+    return table.rename(columns=HEADINGS)
 
 
-def _section(name: str, result: Any) -> Section:
-    title, text, drawn, listed = SECTIONS.get(name, Topic(f"Effect {name}", ""))
+def _section(name: str, topic: Topic, result: Any) -> Section:
+    title, text, drawn, listed = topic
     table = _readable(result.table) if listed else None
     if name == "averages":  # its figure is labelled by quantity
         result = type(result)(_in_words(result.table))
@@ -192,42 +181,35 @@ def _section(name: str, result: Any) -> Section:
 
 
 def _sections(analysis: Analysis, facts: dict[str, Any]) -> Iterator[Section]:
-    found = analysis.found
-    grouped = [name for name in found if name.startswith("by ")]
-    for name in [
-        *list(SECTIONS)[:3],
-        "estimates",
-        *grouped,
-        *list(SECTIONS)[3:-1],
-        "balance",
-        "checks",
-    ]:
-        if name == "estimates" and "coefficients" not in found:
-            figure = picture([lambda ax: figures.distribution(analysis.estimates, ax=ax)], 1)
-            text = " ".join([*_spread(analysis.estimates), "Part of any spread is noise."])
-            yield Section("Estimates by row", text, figure=figure)
-        elif name == "balance" and name in found:
-            panels = [
-                lambda ax: figures.propensities(analysis.answers, ax=ax),
-                lambda ax: figures.balance(found["balance"].table, ax=ax),
-            ]
-            yield Section(
-                "Overlap and balance",
-                "Both arms should occur at every chance, and weighting should bring "
-                "the differences near 0.",
-                figure=picture(panels),
-            )
-        elif name in found:
-            yield _section(name, found[name])
-    yield Section(
-        "This run",
-        table=pd.DataFrame({"setting": list(facts), "value": list(map(str, facts.values()))}),
-    )
+    results = analysis.results
+
+    def sections_on(topics: dict[str, Topic]) -> list[Section]:
+        return [_section(name, topics[name], results[name]) for name in topics if name in results]
+
+    yield from sections_on(LEADING)
+    if "coefficients" not in results:
+        figure = picture([lambda ax: figures.distribution(analysis.estimates, ax=ax)], 1)
+        text = " ".join([*_spread(analysis.estimates), "Part of any spread is noise."])
+        yield Section("Estimates by row", text, figure=figure)
+    by_group = {name: Topic(f"Effect {name}", "") for name in results if name.startswith("by ")}
+    yield from sections_on(by_group | FOLLOWING)
+    if "balance" in results:
+        panels = [
+            lambda ax: figures.propensities(analysis.answers, ax=ax),
+            lambda ax: figures.balance(results["balance"].table, ax=ax),
+        ]
+        text = (
+            "Both arms should occur at every chance, and weighting should bring "
+            "the differences near 0."
+        )
+        yield Section("Overlap and balance", text, figure=picture(panels))
+    yield from sections_on({"checks": Topic("Checks", "", drawn=False)})
+    settings = pd.DataFrame({"setting": list(facts), "value": list(map(str, facts.values()))})
+    yield Section("This run", table=settings)
 
 
 def write_report(
     analysis: Analysis, title: str, cautions: list[str], facts: dict[str, Any], path: Path
 ) -> None:
-    write_page(
-        path, title, " ".join(headline(analysis)), cautions, list(_sections(analysis, facts))
-    )
+    sections = list(_sections(analysis, facts))
+    write_page(path, title, " ".join(headline(analysis)), cautions, sections)

@@ -51,9 +51,8 @@ def picture(panels: Sequence[Callable[[Any], object]], columns: int = 2) -> str:
         figure = Figure(figsize=size, layout="constrained")
         for position, panel in enumerate(panels, start=1):
             panel(figure.add_subplot(rows, columns, position))
-        figure.savefig(
-            buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Type", "Format"])
-        )
+        no_metadata = dict.fromkeys(["Creator", "Date", "Type", "Format"])
+        figure.savefig(buffer, format="svg", metadata=no_metadata)
     svg = escape_controls(buffer.getvalue())  # XML forbids them, and a browser would draw nothing
     return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 

@@ -22,11 +22,6 @@ def note_credentials(url: str) -> None:
     File systems name a file without its scheme, and a report names it by what follows the last
     slash, which may lie inside a signature.
 
-    Parameters
-    ----------
-    url : str
-        A URL that is about to be used.
-
     Examples
     --------
     >>> note_credentials("s3://me:hunter2@bucket/a.csv")
@@ -35,25 +30,15 @@ def note_credentials(url: str) -> None:
     """
     if (user := _USER.search(url)) and ":" in user[0]:
         _credentials[user[0]] = f"{MASK}@"
-    if found := _QUERY.search(url):
-        query = found[1] or found[2]
+    if match := _QUERY.search(url):
+        query = match[1] or match[2]
         _credentials[f"?{query}"] = f"?{MASK}"
         if len(tail := query.rpartition("/")[2]) >= SHORTEST_FRAGMENT and tail != query:
             _credentials[tail] = MASK
 
 
 def redact(text: str) -> str:
-    """Hide the passwords and signatures of any URLs in a text.
-
-    Parameters
-    ----------
-    text : str
-        A path, a setting or a message.
-
-    Returns
-    -------
-    str
-        The text, with `MASK` in their place.
+    """Put `MASK` in place of the passwords and signatures of any URLs in a text.
 
     Examples
     --------
@@ -68,19 +53,11 @@ def redact(text: str) -> str:
 def escape_controls(text: str) -> str:
     r"""Spell out the characters that a terminal would obey.
 
-    Parameters
-    ----------
-    text : str
-        Text that may hold users' names or values.
-
-    Returns
-    -------
-    str
-        The text with escapes, which inside a JSON or TOML string mean what they replace.
+    Inside a JSON or TOML string, the escapes mean what they replace.
 
     Examples
     --------
     >>> print(escape_controls("age\x1b[2J"))
     age\u001b[2J
     """
-    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

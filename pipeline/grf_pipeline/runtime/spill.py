@@ -30,7 +30,7 @@ def append_aligned(file: IO[bytes], data: Any) -> int:
 
 @functools.cache
 def _allow_many_files() -> None:
-    """Each mapping holds a descriptor, and a forest may have thousands of shards."""
+    """Each mapping holds a descriptor, and a forest may have thousands of blocks."""
     with contextlib.suppress(ImportError, ValueError):
         import resource
 

@@ -103,8 +103,8 @@ def read_state(folder: Path, verify: bool = True, checkpoint: bool = False) -> d
             raise InputError(f"{folder} was saved by a newer grf-pipeline. Upgrade to open it.")
         if body.pop("checksum") != _checksum(body):
             raise ValueError(f"{DESCRIPTION} does not match its checksum")
-        own = _Origin(folder / ARRAYS, body["array_bytes"], body["array_checksum"])
-        data, arrays = _open(own, verify, checkpoint), dict[str, Any]()
+        origin = _Origin(folder / ARRAYS, body["array_bytes"], body["array_checksum"])
+        data, arrays = _open(origin, verify, checkpoint), dict[str, Any]()
         parts = [
             _open(_Origin(folder / PART.format(number), *part), verify, linkable=True)
             for number, part in enumerate(body.get("parts", []))

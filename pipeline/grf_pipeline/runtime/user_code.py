@@ -6,7 +6,6 @@ import platform
 import runpy
 import sys
 import threading
-import types
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,31 +30,30 @@ def load_reference(reference: str, folder: Path = Path()) -> Any:
     if not path.is_file():
         raise InputError(f"{reference}: there is no file {path}.")
     try:
-        found = runpy.run_path(str(path))
+        namespace = runpy.run_path(str(path))
     except Exception as error:
         raise InputError(f"{path} failed to run: {type(error).__name__}: {error}") from error
-    if name not in found:
-        functions = (key for key, value in found.items() if callable(value))
+    if name not in namespace:
+        functions = (key for key, value in namespace.items() if callable(value))
         raise InputError(f"{path} defines no {name!r}. {suggest(name, functions)}")
-    return found[name]
+    return namespace[name]
 
 
 def load_model(reference: str, folder: Path) -> Any:
     """A scikit-learn model from "file.py:name" or "module:name". A class is called for one."""
     try:
-        found = (
-            load_reference(reference, folder)
-            if is_reference(reference)
-            else pkgutil.resolve_name(reference)
-        )
-        return found() if callable(found) else found
+        if is_reference(reference):
+            model = load_reference(reference, folder)
+        else:
+            model = pkgutil.resolve_name(reference)
+        return model() if callable(model) else model
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise InputError(f"nuisance_model = {reference!r} cannot be loaded: {error}") from error
 
 
 def _unpack_model(pickled: bytes, version: str) -> Any:
-    if (own := library_version("scikit-learn")) != version:
-        raise mismatch(f"A worker on {platform.node()}", own, version)
+    if (installed := library_version("scikit-learn")) != version:
+        raise mismatch(f"A worker on {platform.node()}", installed, version)
     return pickle.loads(pickled)
 
 
@@ -77,11 +75,8 @@ def pack(*functions: Any) -> bytes:
     names = {getattr(function, "__module__", "") for function in functions}
     names = {name for name in names if name.split(".")[0] not in INSTALLED_EVERYWHERE}
     with _registry_lock:
-        modules: list[types.ModuleType] = [
-            sys.modules[name]
-            for name in names - cloudpickle.list_registry_pickle_by_value()
-            if name in sys.modules
-        ]
+        unregistered = names - cloudpickle.list_registry_pickle_by_value()
+        modules = [sys.modules[name] for name in unregistered if name in sys.modules]
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:

@@ -50,12 +50,11 @@ def studentise(rows: pd.DataFrame, fresh_points: bool) -> Floats:
     estimate, count = stack(rows, "estimate"), len(rows)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         if fresh_points:
-            scores = (estimate - stack(rows, "truth")) / stack(rows, "std_error")
+            deviation = estimate - stack(rows, "truth")
         else:
-            deviation = (estimate - np.nanmean(estimate, axis=0)) * np.sqrt(
-                np.divide(count, count - 1)
-            )
-            scores = deviation / stack(rows, "std_error")
+            correction = np.sqrt(np.divide(count, count - 1))
+            deviation = (estimate - np.nanmean(estimate, axis=0)) * correction
+        scores = deviation / stack(rows, "std_error")
     return np.where(np.isfinite(scores), scores, np.nan)
 
 
@@ -68,13 +67,11 @@ def _normality(scores: Floats) -> Iterator[Measure]:
     total = powers.sum(axis=1, keepdims=True)
     m1, m2, m3, m4 = np.hstack([total / count, (total - powers) / (count - 1)])
     variance = m2 - m1**2
-    for name, values in {
-        "studentised_sd": np.sqrt(variance),
-        "studentised_skewness": (m3 - 3 * m1 * m2 + 2 * m1**3) / variance**1.5,
-        "studentised_excess_kurtosis": (m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4) / variance**2
-        - 3,
-    }.items():
-        yield name, values[0], values[1:].std() * np.sqrt(count - 1)
+    skewness = (m3 - 3 * m1 * m2 + 2 * m1**3) / variance**1.5
+    kurtosis = (m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4) / variance**2
+    moments = {"sd": np.sqrt(variance), "skewness": skewness, "excess_kurtosis": kurtosis - 3}
+    for name, values in moments.items():
+        yield f"studentised_{name}", values[0], values[1:].std() * np.sqrt(count - 1)
     one_each = scores[np.arange(len(scores)), np.arange(len(scores)) % scores.shape[1]]
     yield "normality_p_value", scipy.stats.shapiro(one_each, nan_policy="omit").pvalue, np.nan
 
@@ -112,8 +109,8 @@ def _rate(rows: pd.DataFrame) -> Iterator[Measure]:
     values, errors = np.array(list(mse.values())).T
     if len(mse) > 1 and (values > 0).all() and not _exact(rows):
         sizes = np.log(list(mse)) - np.log(list(mse)).mean()
-        lever = sizes / (sizes @ sizes)
-        yield "rate", lever @ np.log(values), float(np.linalg.norm(lever * errors / values))
+        weights = sizes / (sizes @ sizes)
+        yield "rate", weights @ np.log(values), float(np.linalg.norm(weights * errors / values))
 
 
 def _records(
@@ -122,18 +119,15 @@ def _records(
     done = results[results["failure"].isna()]
     for labels, rows in groups(done, ["design", *grid, "parameter"]):
         errors = rows.pivot(index="replication", columns="method", values="squared_error")
-        for method, own in rows.groupby("method", sort=False):
-            measures = list(_measures(own, fresh_points))
+        for method, method_rows in rows.groupby("method", sort=False):
+            measures = list(_measures(method_rows, fresh_points))
             if method != (first := rows["method"].iloc[0]):
                 measures.append(("mse_difference", *_mean(errors[method] - errors[first])))
             yield labels | {"method": method}, measures
     for labels, rows in groups(results, ["design", "method", *grid]):
         failures = rows["failure"].count()
-        counts = [
-            ("replications", rows["replication"].nunique() - failures),
-            ("failures", failures),
-        ]
-        yield labels, [(name, count, np.nan) for name, count in counts]
+        finished = rows["replication"].nunique() - failures
+        yield labels, [("replications", finished, np.nan), ("failures", failures, np.nan)]
     for labels, rows in groups(done, ["design", "method", *grid[1:], "parameter"]):
         yield labels, list(_rate(rows))
 
@@ -148,6 +142,5 @@ def summarise(results: pd.DataFrame, grid: list[str], fresh_points: bool) -> pd.
             if not np.isnan(value)
         ]
     columns = ["design", "method", *grid, "parameter", "measure", "value", "mc_error"]
-    return pd.DataFrame(records, columns=columns).astype(
-        {**results.dtypes[grid], "n": "Int64", "parameter": "str"}
-    )
+    types = {**results.dtypes[grid], "n": "Int64", "parameter": "str"}
+    return pd.DataFrame(records, columns=columns).astype(types)

@@ -18,16 +18,9 @@ from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError, blaming, checked, suggest
 from grf_pipeline.runtime.user_code import is_reference, load_reference, pack
 from grf_pipeline.runtime.version import code_version
-from grf_pipeline.studies.designs import DESIGNS
+from grf_pipeline.studies.designs import DESIGNS, truths
 from grf_pipeline.studies.designs.planted import read_covariates
-from grf_pipeline.studies.replication import (
-    Cell,
-    Experiment,
-    Method,
-    NuisanceSource,
-    digest,
-    truths,
-)
+from grf_pipeline.studies.replication import Cell, Experiment, Method, NuisanceSource, digest
 from grf_pipeline.tables.reading.files import fingerprint
 
 MOST_FITS = 5_000_000
@@ -84,9 +77,9 @@ def _design_function(design: Any, folder: Path) -> Any:
 
 def _option_names(function: Any) -> list[str]:
     names = inspect.signature(function).parameters.keys() - {"n", "random", "testing"}
-    return sorted(
-        names - {"table"} | {"path", "covariates"} if function is DESIGNS["planted"] else names
-    )
+    if function is DESIGNS["planted"]:
+        names = names - {"table"} | {"path", "covariates"}
+    return sorted(names)
 
 
 def _bind(function: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,9 +95,8 @@ def _bind(function: Any, given: Mapping[str, Any]) -> dict[str, Any]:
             adapter = TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
             bound[name] = adapter.validate_python(value) if name in given else value
         except ValidationError as error:
-            raise InputError(
-                f"{name} = {value!r} is not valid: {error.errors()[0]['msg']}."
-            ) from None
+            reason = error.errors()[0]["msg"]
+            raise InputError(f"{name} = {value!r} is not valid: {reason}.") from None
     return bound
 
 
@@ -117,25 +109,19 @@ def _check_grid(settings: StudySettings, functions: list[Any]) -> dict[str, list
     known = {name for function in functions for name in _option_names(function)}
     for section, keys in (("grid", grid.keys() - {"n"}), ("options", settings.options.keys())):
         for key in keys - known:
-            raise InputError(
-                f"{section}.{key} is no option of these designs. {suggest(key, sorted(known))}"
-            )
+            hint = suggest(key, sorted(known))
+            raise InputError(f"{section}.{key} is no option of these designs. {hint}")
     for key, values in grid.items():
         if key in settings.options or key in RESERVED:
             raise InputError(f"grid.{key} is also set in [options], or is a name that outputs use.")
         plain = all(isinstance(value, int | float | str) for value in values)
-        if (
-            not values
-            or not plain
-            or len(set(values)) < len(values)
-            or len({isinstance(v, str) for v in values}) > 1
-        ):
+        mixed = len({isinstance(value, str) for value in values}) > 1
+        if not values or not plain or mixed or len(set(values)) < len(values):
             raise InputError(f"grid.{key} must list distinct numbers, words or truth values.")
     if not all(type(n) is int and 2 <= n <= MOST_ROWS for n in grid["n"]):
         raise InputError(f"grid.n must hold whole numbers from 2 to {MOST_ROWS:,}: {grid['n']}.")
-    fits = (
-        math.prod(map(len, [*grid.values(), functions, settings.methods])) * settings.replications
-    )
+    cells = len(functions) * math.prod(map(len, grid.values()))
+    fits = cells * len(settings.methods) * settings.replications
     if fits > MOST_FITS:
         raise InputError(
             f"The grid and replications make {fits:,} fits; the limit is {MOST_FITS:,}."
@@ -165,17 +151,12 @@ def _cells(
 def _method(name: str, settings: MethodSettings, folder: Path) -> Method:
     estimator = from_sections(settings.model, settings.forest, 0, folder)
     moment, parameters = specify(estimator).moment, estimator.get_params(deep=False)
-    code = [_version(settings.model.get(key), folder) for key in ("moment", "jacobian")]
     models = settings.model.get("nuisance_model", settings.forest.get("nuisance_model"))
-    code += [
-        _version(name, folder)
-        for name in (models.values() if isinstance(models, dict) else [models])
-    ]
-    described = (
-        parameters
-        | {"moment": moment.name, "n_jobs": None, "nuisance_model": models}
-        | moment.options()
-    )
+    user_code = [settings.model.get("moment"), settings.model.get("jacobian")]
+    user_code += models.values() if isinstance(models, dict) else [models]
+    code = [_version(value, folder) for value in user_code]
+    described = parameters | {"moment": moment.name, "n_jobs": None, "nuisance_model": models}
+    described |= moment.options()
     functions = (getattr(moment, key, None) for key in ("psi", "jacobian"))
     version = digest(described, settings.nuisances, code)
     return Method(name, pack(estimator, *functions), settings.nuisances, version)
@@ -190,9 +171,9 @@ def _rehearse(experiment: Experiment, cell: Cell, methods: list[int]) -> None:
             draw = cell.draw(rows, experiment.data_seed(cell, attempt), False)
             for method in (experiment.methods[index] for index in methods):
                 with blaming(f"methods.{method.name}"):
-                    wanted = method.specification
-                    sample = wanted.sample(draw["X"], method.arguments(draw), Context().quiet())
-                    truths(draw, wanted.moment.equations(sample).parameters, rows)
+                    specification, arguments = method.specification, method.arguments(draw)
+                    sample = specification.sample(draw["X"], arguments, Context().quiet())
+                    truths(draw, specification.moment.equations(sample).parameters, rows)
         except Exception as error:
             failures.append(error)
         else:
@@ -217,10 +198,9 @@ def make_plan(values: Mapping[str, Any], folder: Path, keep_points: bool) -> Pla
         method = checked(MethodSettings, section, f"methods.{name}")
         with blaming(f"methods.{name}"):
             methods.append(_method(name, method, folder))
-            wanted = methods[-1].specification
-            if settings.headline and not (
-                isinstance(wanted, ForestSpecification) and wanted.moment.strategy
-            ):
+            specification = methods[-1].specification
+            forest = isinstance(specification, ForestSpecification)
+            if settings.headline and not (forest and specification.moment.strategy):
                 raise InputError("headline needs a causal, multi-arm or instrumental forest.")
             for design in set(method.designs or ()) - set(names):
                 raise InputError(f"{design!r} is not one of the designs. {suggest(design, names)}")

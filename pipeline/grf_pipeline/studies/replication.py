@@ -5,7 +5,7 @@ import inspect
 import json
 import pickle
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,9 +23,12 @@ from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.scores.identification import members_of
+from grf_pipeline.studies.designs import truths
 
 NuisanceSource = Literal["estimated", "known", "none"]
 Record = dict[str, Any]
+Points = dict[str, list[Floats]]  # by parameter, an array for each of POINT_COLUMNS
+Batch = tuple[tuple[int, int, tuple[int, ...]], ...]  # (cell, replication, methods), by number
 POINT_COLUMNS = ("point_estimate", "point_truth", "point_std_error", "point_low", "point_high")
 POINTS_FOR_FIGURES = 25
 ROUNDING = 1e-12  # a relative error this small is none
@@ -52,14 +55,10 @@ class Cell:
         return pickle.loads(self.packed)[0]
 
     def draw(self, rows: int, seed: str, testing: bool) -> dict[str, Any]:
-        told = (
-            {"testing": testing}
-            if "testing" in inspect.signature(self._function).parameters
-            else {}
-        )
-        draw = self._function(
-            n=rows, random=np.random.default_rng(int(seed, 16)), **self.options, **told
-        )
+        options = dict(self.options)
+        if "testing" in inspect.signature(self._function).parameters:
+            options["testing"] = testing
+        draw = self._function(n=rows, random=np.random.default_rng(int(seed, 16)), **options)
         if not isinstance(draw, Mapping) or not {"X", "y", "truth"} <= draw.keys():
             raise InputError('A design must return a dict with "X", "y" and "truth".')
         return dict(draw)
@@ -80,11 +79,8 @@ class Method:
         """The outcome, and those keywords of `fit` that this method's moment uses."""
         moment = self.specification.moment
         roles = [role for role in (*moment.required, *moment.optional) if role in draw]
-        given = {
-            key: draw[key]
-            for key in (*roles, "controls", "cluster", "sample_weight")
-            if key in draw
-        }
+        keywords = (*roles, "controls", "cluster", "sample_weight")
+        given = {key: draw[key] for key in keywords if key in draw}
         for role in set(moment.centred) & {"outcome", *roles} - {"regressors"}:
             if self.nuisances == "known" and f"{role}_hat" not in draw:
                 raise InputError(f'nuisances = "known", but the design gives no {role}_hat.')
@@ -112,28 +108,17 @@ class Experiment(Shared):
     def key(self, cell: Cell, replication: int, method: Method) -> str:
         """Equal keys mean equal results, so a finished one is never computed again."""
         points = self.test_points, self.fresh_points, self.keep_points, self.headline
-        return digest(
-            self.data_seed(cell, replication), cell.version, method.version, points, self.code
-        )
+        seed = self.data_seed(cell, replication)
+        return digest(seed, cell.version, method.version, points, self.code)
 
-    def test_rows(self, cell: Cell, replication: int) -> dict[str, Any]:
-        own = self.data_seed(cell, replication) if self.fresh_points else (self.seed, cell.identity)
-        return cell.draw(self.test_points, digest(own, "test"), testing=True)
-
-
-def truths(test: Mapping[str, Any], parameters: list[str], rows: int) -> dict[str, Floats]:
-    """The true values of those parameters that the design knows."""
-    truth = test["truth"]
-    if isinstance(truth, Mapping) or callable(truth):
-        found = {name: truth(name) if callable(truth) else truth.get(name) for name in parameters}
-    else:
-        found = {parameters[0]: truth} if len(parameters) == 1 else {}
-    known = {
-        name: np.full(rows, value, float) for name, value in found.items() if value is not None
-    }
-    if not known:
-        raise InputError(f"The design gives no truth for any of the parameters {parameters}.")
-    return known
+    def draw(self, cell: Cell, replication: int) -> tuple[Any, Any]:
+        """The training rows, and the test points unless the headline is judged."""
+        seed = self.data_seed(cell, replication)
+        train = cell.draw(cell.n, seed, testing=False)
+        if self.headline:
+            return train, None
+        test_seed = digest(seed if self.fresh_points else (self.seed, cell.identity), "test")
+        return train, cell.draw(self.test_points, test_seed, testing=True)
 
 
 def _score(estimate: Floats, truth: Floats, error: Floats, low: Floats, high: Floats) -> Record:
@@ -142,78 +127,70 @@ def _score(estimate: Floats, truth: Floats, error: Floats, low: Floats, high: Fl
     def mean(values: Any, usable: Any) -> float:
         return float(values[usable].mean()) if usable.any() else np.nan
 
-    miss, found, bounded = estimate - truth, ~np.isnan(estimate), ~np.isnan(low)
+    miss, estimated, bounded = estimate - truth, ~np.isnan(estimate), ~np.isnan(low)
     slack = ROUNDING * abs(truth)
-    absolute, size = mean(abs(miss), found), mean(abs(truth), found)
+    absolute, size = mean(abs(miss), estimated), mean(abs(truth), estimated)
     return {
-        "estimate": mean(estimate, found),
-        "truth": mean(truth, found),
-        "error": mean(miss, found),
-        "squared_error": mean(miss**2, found),
+        "estimate": mean(estimate, estimated),
+        "truth": mean(truth, estimated),
+        "error": mean(miss, estimated),
+        "squared_error": mean(miss**2, estimated),
         "absolute_error": absolute,
         "relative_error": absolute / size if size else np.nan,
         "variance": mean(error**2, bounded),
         "coverage": mean((low - slack <= truth) & (truth <= high + slack), bounded),
         "width": mean(high - low, bounded),
-        "unestimated": float(1 - found.mean()),
+        "unestimated": float(1 - estimated.mean()),
     }
 
 
-def _at_test_points(answers: Answers, test: Mapping[str, Any]) -> dict[str, Sequence[Floats]]:
+def _at_test_points(answers: Answers, test: Mapping[str, Any]) -> Points:
     """By parameter: the estimates, the truths, the standard errors and the intervals' ends."""
-    solution, found = answers.solution(test["X"]), {}
+    solution, points = answers.solution(test["X"]), {}
     if np.isnan(solution.estimate).all():
         raise InputError("No test point could be estimated.")
     for name, truth in truths(test, answers.model.parameters, len(solution.status)).items():
         column = answers.model.parameters.index(name)
-        spread = (part[:, column] for part in solution.bounds())
-        found[name] = [solution.estimate[:, column], truth, *spread]
-    return dict(found)
+        bounds = (part[:, column] for part in solution.bounds())
+        points[name] = [solution.estimate[:, column], truth, *bounds]
+    return points
 
 
-def _of_headlines(answers: EffectAnswers, train: Mapping[str, Any]) -> dict[str, Sequence[Floats]]:
+def _of_headlines(answers: EffectAnswers, train: Mapping[str, Any]) -> Points:
     """The same for each average, whose truth is that of the rows it speaks for. NaN if refused."""
     effects = answers.effects
-    known, everyone = (
-        truths(train, answers.model.parameters, effects.rows.count),
-        effects.population,
-    )
-    found: dict[str, Sequence[Floats]] = {name: [np.full(1, np.nan)] * 5 for name in known}
-    for contrast in (own for own in effects.contrasts if own.name in known):
+    true_effects = truths(train, answers.model.parameters, effects.rows.count)
+    everyone = effects.population
+    points: Points = {name: [np.full(1, np.nan)] * 5 for name in true_effects}
+    for contrast in (contrast for contrast in effects.contrasts if contrast.name in true_effects):
         with suppress(InputError):
-            estimate, *spread = average(contrast, everyone, None, "")[2:6]
+            estimate, *bounds = average(contrast, everyone, None, "")[2:6]
             members = members_of(contrast, contrast.widest(everyone)) * train.get("complier", 1)
-            truth = everyone.tilt(np.asarray(members)).average(known[contrast.name])
-            found[contrast.name] = [np.array([own]) for own in (estimate, truth, *spread)]
-    return found
+            truth = everyone.tilt(np.asarray(members)).average(true_effects[contrast.name])
+            points[contrast.name] = [np.array([value]) for value in (estimate, truth, *bounds)]
+    return points
 
 
 def _run_method(
     experiment: Experiment, method: Method, seed: str, data: tuple[Any, Any]
 ) -> list[Record]:
     (train, test), started = data, time.perf_counter()
-    specification, context = (
-        replace(method.specification, seed=int(seed[:15], 16)),
-        Context().quiet(),
-    )
+    specification = replace(method.specification, seed=int(seed[:15], 16))
+    context = Context().quiet()
     model = specification.fit_tables(train["X"], method.arguments(train), context)
     if experiment.headline:
-        found = _of_headlines(EffectAnswers(model, context), train)
+        points = _of_headlines(EffectAnswers(model, context), train)
     else:
-        found = _at_test_points(Answers(model, context), test)
+        points = _at_test_points(Answers(model, context), test)
     seconds, records = time.perf_counter() - started, []
-    kept = None if experiment.keep_points else POINTS_FOR_FIGURES
-    for name, points in found.items():
-        kept_points = {
-            key: values[:kept] for key, values in zip(POINT_COLUMNS, points, strict=True)
-        }
-        records.append({"parameter": name, **_score(*points), "seconds": seconds, **kept_points})
+    most = None if experiment.keep_points else POINTS_FOR_FIGURES
+    for name, arrays in points.items():
+        kept = {key: values[:most] for key, values in zip(POINT_COLUMNS, arrays, strict=True)}
+        records.append({"parameter": name, **_score(*arrays), "seconds": seconds, **kept})
     return records
 
 
-def run_batch(
-    batch: tuple[tuple[int, int, tuple[int, ...]], ...], experiment: Experiment
-) -> list[Record]:
+def run_batch(batch: Batch, experiment: Experiment) -> list[Record]:
     """Run each (cell, replication, methods). A failure becomes a record that gives its reason."""
     records: list[Record] = []
     for index, replication, methods in batch:
@@ -221,12 +198,9 @@ def run_batch(
         seed = experiment.data_seed(cell, replication)
         for method in (experiment.methods[number] for number in methods):
             try:
-                data = data or (
-                    cell.draw(cell.n, seed, False),
-                    None if experiment.headline else experiment.test_rows(cell, replication),
-                )
-                found = _run_method(experiment, method, seed, data)
+                data = data or experiment.draw(cell, replication)
+                rows = _run_method(experiment, method, seed, data)
             except Exception as error:
-                found = [{"failure": f"{type(error).__name__}: {error}"}]
-            records += [{"key": experiment.key(cell, replication, method), **row} for row in found]
+                rows = [{"failure": f"{type(error).__name__}: {error}"}]
+            records += [{"key": experiment.key(cell, replication, method), **row} for row in rows]
     return records

@@ -12,21 +12,10 @@ import pyarrow.parquet as pq
 
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.studies.plan import Plan
-from grf_pipeline.studies.replication import POINT_COLUMNS, Cell, Method, run_batch
+from grf_pipeline.studies.replication import POINT_COLUMNS, Batch, Cell, Method, run_batch
 
-SCORES = (
-    "estimate",
-    "truth",
-    "error",
-    "squared_error",
-    "absolute_error",
-    "relative_error",
-    "variance",
-    "coverage",
-    "width",
-    "unestimated",
-    "seconds",
-)
+_ERRORS = ("error", "squared_error", "absolute_error", "relative_error")
+SCORES = ("estimate", "truth", *_ERRORS, "variance", "coverage", "width", "unestimated", "seconds")
 SCHEMA = pa.schema(
     [(name, pa.string()) for name in ("key", "parameter", "failure")]
     + [(name, pa.float64()) for name in SCORES]
@@ -43,16 +32,16 @@ def _rough_seconds(cell: Cell, method: Method) -> float:
     return 0.005 + 1e-7 * cell.n * max(trees, 10)
 
 
-def _batches(plan: Plan, finished: set[str]) -> Iterator[tuple[Any, ...]]:
+def _batches(plan: Plan, finished: set[str]) -> Iterator[Batch]:
     """Replication by replication, so that a study cut short has covered every cell."""
     experiment, batch, seconds = plan.experiment, [], 0.0
     for replication in range(plan.replications):
         for index, numbers in plan.pairs:
             cell = experiment.cells[index]
             keys = {experiment.key(cell, replication, experiment.methods[n]): n for n in numbers}
-            if wanted := tuple(number for key, number in keys.items() if key not in finished):
-                batch.append((index, replication, wanted))
-                seconds += sum(_rough_seconds(cell, experiment.methods[n]) for n in wanted)
+            if lacking := tuple(number for key, number in keys.items() if key not in finished):
+                batch.append((index, replication, lacking))
+                seconds += sum(_rough_seconds(cell, experiment.methods[n]) for n in lacking)
             if seconds >= SECONDS_PER_BATCH:
                 yield tuple(batch)
                 batch, seconds = [], 0.0
@@ -60,11 +49,10 @@ def _batches(plan: Plan, finished: set[str]) -> Iterator[tuple[Any, ...]]:
         yield tuple(batch)
 
 
-def _run_as_table(batch: Any, experiment: Any) -> pa.Table:
+def _run_as_table(batch: Batch, experiment: Any) -> pa.Table:
+    # A worker that cannot load a method stops the study: it is no failed fit.
     for method in experiment.methods:
-        _ = (
-            method.specification
-        )  # a worker that cannot load one stops the study: it is no failed fit
+        _ = method.specification
     return pa.Table.from_pylist(run_batch(batch, experiment), SCHEMA)
 
 
@@ -78,15 +66,12 @@ class Ledger:
                 table = pq.read_table(file, schema=SCHEMA)
             except (OSError, pa.ArrowException):
                 continue  # a batch that a crash cut short is computed again
-            keys = table["key"].to_pylist()
-            usable = [
-                ok and key not in self.finished
-                for key, ok in zip(keys, table["failure"].is_null().to_pylist(), strict=True)
-            ]
-            self.tables.append(table.filter(pa.array(usable, pa.bool_())))
+            table = table.filter(table["failure"].is_null())
+            is_new = [key not in self.finished for key in table["key"].to_pylist()]
+            self.tables.append(table.filter(pa.array(is_new, pa.bool_())))
             self.finished.update(self.tables[-1]["key"].to_pylist())
 
-    def lacking(self, plan: Plan) -> list[tuple[Any, ...]]:
+    def lacking(self, plan: Plan) -> list[Batch]:
         return list(_batches(plan, self.finished))
 
     def compute(self, plan: Plan, context: Context, folder: Path) -> None:
@@ -96,15 +81,10 @@ class Ledger:
         cells = [replace(cell) for cell in plan.experiment.cells]
         methods = [replace(method) for method in plan.experiment.methods]
         experiment = replace(plan.experiment, cells=cells, methods=methods)
-        for table in context.map(
-            _run_as_table, self.lacking(plan), experiment, label="Replications"
-        ):
-            pq.write_table(
-                table,
-                folder / f"{uuid.uuid4().hex}.parquet",
-                compression="none",
-                use_dictionary=False,
-            )
+        batches = self.lacking(plan)
+        for table in context.map(_run_as_table, batches, experiment, label="Replications"):
+            path = folder / f"{uuid.uuid4().hex}.parquet"
+            pq.write_table(table, path, compression="none", use_dictionary=False)
             self.tables.append(table)
 
     def save(self, path: Path) -> None:
@@ -121,10 +101,8 @@ class Ledger:
             for method in (experiment.methods[number] for number in numbers)
             for replication in range(plan.replications)
         ]
-        labels = pd.DataFrame(
-            rows, columns=["design", "method", *plan.grid_keys, "replication", "key"]
-        )
-        labels = labels.convert_dtypes().astype(
-            {"design": "str", "method": "str", "key": "str", "n": "int64", "replication": "int64"}
-        )
+        columns = ["design", "method", *plan.grid_keys, "replication", "key"]
+        types = dict.fromkeys(["design", "method", "key"], "str")
+        types |= dict.fromkeys(["n", "replication"], "int64")
+        labels = pd.DataFrame(rows, columns=columns).convert_dtypes().astype(types)
         return labels.merge(pa.concat_tables(self.tables).to_pandas(), on="key")

@@ -29,9 +29,8 @@ class Study:
         self.plan, self.points = make_plan(settings, folder, points), points
         self._progress = kept_folder(output)
         self._ledger = Ledger([output / LEDGER, *sorted(self._progress.glob("*.parquet"))])
-        self.to_compute = sum(
-            len(item[2]) for batch in self._ledger.lacking(self.plan) for item in batch
-        )
+        batches = self._ledger.lacking(self.plan)
+        self.to_compute = sum(len(methods) for batch in batches for _, _, methods in batch)
 
     def compute(self, context: Context) -> None:
         self._ledger.compute(self.plan, context, self._progress)
@@ -44,9 +43,8 @@ class Study:
             warn(f"{count:,} replication(s) of {method} failed and are left out: {reason}")
         self._ledger.save(folder / LEDGER)
         self.performance.to_parquet(folder / "performance.parquet", index=False)
-        results.drop(columns=list(POINT_COLUMNS)).to_parquet(
-            folder / "replications.parquet", index=False
-        )
+        scores = results.drop(columns=list(POINT_COLUMNS))
+        scores.to_parquet(folder / "replications.parquet", index=False)
         if self.points:
             self._points().to_parquet(folder / "points.parquet", index=False)
 

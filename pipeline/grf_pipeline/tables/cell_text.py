@@ -82,10 +82,8 @@ def tidy(column: pd.Series) -> pd.Series:
 def two_way_coding(words: Collection[str], arms: bool) -> dict[str, float] | None:
     """The 1 or 0 that each word stands for, or None if they are no such pair.
 
-    Parameters
-    ----------
-    words : A column's distinct words, in lower case.
-    arms : Whether they name a trial's arms, so that the one beside a control is the treated.
+    `words` are a column's distinct words, in lower case. If they name a trial's `arms`, the one
+    beside a control is the treated.
 
     Examples
     --------
@@ -102,7 +100,7 @@ def two_way_coding(words: Collection[str], arms: bool) -> dict[str, float] | Non
     return None
 
 
-def durations_in_days(words: pd.Series) -> Floats | None:
+def durations_in_days(text: pd.Series) -> Floats | None:
     """Lower-case text such as 1:30, 2 days 03:00:00 or pt90m, or None if any of it is not.
 
     Examples
@@ -110,9 +108,9 @@ def durations_in_days(words: pd.Series) -> Floats | None:
     >>> durations_in_days(pd.Series(["6:00", "2 days 12:00:00"], dtype=TEXT)).tolist()
     [0.25, 2.5]
     """
-    if not words.dropna().str.fullmatch(DURATION).all():
+    if not text.dropna().str.fullmatch(DURATION).all():
         return None
-    words = words.str.replace(r"(^|\s)([+-]?\d+:\d\d)$", r"\1\2:00", regex=True)
-    words = words.mask(words.str.startswith("p", na=False), words.str.upper())
-    elapsed = pd.to_timedelta(words.astype(object))
+    text = text.str.replace(r"(^|\s)([+-]?\d+:\d\d)$", r"\1\2:00", regex=True)
+    text = text.mask(text.str.startswith("p", na=False), text.str.upper())
+    elapsed = pd.to_timedelta(text.astype(object))
     return (elapsed / pd.Timedelta(days=1)).to_numpy(np.float64, na_value=np.nan)

@@ -45,6 +45,10 @@ def _with_blanks(masked: Any) -> Any:
     return array
 
 
+def repeated_column(name: str) -> InputError:
+    return InputError(f"Column {name!r} appears more than once. Rename or drop one.")
+
+
 def as_frame(data: Any, stem: str) -> pd.DataFrame:
     """Any table, column or array as a DataFrame. Unnamed columns are called `stem`0, `stem`1, …
 
@@ -74,8 +78,7 @@ def as_frame(data: Any, stem: str) -> pd.DataFrame:
     if not named or not all(type(name) is str for name in names):
         frame.columns = names = list(map(str, names))
     if len(set(names)) < len(names):
-        repeated = frame.columns[frame.columns.duplicated()][0]
-        raise InputError(f"Column {repeated!r} appears more than once. Rename or drop one.")
+        raise repeated_column(frame.columns[frame.columns.duplicated()][0])
     frame.attrs["named"] = named
     return frame
 
@@ -96,7 +99,7 @@ def find_column(frame: pd.DataFrame, name: str) -> str:
     """The frame's own spelling of a name."""
     if name in frame.columns:
         return name
-    matches = [own for own in frame.columns if spelling(own) == spelling(name)]
+    matches = [column for column in frame.columns if spelling(column) == spelling(name)]
     if len(matches) > 1:
         raise InputError(f"Column {name!r} could be any of {matches}. Spell it exactly.")
     if not matches:
@@ -116,18 +119,17 @@ def _first(bad: Any) -> str:
     return where if count == 1 else f"{count:,} rows (the first is {where})"
 
 
-def _plain_digits(words: pd.Series) -> pd.Series:
-    """Rewrite full-width digits, and thousands parted by spaces. Without any, return `words`."""
-    plain = pc.utf8_normalize(pa.array(words), "NFKC")
+def _plain_digits(cells: pd.Series) -> pd.Series:
+    """Rewrite full-width digits, and thousands parted by spaces. Without any, return `cells`."""
+    text = pa.array(cells)
+    plain = pc.utf8_normalize(text, "NFKC")
     grouped = pc.match_substring_regex(plain, r"^[+-]?\d{1,3}( \d{3})+(\.\d+)?$")
     plain = pc.if_else(grouped, pc.replace_substring(plain, " ", ""), plain)
     plain = pc.replace_substring(plain, "\N{MINUS SIGN}", "-")
-    changed = pc.and_(pc.match_substring_regex(plain, NUMBER), pc.not_equal(plain, pa.array(words)))
-    return (
-        pd.Series(pc.if_else(changed, plain, pa.array(words)), dtype=TEXT)
-        if pc.any(changed).as_py()
-        else words
-    )
+    changed = pc.and_(pc.match_substring_regex(plain, NUMBER), pc.not_equal(plain, text))
+    if not pc.any(changed).as_py():
+        return cells
+    return pd.Series(pc.if_else(changed, plain, text), dtype=TEXT)
 
 
 def _parse(column: pd.Series) -> Floats:
@@ -139,15 +141,15 @@ def _parse(column: pd.Series) -> Floats:
     try:
         return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
-        words = pd.Series(text, dtype=TEXT)
-    if (plain := _plain_digits(words)) is not words:
+        cells = pd.Series(text, dtype=TEXT)
+    if (plain := _plain_digits(cells)) is not cells:
         return _parse(plain.set_axis(column.index).rename(column.name))
-    if words.dropna().isin(list(TRUTH_WORDS)).all():
-        return words.map(TRUTH_WORDS).astype("float64").to_numpy()
-    if (days := durations_in_days(words)) is not None:
+    if cells.dropna().isin(list(TRUTH_WORDS)).all():
+        return cells.map(TRUTH_WORDS).astype("float64").to_numpy()
+    if (days := durations_in_days(cells)) is not None:
         return days
-    forms = (words.str.match(form, na=False) for form in (NUMBER, f"{DURATION}$"))
-    bad = (words.notna() & ~max(forms, key=np.sum)).to_numpy()
+    forms = (cells.str.match(form, na=False) for form in (NUMBER, f"{DURATION}$"))
+    bad = (cells.notna() & ~max(forms, key=np.sum)).to_numpy()
     remedy = "Correct it, or leave the column out."
     if bad[0] and not bad[1:].any():
         remedy = "Correct it, or remove that row if it holds units or the rest of the header."
@@ -174,10 +176,7 @@ def to_numbers(column: pd.Series) -> Floats:
 def role_numbers(column: pd.Series, role: str) -> Floats:
     """`to_numbers` for a column with a role, in which more pairs of words are 1 and 0.
 
-    Parameters
-    ----------
-    column : Numbers, or words such as Y and N.
-    role : For a treatment or an instrument, "control" is 0 and the other arm is 1.
+    Y and N are such a pair. For a treatment or an instrument, "control" is 0 and the other arm 1.
 
     Examples
     --------
@@ -231,9 +230,8 @@ def _factorize(column: pd.Series) -> tuple[Any, Any]:
     codes, labels = pd.factorize(column)
     if np.asarray(labels[:1]).dtype.kind not in "OU":
         return codes, labels
-    labels = pd.Series(
-        [own.strip() if isinstance(own, str) else own for own in labels.tolist()], dtype=object
-    )
+    stripped = [label.strip() if isinstance(label, str) else label for label in labels.tolist()]
+    labels = pd.Series(stripped, dtype=object)
     merged, labels = pd.factorize(labels.mask(labels.isin(MISSING_LABELS)))
     return np.append(merged, -1)[codes], labels
 

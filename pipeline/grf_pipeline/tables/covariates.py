@@ -30,10 +30,10 @@ CELLS_PER_TASK = 250_000
 FEW_LEVELS = 1000  # not worth a file
 
 
-def divide(lines: int, length: int) -> list[tuple[int, int]]:
+def divide(count: int, length: int) -> list[tuple[int, int]]:
     """Spans of a table's columns or rows, each a task for a thread."""
     step = max(1, CELLS_PER_TASK // max(length, 1))
-    return [(start, min(start + step, lines)) for start in range(0, lines, step)]
+    return [(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def _read_columns(frame: pd.DataFrame, values: Floats, warn: Warn) -> list[tuple[Any, ...]]:
@@ -52,20 +52,19 @@ def _encode_columns(
     part: tuple[pd.DataFrame, Any], scratch: Scratch, large: bool, warn: Warn
 ) -> list[Any]:
     """Fill some columns' ranks, and return the levels, kind, labels and day order of each."""
-    (frame, ranks), found = part, []
+    (frame, ranks), encoded = part, []
     with scratch.borrow() as buffers:
         values, counts = buffers.get("values", float, *ranks.shape), np.empty(len(ranks), np.int64)
         described = _read_columns(frame, values, warn)
         keys = buffers.get("keys", np.uint64, *ranks.shape)
         encode.make_keys(values, keys)
         keys.sort()
-        encode.rank_densely(
-            values, keys, buffers.get("order", np.uint32, len(frame)), ranks, counts
-        )
-        for levels, count, own in zip(keys.view(float), counts.tolist(), described, strict=True):
-            spilled = large and count > FEW_LEVELS
-            found.append((to_disk(levels[:count]) if spilled else levels[:count].copy(), *own))
-    return found
+        order = buffers.get("order", np.uint32, len(frame))
+        encode.rank_densely(values, keys, order, ranks, counts)
+        for padded, count, details in zip(keys.view(float), counts, described, strict=True):
+            levels, spilled = padded[:count], large and count > FEW_LEVELS
+            encoded.append((to_disk(levels) if spilled else levels.copy(), *details))
+    return encoded
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,20 +87,18 @@ class Covariates(Bulky):
         ranks = allocate(shape, np.min_scalar_type(len(frame)), large)
         parts = [(frame.iloc[:, start:end], ranks[start:end]) for start, end in divide(*shape)]
         notes: list[str] = []  # the threads' warnings, to be passed on in a fixed order
-        encoded = Threads(context.threads).map(
-            _encode_columns, parts, Scratch(), large, notes.append
-        )
-        found = list(itertools.chain.from_iterable(encoded))
+        tasks = Threads(context.threads).map(_encode_columns, parts, Scratch(), large, notes.append)
+        encoded = list(itertools.chain.from_iterable(tasks))
         for note in sorted(notes):
             context.warn(note)
-        levels, own_kinds, labels, orders = ([part[item] for part in found] for item in range(4))
+        levels, column_kinds, labels, orders = ([column[i] for column in encoded] for i in range(4))
         names = frame.columns.tolist()
-        day_first = {name: own for name, own in zip(names, orders, strict=True) if own is not None}
+        day_first = {names[j]: order for j, order in enumerate(orders) if order is not None}
         if (narrowest := np.min_scalar_type(max(map(len, levels), default=0))) != ranks.dtype:
             wide, ranks = ranks, allocate(shape, narrowest, large)
             ranks[:] = wide
-        made = cls(names, frame.attrs["named"], ranks, levels, own_kinds, labels, day_first)
-        return made.spill(large)
+        table = cls(names, frame.attrs["named"], ranks, levels, column_kinds, labels, day_first)
+        return table.spill(large)
 
     @cached_property
     def is_category(self) -> Flags:
@@ -145,12 +142,11 @@ class Covariates(Bulky):
 
     def features(self) -> Floats:
         """`values` for other libraries' models, with an indicator for each level of a category."""
-        return np.column_stack(
-            [
-                self.ranks[column, :, None] == levels if kind == "category" else self.column(column)
-                for column, (kind, levels) in enumerate(zip(self.kinds, self.levels, strict=True))
-            ]
-        ).astype(float)
+        columns = [
+            self.ranks[column, :, None] == levels if kind == "category" else self.column(column)
+            for column, (kind, levels) in enumerate(zip(self.kinds, self.levels, strict=True))
+        ]
+        return np.column_stack(columns).astype(float)
 
     def match(self, data: Any, warn: Warn = issue_warning) -> Floats:
         """New rows' values, (rows, p): by name if both tables have names, else by position."""
@@ -190,11 +186,9 @@ class Covariates(Bulky):
         """A value as the user knows it."""
         if self.kinds[column] == "category":
             return self.labels[column][int(value) - 1] if value >= 1 else "blank"
-        return (
-            dates.show_date(value)
-            if self.kinds[column] == "date" and np.isfinite(value)
-            else float(value)
-        )
+        if self.kinds[column] == "date" and np.isfinite(value):
+            return dates.show_date(value)
+        return float(value)
 
     def position(self, name: str) -> int:
         names = pd.DataFrame([range(len(self.names))], columns=self.names)
@@ -213,12 +207,11 @@ class Covariates(Bulky):
 
     def typical(self) -> Floats:
         """Each column's median, or commonest level."""
-        return np.array(
-            [
-                self.commonest(column)[0] if kind == "category" else self.quantiles(column, 0.5)
-                for column, kind in enumerate(self.kinds)
-            ]
-        )
+        typical = [
+            self.commonest(column)[0] if kind == "category" else self.quantiles(column, 0.5)
+            for column, kind in enumerate(self.kinds)
+        ]
+        return np.array(typical)
 
     def outside(self, values: Floats) -> Flags:
         ends = np.full((len(self.names), 2), np.nan)
@@ -241,11 +234,11 @@ class Covariates(Bulky):
         """Ranks (p, rows) such that value ≤ levels[t − 1] exactly when rank ≤ t."""
         ranks = np.empty(values.shape[::-1], np.uint32)
         for column, levels in enumerate(self.levels):
-            own = values[:, column]
+            cells = values[:, column]
             if self.kinds[column] == "category":
-                ranks[column] = np.nan_to_num(own)
+                ranks[column] = np.nan_to_num(cells)
                 continue
-            order = np.argsort(own)  # a search in order stays in cache
-            ranks[column, order] = np.searchsorted(levels, own[order]) + 1
-            ranks[column, np.isnan(own)] = MISSING
+            order = np.argsort(cells)  # a search in order stays in cache
+            ranks[column, order] = np.searchsorted(levels, cells[order]) + 1
+            ranks[column, np.isnan(cells)] = MISSING
         return ranks

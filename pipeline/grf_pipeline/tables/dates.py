@@ -72,15 +72,16 @@ def _parse(text: pd.Series) -> Any:
     return np.array(moments.dt.tz_localize(None), "datetime64[us]")
 
 
+def _unclear_dates(name: Any, problem: str) -> InputError:
+    return InputError(f"Column {name!r} {problem}. Write them as 2024-01-31.")
+
+
 @dataclass
 class DateReader:
     """Reads one column's dates, batch after batch, and learns whether its day comes first.
 
-    Parameters
-    ----------
-    day_first : The order to assume, unless the dates themselves show another.
-    latest : The last day, counted from 1970, that a two-digit year can stand for.
-    warn : Hears of doubtful two-digit years.
+    `day_first` is assumed unless the dates show another order. `latest` is the last day, counted
+    from 1970, that a two-digit year can stand for, and `warn` hears of doubtful such years.
 
     Examples
     --------
@@ -100,10 +101,8 @@ class DateReader:
         this_year, (first, _, last) = int(show_date(today())[2:4]), fields
         days_of_a_month = len(set(last)) >= 20 and last.min() >= 1 and this_year < last.max() <= 31
         if days_of_a_month and first.max() <= this_year:
-            raise InputError(
-                f"Column {name!r} has dates such as {example!r}, whose year may come first or "
-                "last. Write them as 2024-01-31."
-            )
+            problem = f"has dates such as {example!r}, whose year may come first or last"
+            raise _unclear_dates(name, problem)
 
     def _settle_order(self, dates: pd.Series) -> None:
         fields = dates.str.extract(f"^{_YEAR_LAST}").astype(int).to_numpy().T
@@ -115,19 +114,15 @@ class DateReader:
             if late.any()
         }
         if len(proofs) == 2 or (self._in_use and proofs and self.day_first not in proofs):
-            raise InputError(
-                f"Column {dates.name!r} has the day first in some dates and the month first in "
-                f"others, such as {' and '.join(map(repr, proofs.values()))}. "
-                "Write them as 2024-01-31."
-            )
+            problem = "has the day first in some dates and the month first in others"
+            examples = " and ".join(map(repr, proofs.values()))
+            raise _unclear_dates(dates.name, f"{problem}, such as {examples}")
         self.day_first = next(iter(proofs), self.day_first)
         self._in_use |= bool((first != second).any())
         if self.day_first is None and self._in_use:
-            raise InputError(
-                f"Column {dates.name!r} has dates such as {dates[first != second].iloc[0]!r}, "
-                "which do not show whether the day or the month comes first. "
-                "Write them as 2024-01-31."
-            )
+            example = dates[first != second].iloc[0]
+            doubt = "which do not show whether the day or the month comes first"
+            raise _unclear_dates(dates.name, f"has dates such as {example!r}, {doubt}")
 
     def _in_century(self, text: pd.Series, century: int) -> Any:
         """Rewritten with the year first, a date can be read one way only."""
@@ -162,10 +157,7 @@ class DateReader:
         if column.dtype.kind == "M":
             return column
         if pd.api.types.is_numeric_dtype(column) and column.notna().any():
-            raise InputError(
-                f"Column {column.name!r} must hold dates, but has numbers. "
-                "Write them as 2024-01-31."
-            )
+            raise _unclear_dates(column.name, "must hold dates, but has numbers")
         positions, distinct = pd.factorize(column, use_na_sentinel=False)
         text = to_text(pd.Series(distinct, name=column.name))
         moments = self._read_text(text)

@@ -37,10 +37,9 @@ def _levels(column: pd.Series, codes: Any, labels: list[str]) -> dict[str, Any]:
         raise InputError(
             f"Column {column.name!r} has {len(present):,} level(s); it needs 2 to {MOST_TERMS}."
         )
+    blank = np.isnan(codes)
     return {
-        f"{column.name} = {label}": np.where(
-            np.isnan(codes), np.nan, codes == labels.index(label) + 1
-        )
+        f"{column.name} = {label}": np.where(blank, np.nan, codes == labels.index(label) + 1)
         for label in present[1:]
     }
 

@@ -54,11 +54,11 @@ def _numbers(column: pd.Series) -> Floats | None:
     return None
 
 
-def _counts_rows(values: Floats, words: str) -> bool:
+def _counts_rows(values: Floats, name: str) -> bool:
     """Measurements repeat long before they fill their range, unless there is one row for each."""
     low, high = values.min(), values.max()
     years = low >= 1800 and high <= 2100
-    if len(values) < FEWEST_ROWS or years or _MEASURE_NAME.search(words):
+    if len(values) < FEWEST_ROWS or years or _MEASURE_NAME.search(name):
         return False
     return high - low < 1.25 * len(values) and len(np.unique(values)) == len(values)
 
@@ -79,22 +79,16 @@ def _may_identify(column: pd.Series, named: bool) -> bool:
 def why_identifier(column: pd.Series) -> str | None:
     """Say whether a column is a serial number, an id or text that is unique to each row.
 
-    Parameters
-    ----------
-    column : The cells, under their name. A name such as `customer_id` lowers the bar.
-
-    Returns
-    -------
-    `SERIAL`, `ID` or `UNIQUE_TEXT`; None for a column that may be a covariate.
+    None means that it may be a covariate. A name such as `customer_id` lowers the bar.
 
     Examples
     --------
     >>> [why_identifier(pd.Series(range(18, 78), name=name)) for name in ("x", "age")]
     ['a serial number', None]
     """
-    words = name_words(str(column.name))
-    row_name, id_name = _ROW_NAME.fullmatch(words), _ID_NAME.fullmatch(words)
-    named = bool(row_name or id_name or _NUMBERED_NAME.fullmatch(words))
+    name = name_words(str(column.name))
+    row_name, id_name = _ROW_NAME.fullmatch(name), _ID_NAME.fullmatch(name)
+    named = bool(row_name or id_name or _NUMBERED_NAME.fullmatch(name))
     if not _may_identify(column, named):
         return None
     kind = "number" if column.dtype.kind in "iuf" else kind_of_text(column.iloc[:ROWS_SEEN])
@@ -108,7 +102,7 @@ def why_identifier(column: pd.Series) -> str | None:
         if row_name and np.mean(np.diff(numbers) == 1) >= NEARLY_ALL:
             return SERIAL  # which may start again in each part
         if not named:
-            return SERIAL if _counts_rows(numbers, words) else None
+            return SERIAL if _counts_rows(numbers, name) else None
     cells = column.dropna() if column.dtype.kind in "iuf" else to_text(column).dropna()
     # A customer may have two rows. A store with many is a stratum, and so a real covariate.
     if len(cells) < (3 if named else FEWEST_ROWS):
@@ -122,22 +116,10 @@ def why_identifier(column: pd.Series) -> str | None:
 def default_covariates(
     table: pd.DataFrame, roles: Collection[str] = (), keep: Collection[str] = ()
 ) -> tuple[list[str], dict[str, str]]:
-    """The columns of a file that are covariates unless the user lists others.
+    """A `Source` frame's covariates, unless the user lists others; and why any are left out.
 
-    Parameters
-    ----------
-    table : A frame from a `Source`.
-    roles : Its columns that have another role.
-    keep : Its columns that the user has named as covariates in some other way.
-
-    Returns
-    -------
-    The covariates; and the columns left out, each with what it is.
-
-    Examples
-    --------
-    >>> default_covariates(Source("data/tutoring.csv", []).read(), ["score"])[1]  # doctest: +SKIP
-    {'pupil': 'an id'}
+    `roles` are its columns that have another role. `keep` are those that the user has named as
+    covariates in some other way.
     """
     used, names, left_out = {*roles, *table.attrs["index"]}, [], {}
     for name, column in table.items():

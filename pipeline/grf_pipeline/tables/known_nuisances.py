@@ -26,12 +26,12 @@ def _by_arm(data: Any, arms: list[Any], key: str, rows: int) -> Any:
         data = data.to_numpy() if isinstance(data.index, pd.RangeIndex) else data.to_dict()
     if not isinstance(data, Mapping | pd.DataFrame):
         return data
-    given, wanted = {_key(name): name for name in data}, list(map(_key, arms))
-    if given.keys() == set(wanted) and len(given) == len(arms):
-        columns = (np.ravel(data[given[name]]) for name in wanted)
+    given, arm_keys = {_key(name): name for name in data}, list(map(_key, arms))
+    if given.keys() == set(arm_keys) and len(given) == len(arms):
+        columns = (np.ravel(data[given[name]]) for name in arm_keys)
         return np.column_stack(np.broadcast_arrays(*columns)).squeeze()
     named = isinstance(data, Mapping) or not isinstance(data.columns, pd.RangeIndex)
-    if isinstance(data, Mapping) or (named and given.keys() & set(wanted)):
+    if isinstance(data, Mapping) or (named and given.keys() & set(arm_keys)):
         raise InputError(f"{key} names {list(data)}, but the arms are {arms}. Give each a chance.")
     return data
 
@@ -43,15 +43,14 @@ def check_nuisance(data: Any, role: str, columns: Columns) -> Floats:
         data = _by_arm(data, columns.labels, key, shape[0])
     elif isinstance(data, Mapping):
         coding = two_way_coding(list(map(_key, data)), arms=True) or {}
-        data = {coding.get(_key(arm), arm): chance for arm, chance in data.items()}
+        data = {coding.get(_key(arm), arm): propensity for arm, propensity in data.items()}
         data = _by_arm(data, [0, 1], key, shape[0])[..., 1]
     constant = np.ndim(data) == 0 or (np.shape(data) == shape[1:] and shape[1] > 1)
-    values = finite_columns(as_frame(np.reshape(data, (1, -1)) if constant else data, key), key)
-    if not constant and values.values.shape != shape:
-        raise InputError(
-            f"{key} has shape {values.values.shape}, but the {role} has shape {shape}."
-        )
-    fitted = np.array(np.broadcast_to(values.values, shape))
+    frame = as_frame(np.reshape(data, (1, -1)) if constant else data, key)
+    values = finite_columns(frame, key).values
+    if not constant and values.shape != shape:
+        raise InputError(f"{key} has shape {values.shape}, but the {role} has shape {shape}.")
+    fitted = np.array(np.broadcast_to(values, shape))
     binary = np.isin(columns.values, (0, 1)).all(axis=0) & (role != "outcome")
     if ((fitted < 0) | (fitted > 1))[:, binary].any():
         raise InputError(f"{key} must lie between 0 and 1, because the {role} is 0 or 1.")
@@ -65,11 +64,12 @@ def _is_clear(terms: Floats, floor: float, sample: Sample) -> bool:
 
 
 def contradiction(sample: Sample, role: str) -> str | None:
-    """A sentence, if the given chances of a role cannot be those that assigned it."""
-    own = sample.roles[role]
-    for name, member, chance in zip(own.names, own.values.T, sample.nuisances[role].T, strict=True):
-        noise, spread = chance * (1 - chance), chance - chance.mean()
-        claimed, gaps = chance.mean(), (member - chance, sample.weights * (member - chance))
+    """A sentence, if the given propensities of a role cannot be those that assigned it."""
+    arms, propensities = sample.roles[role], sample.nuisances[role]
+    for name, member, propensity in zip(arms.names, arms.values.T, propensities.T, strict=True):
+        claimed, residual = propensity.mean(), member - propensity
+        noise, spread = propensity * (1 - propensity), propensity - claimed
+        gaps = residual, sample.weights * residual
         allowed = SLACK * min(claimed, 1 - claimed)
         if all(abs(gap.mean()) > allowed and _is_clear(gap, noise.sum(), sample) for gap in gaps):
             return (

@@ -23,23 +23,21 @@ class Oddities:
     @property
     def unseen_levels(self) -> dict[str, int]:
         """Rows with a new level, by column."""
-        return {
-            self._covariates.names[j]: int(self._unseen[j]) for j in np.flatnonzero(self._unseen)
-        }
+        names = self._covariates.names
+        return {names[j]: int(self._unseen[j]) for j in np.flatnonzero(self._unseen)}
 
     def warnings(self) -> Iterator[str]:
-        own = self._covariates
+        training = self._covariates
         for name, count in self.unseen_levels.items():
             yield (
                 f"{name!r} has a level unseen in training in {count:,} query row(s). "
                 "It counts as blank."
             )
         for column in np.flatnonzero(self._blank):
-            if own.ranks[column].all():
-                stand_in = (
-                    "an average level" if own.kinds[column] == "category" else "its lowest value"
-                )
+            if training.ranks[column].all():
+                is_category = training.is_category[column]
+                stand_in = "an average level" if is_category else "its lowest value"
                 yield (
-                    f"{own.names[column]!r} is blank in {self._blank[column]:,} query row(s) but "
-                    f"never in training. Those rows are treated as having {stand_in}."
+                    f"{training.names[column]!r} is blank in {self._blank[column]:,} query row(s) "
+                    f"but never in training. Those rows are treated as having {stand_in}."
                 )

@@ -31,12 +31,12 @@ def pull_in(column: Floats) -> Floats:
 def tame(sample: Sample, warn: Warn) -> Sample:
     """The sample with the wild cells of its roles pulled in. It keeps what was `observed`."""
     roles, observed = dict(sample.roles), {}
-    for role, own in sample.roles.items():
-        column = own.values[:, 0]
+    for role, given in sample.roles.items():
+        column = given.values[:, 0]
         if len(wild := np.flatnonzero((tamed := pull_in(column)) != column)):
-            roles[role], observed[role] = replace(own, values=tamed[:, None]), own.values
+            roles[role], observed[role] = replace(given, values=tamed[:, None]), given.values
             warn(
-                f"The {role} {own.names[0]!r} has {len(wild):,} wild value(s), such as "
+                f"The {role} {given.names[0]!r} has {len(wild):,} wild value(s), such as "
                 f"{column[wild[0]]:g} in data row {wild[0] + 1}. Row estimates count it as "
                 f"{tamed[wild[0]]:g}; averages count it in full. If it is a code, blank it."
             )

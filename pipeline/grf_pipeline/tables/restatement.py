@@ -24,7 +24,7 @@ def _suspects(table: Covariates, values: Floats, rows: Counts) -> Counts:
     seen = ranks != MISSING
     counts = seen.sum(axis=1, keepdims=True).clip(1)
     first, second = (
-        seen * (own - (own * seen).sum(axis=1, keepdims=True) / counts) for own in (ranks, order)
+        seen * (side - (side * seen).sum(axis=1, keepdims=True) / counts) for side in (ranks, order)
     )
     sizes = (first**2).sum(axis=1) * (second**2).sum(axis=1)
     return np.flatnonzero((first * second).sum(axis=1) ** 2 >= 0.25 * sizes)
@@ -33,18 +33,18 @@ def _suspects(table: Covariates, values: Floats, rows: Counts) -> Counts:
 def _restates(ranks: Counts, values: Floats, ordered: bool, coarse: bool) -> bool:
     """Whether the `ranks` of a column follow `values` one to one; or if `coarse`, in bands."""
     ranks, values = ranks[ranks != MISSING].astype(np.int64), values[ranks != MISSING]
-    own, theirs = (np.unique(column, return_inverse=True)[1] for column in (ranks, values))
-    if len(own) < FEWEST_ROWS or not own.any() or not theirs.any():
+    covariate, role = (np.unique(column, return_inverse=True)[1] for column in (ranks, values))
+    if len(covariate) < FEWEST_ROWS or not covariate.any() or not role.any():
         return False
-    pairs = len(np.unique(own * (theirs.max() + 1) + theirs))
-    if pairs == own.max() + 1 == theirs.max() + 1 <= len(own) / 10:
+    pairs = len(np.unique(covariate * (role.max() + 1) + role))
+    if pairs == covariate.max() + 1 == role.max() + 1 <= len(covariate) / 10:
         return True
     if not ordered:
         return False
-    correlation = scipy.stats.spearmanr(own, theirs).statistic
-    signed = own * int(np.sign(correlation) or 1)
-    monotone = (np.diff(signed[np.lexsort((signed, theirs))]) >= 0).all()
-    rounded = abs(correlation) > 0.98 or (coarse and pairs == theirs.max() + 1)
+    correlation = scipy.stats.spearmanr(covariate, role).statistic
+    signed = covariate * int(np.sign(correlation) or 1)
+    monotone = (np.diff(signed[np.lexsort((signed, role))]) >= 0).all()
+    rounded = abs(correlation) > 0.98 or (coarse and pairs == role.max() + 1)
     return bool((monotone and rounded) or abs(correlation) > SAME_ORDER)
 
 
@@ -55,23 +55,21 @@ def refuse_restatements(sample: Sample, unchosen: bool = False) -> None:
     """
     rows = sample.spaced_rows(COMPARED_ROWS)
     for role in ("outcome", "treatment", "instrument"):
-        if not (own := sample.roles.get(role)):
+        if not (columns := sample.roles.get(role)):
             continue
-        columns = [own.values.argmax(axis=1).astype(float)] if own.labels else own.values.T
+        labelled, coarse = bool(columns.labels), unchosen and role == "outcome"
+        series = [columns.values.argmax(axis=1).astype(float)] if labelled else columns.values.T
+        named_series = zip(columns.names, series, strict=False)
         tables = filter(None, (sample.covariates, sample.controls))
-        for (name, values), table in itertools.product(
-            zip(own.names, columns, strict=False), tables
-        ):
+        for (name, values), table in itertools.product(named_series, tables):
             # Labels have no order that a correlation could show.
             alike = np.flatnonzero(table.level_counts == len(np.unique(values[rows])))
-            labels = (column for column in alike if own.labels or column in table.categorical)
-            suspects = {*_suspects(table, values, rows), *labels}
-            for column in sorted(suspects):
-                ordered = table.kinds[column] != "category" and not own.labels
-                coarse = unchosen and role == "outcome"
+            unordered = (column for column in alike if labelled or column in table.categorical)
+            for column in sorted({*_suspects(table, values, rows), *unordered}):
+                ordered = table.kinds[column] != "category" and not labelled
                 if _restates(table.ranks[column, rows], values[rows], ordered, coarse):
                     raise InputError(
                         f"The covariate {table.names[column]!r} restates the {role}"
-                        f"{f' {name!r}' * (not own.labels)}, and would explain it away. Leave it "
+                        f"{f' {name!r}' * (not labelled)}, and would explain it away. Leave it "
                         "out of the covariates."
                     )

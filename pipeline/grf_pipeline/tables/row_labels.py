@@ -18,27 +18,22 @@ def labels_of(data: Any) -> pd.Index | None:
     return data.index if isinstance(data, pd.Series | pd.DataFrame) else None
 
 
-def is_default(index: pd.Index) -> bool:
-    """Whether it only counts the rows, as pandas' own does."""
-    return bool(index.equals(pd.RangeIndex(len(index))))
-
-
 def align(data: Any, index: pd.Index | None, name: str, owner: str) -> Any:
     """`data` in the order of `index`, which is that of `owner`. Arrays stay as they are."""
-    own = labels_of(data := collected(data))
-    if own is None or index is None or len(own) != len(index) or own.equals(index):
+    labels = labels_of(data := collected(data))
+    if labels is None or index is None or len(labels) != len(index) or labels.equals(index):
         return data
     remedy = "Give both the same index or, to match rows by position, pass .to_numpy()."
-    if not (own.is_unique and index.is_unique and own.isin(index).all()):
+    if not (labels.is_unique and index.is_unique and labels.isin(index).all()):
         raise InputError(f"The index of {name} differs from that of {owner}. {remedy}")
-    if isinstance(own, pd.RangeIndex):  # it may be a new one, or come from a reversal
+    if isinstance(labels, pd.RangeIndex):  # it may be a new one, or come from a reversal
         raise InputError(f"{name} has the index of {owner} in another order. {remedy}")
     return data.reindex(index)
 
 
 def label_rows(table: pd.DataFrame, index: pd.Index | None) -> pd.DataFrame:
     """Give a result, which has the same number of lines for each row, its rows' labels."""
-    if index is None or is_default(index):
+    if index is None or index.equals(pd.RangeIndex(len(index))):  # it only counts the rows
         return table
     return table.set_axis(index.repeat(len(table) // len(index)))
 

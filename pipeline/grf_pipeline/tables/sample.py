@@ -56,7 +56,7 @@ class Sample:
 
     def as_observed(self) -> "Sample":
         """With any wild cells as they were given."""
-        given = {role: replace(self.roles[role], values=own) for role, own in self.observed.items()}
+        given = {role: replace(self.roles[role], values=raw) for role, raw in self.observed.items()}
         return replace(self, roles=self.roles | given, observed={})
 
     @cached_property
@@ -71,7 +71,7 @@ class Sample:
             cluster = np.unique(self.cluster[rows], return_inverse=True)[1].astype(np.uint32)
         return Sample(
             self.covariates.take(rows),
-            {role: replace(own, values=own.values[rows]) for role, own in self.roles.items()},
+            {role: replace(full, values=full.values[rows]) for role, full in self.roles.items()},
             cluster,
             None if self.sample_weight is None else self.sample_weight[rows],
             {role: fitted[rows] for role, fitted in self.nuisances.items()},

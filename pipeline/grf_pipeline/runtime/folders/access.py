@@ -13,29 +13,20 @@ ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")
 def copy_access(source: Path, destination: Path) -> None:
     """Give a file or folder the mode, group and access lists of another; as root, its owner too.
 
-    Parameters
-    ----------
-    source : Path
-        What the user set up. If it is absent, nothing changes.
-    destination : Path
-        What will replace it, or hold its data meanwhile.
-
-    Examples
-    --------
-    >>> copy_access(Path("runs/trial"), Path("runs/.trial.work"))  # doctest: +SKIP
+    If `source` is absent, nothing changes.
     """
     if not source.exists():
         return
-    wanted, found = source.stat(), destination.stat()
-    mode = stat.S_IMODE(wanted.st_mode)
-    if found.st_gid != wanted.st_gid:
+    original, current = source.stat(), destination.stat()
+    mode = stat.S_IMODE(original.st_mode)
+    if current.st_gid != original.st_gid:
         try:
-            os.chown(destination, -1, wanted.st_gid)
+            os.chown(destination, -1, original.st_gid)
         except OSError:
             mode &= ~stat.S_IRWXG  # these rights were meant for another group
-    if found.st_uid != wanted.st_uid:
+    if current.st_uid != original.st_uid:
         with suppress(OSError):
-            os.chown(destination, wanted.st_uid, -1)
+            os.chown(destination, original.st_uid, -1)
     for name in ACCESS_LISTS if hasattr(os, "setxattr") else ():
         with suppress(OSError):  # one inherited from the folder above
             os.removexattr(destination, name)
@@ -48,20 +39,8 @@ def copy_access(source: Path, destination: Path) -> None:
 def must_stay(folder: Path) -> bool:
     """Whether a folder can only be refilled, since no equal one can be renamed into its place.
 
-    Parameters
-    ----------
-    folder : Path
-        An absolute path without links.
-
-    Returns
-    -------
-    bool
-        True for a mount point, a folder in a read-only parent, or one of a group not ours.
-
-    Examples
-    --------
-    >>> must_stay(Path("/"))
-    True
+    That holds for a mount point, a folder in a read-only parent, and one of a group not ours.
+    The path must be absolute, and without links.
     """
     if not folder.is_dir():
         return False

@@ -15,10 +15,10 @@ _LITTER = {".DS_Store", "Thumbs.db", INVENTORY}
 def files_in(folder: Location) -> list[str]:
     """The relative names of a folder's files, without our own bookkeeping."""
     system, root = open_location(folder)
-    found = (name.removeprefix(root).lstrip("/") for name in system.find(root))
+    names = (name.removeprefix(root).lstrip("/") for name in system.find(root))
     return sorted(
         name
-        for name in found
+        for name in names
         if name.rpartition("/")[2] not in _LITTER and not name.startswith(f"{WORK_INSIDE}/")
     )
 
@@ -53,18 +53,8 @@ def write_inventory(folder: Location, kind: str, files: list[str]) -> None:
 def refill(target: Location, kind: str, new: list[str], bring: Callable[[str], object]) -> None:
     """Replace an output file by file, where it cannot be swapped whole.
 
-    The manifest leaves first and arrives last. The tables, which globs read, come just before it.
-
-    Parameters
-    ----------
-    target : str or Path
-        The output.
-    kind : str
-        What it holds, such as "run".
-    new : list of str
-        The relative names of its new files.
-    bring : callable
-        Puts the file of one such name in its place.
+    `bring` puts the file of one `new` relative name in its place. The manifest leaves first and
+    arrives last. The tables, which globs read, come just before it.
     """
     (system, root), old = open_location(target), files_in(target)
     write_inventory(target, kind, old + new)

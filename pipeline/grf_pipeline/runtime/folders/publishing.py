@@ -89,9 +89,8 @@ def _claim(target: Location, dated: bool, stack: ExitStack) -> Path:
         except locket.LockError:
             continue
         except OSError as error:
-            raise InputError(
-                f"Cannot write {shown}: {error.strerror}. Choose another path."
-            ) from error
+            message = f"Cannot write {shown}: {error.strerror}. Choose another path."
+            raise InputError(message) from error
         return folder
     raise InputError(f"Another run is writing {shown}. Wait for it, or choose another path.")
 
@@ -110,27 +109,11 @@ def _tidy(work: Path, target: Location) -> None:
 
 @contextmanager
 def publishing(target: Location, kind: str, dated: bool = False) -> Iterator[tuple[Path, Path]]:
-    """Fill a folder that takes the place of `target` if the block succeeds.
+    """Fill a folder that takes the place of `target`, an absolute path or a URL, on success.
 
-    Parameters
-    ----------
-    target : str or Path
-        An absolute path or a URL. A folder that exists keeps its mode and group.
-    kind : str
-        What it holds, such as "run". An output of another kind is never replaced.
-    dated : bool
-        Whether `target` is one of many runs in the folder above it.
-
-    Yields
-    ------
-    staging, kept : Path
-        The folder to fill, and one for checkpoints. The second outlives a failure, and the next
-        attempt gets it again.
-
-    Examples
-    --------
-    >>> with publishing("/data/model", "model") as (folder, _):  # doctest: +SKIP
-    ...     (folder / "model.json").write_text("{}")
+    Yields that folder, and one for checkpoints, which outlives a failure and serves the next
+    attempt. A target that exists keeps its mode and group. An output of another `kind` (such as
+    "run") is never replaced. A `dated` target is one of many runs in the folder above it.
     """
     check_replaceable(target, kind)
     with ExitStack() as stack:

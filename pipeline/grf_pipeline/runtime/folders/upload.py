@@ -8,17 +8,7 @@ from grf_pipeline.runtime.locations import open_location
 
 
 def upload(staging: Path, target: str, kind: str) -> None:
-    """Send the files under names that no glob of tables matches, then copy them into place.
-
-    Parameters
-    ----------
-    staging : Path
-        The finished output, on this machine.
-    target : str
-        Its URL.
-    kind : str
-        What it holds, such as "run".
-    """
+    """Send the files under names that no glob of tables matches, then copy them into place."""
     system, root = open_location(target)
     files = files_in(staging)
     sent = {file: f"{root}/{WORK_INSIDE}/{number}.part" for number, file in enumerate(files)}
@@ -29,17 +19,9 @@ def upload(staging: Path, target: str, kind: str) -> None:
 
 
 def withdraw(dated_run: str) -> bool:
-    """Remove what an interrupted upload left of a dated run. One with its manifest is whole.
+    """Remove what an interrupted upload left at a dated run's URL. One with its manifest is whole.
 
-    Parameters
-    ----------
-    dated_run : str
-        The URL of the run's own folder.
-
-    Returns
-    -------
-    bool
-        False if the store failed. That raises nothing, as it would hide why the upload stopped.
+    If the store fails, return False. An error would hide why the upload stopped.
     """
     with suppress(Exception):
         system, root = open_location(dated_run)

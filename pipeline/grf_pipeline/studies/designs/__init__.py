@@ -7,42 +7,29 @@ nuisance. A design that takes `testing` is told when its rows are to serve as te
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+from grf_kernels.arrays import Floats
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.studies.designs import awkward, families, generators, paper
 from grf_pipeline.studies.designs.planted import planted
 
-_FUNCTIONS: list[Callable[..., dict[str, Any]]] = [
-    paper.table1,
-    paper.iv_stress,
-    paper.mean_shift,
-    paper.scale_shift,
-    paper.iv_confounded,
-    paper.iv_splits,
-    families.line,
-    families.cubic,
-    families.surface,
-    families.classes,
-    families.arms,
-    families.two_instruments,
-    families.slopes,
-    families.binary,
-    families.counts,
-    families.lifetimes,
-    families.treated_lifetimes,
-    awkward.weak_compliance,
-    awkward.one_sided_compliance,
-    awkward.absent_compliance,
-    awkward.good_overlap,
-    awkward.poor_overlap,
-    awkward.never_treated,
-    awkward.sharp_rule,
-    awkward.few_clusters,
-    awkward.rare_outcome,
-    awkward.heavy_tails,
-    planted,
-]
-DESIGNS = {function.__name__: function for function in _FUNCTIONS} | {
-    name: functools.partial(generators.generate, name) for name in generators.SHAPES
-}
+_FUNCTIONS: list[Any] = [*paper.DESIGNS, *families.DESIGNS, *awkward.DESIGNS, planted]
+DESIGNS: dict[str, Callable[..., paper.Draw]] = {design.__name__: design for design in _FUNCTIONS}
+DESIGNS |= {name: functools.partial(generators.generate, name) for name in generators.SHAPES}
+
+
+def truths(draw: Mapping[str, Any], parameters: list[str], rows: int) -> dict[str, Floats]:
+    """The true values of those parameters that the design knows."""
+    truth = draw["truth"]
+    if isinstance(truth, Mapping) or callable(truth):
+        given = {name: truth(name) if callable(truth) else truth.get(name) for name in parameters}
+    else:
+        given = {parameters[0]: truth} if len(parameters) == 1 else {}
+    known = {name: value for name, value in given.items() if value is not None}
+    if not known:
+        raise InputError(f"The design gives no truth for any of the parameters {parameters}.")
+    return {name: np.full(rows, value, float) for name, value in known.items()}

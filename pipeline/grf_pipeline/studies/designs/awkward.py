@@ -46,19 +46,20 @@ def absent_compliance(n: int, random: Generator) -> Draw:
 
 def _observed(n: int, random: Generator, steepness: float, barred: float) -> Draw:
     X, level, effect = _people(n, random)
-    chance = expit(steepness * (X[:, 0] + X[:, 1] / 2)) * (X[:, 2] >= np.quantile(X[:, 2], barred))
-    treated = random.random(n) < chance
+    eligible = X[:, 2] >= np.quantile(X[:, 2], barred)
+    propensity = expit(steepness * (X[:, 0] + X[:, 1] / 2)) * eligible
+    treated = random.random(n) < propensity
     y = level + effect * treated + random.normal(size=n)
     return {"X": X, "y": y, "treatment": treated, "truth": effect}
 
 
 def good_overlap(n: int, random: Generator) -> Draw:
-    """Confounded, but well posed: 98% of the chances lie between 0.1 and 0.9."""
+    """Confounded, but well posed: 98% of the propensities lie between 0.1 and 0.9."""
     return _observed(n, random, 0.8, 0.0)
 
 
 def poor_overlap(n: int, random: Generator) -> Draw:
-    """A third of the chances lie below 0.05 or above 0.95."""
+    """A third of the propensities lie below 0.05 or above 0.95."""
     return _observed(n, random, 2.7, 0.0)
 
 
@@ -85,9 +86,9 @@ def few_clusters(n: int, random: Generator, clusters: int = 12) -> Draw:
 def rare_outcome(n: int, random: Generator) -> Draw:
     """About 1 in 100 has the event, or half as many again if treated. A fifth are treated."""
     X, treated = random.normal(size=(n, 5)), random.random(n) < 0.2
-    chance = 0.02 * expit(X[:, 0])
-    y = random.random(n) < chance * (1 + 0.5 * treated)
-    return {"X": X, "y": y, "treatment": treated, "truth": 0.5 * chance}
+    risk = 0.02 * expit(X[:, 0])
+    y = random.random(n) < risk * (1 + 0.5 * treated)
+    return {"X": X, "y": y, "treatment": treated, "truth": 0.5 * risk}
 
 
 def heavy_tails(n: int, random: Generator) -> Draw:
@@ -96,3 +97,8 @@ def heavy_tails(n: int, random: Generator) -> Draw:
     mean = np.exp(X[:, 0] / 2)
     y = mean * (1 + 0.2 * treated) * random.lognormal(-1.125, 1.5, n)
     return {"X": X, "y": y, "treatment": treated, "truth": 0.2 * mean}
+
+
+_COMPLIANCE = (weak_compliance, one_sided_compliance, absent_compliance)
+_OVERLAP = (good_overlap, poor_overlap, never_treated, sharp_rule)
+DESIGNS = (*_COMPLIANCE, *_OVERLAP, few_clusters, rare_outcome, heavy_tails)

@@ -44,9 +44,10 @@ def surface(n: int, random: Generator, p: int = 4, strength: float = 1.0) -> Dra
 
 def classes(n: int, random: Generator, p: int = 4, strength: float = 1.0) -> Draw:
     X, first, second = _waves(n, p, strength, random)
-    chances = softmax([0 * first, first, second], axis=0)
-    labels = np.array(list("abc"))[(random.random(n) > chances.cumsum(axis=0)[:2]).sum(axis=0)]
-    return {"X": X, "y": labels, "truth": dict(zip("abc", chances, strict=True))}
+    probabilities = softmax([0 * first, first, second], axis=0)
+    codes = (random.random(n) > probabilities.cumsum(axis=0)[:2]).sum(axis=0)
+    labels = np.array(list("abc"))[codes]
+    return {"X": X, "y": labels, "truth": dict(zip("abc", probabilities, strict=True))}
 
 
 def arms(n: int, random: Generator, p: int = 4, strength: float = 1.0) -> Draw:
@@ -90,11 +91,11 @@ def treated_lifetimes(
 ) -> Draw:
     """Treatment, likelier where x₂ is high, lowers the hazard. It acts on `target`."""
     X, first, second = _waves(n, p, strength, random)
-    chance, rates = 0.3 + 0.4 * X[:, 1], np.exp([second / 2, second / 2 - 0.5 - first])
-    treated = random.random(n) < chance
+    propensity, rates = 0.3 + 0.4 * X[:, 1], np.exp([second / 2, second / 2 - 0.5 - first])
+    treated = random.random(n) < propensity
     effect = _exponential(rates[1], target) - _exponential(rates[0], target)
     draw = _follow(np.where(treated, rates[1], rates[0]), X, censoring, random)
-    return draw | {"treatment": treated, "treatment_hat": chance, "truth": effect}
+    return draw | {"treatment": treated, "treatment_hat": propensity, "truth": effect}
 
 
 def two_instruments(n: int, random: Generator, p: int = 4, strength: float = 1.0) -> Draw:
@@ -126,3 +127,7 @@ def binary(n: int, random: Generator, p: int = 4, strength: float = 1.0) -> Draw
 def counts(n: int, random: Generator, p: int = 4, strength: float = 1.0) -> Draw:
     draw, index = _index(n, p, strength, random)
     return draw | {"y": random.poisson(np.exp(index))}
+
+
+_UNCENSORED = (line, cubic, surface, classes, arms, two_instruments, slopes, binary, counts)
+DESIGNS = (*_UNCENSORED, lifetimes, treated_lifetimes)

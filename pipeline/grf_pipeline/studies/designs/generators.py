@@ -16,12 +16,12 @@ from grf_pipeline.studies.designs.paper import Draw, hump, positive, ramp, requi
 
 
 class Shape(NamedTuple):
-    """Each function takes the covariates as lines, x[0] being x₁."""
+    """Each function takes the covariates transposed, x[0] being x₁."""
 
     least_columns: int
     covariates: str
     effect: Callable[[Floats], Any]
-    chance: Callable[[Floats], Any]
+    propensity: Callable[[Floats], Any]
     base: Callable[[Floats], Any]
 
 
@@ -29,6 +29,7 @@ def _softplus(x: Floats) -> Floats:
     return np.logaddexp(0, x)
 
 
+_AW1 = Shape(2, "uniform", lambda x: 0, lambda x: hump(x[0]), lambda x: 2 * x[0] - 1)
 SHAPES = {
     "simple": Shape(
         3,
@@ -37,22 +38,10 @@ SHAPES = {
         lambda x: 0.4 + 0.2 * (x[0] > 0),
         lambda x: x[1] + np.minimum(x[2], 0),
     ),
-    "aw1": Shape(2, "uniform", lambda x: 0, lambda x: hump(x[0]), lambda x: 2 * x[0] - 1),
+    "aw1": _AW1,
     "aw2": Shape(2, "uniform", lambda x: ramp(x[0]) * ramp(x[1]), lambda x: 0.5, lambda x: 0),
-    "aw3": Shape(
-        2,
-        "uniform",
-        lambda x: ramp(x[0]) * ramp(x[1]),
-        lambda x: hump(x[0]),
-        lambda x: 2 * x[0] - 1,
-    ),
-    "aw3reverse": Shape(
-        2,
-        "uniform",
-        lambda x: (3 - ramp(x[0])) * (3 - ramp(x[1])),
-        lambda x: hump(x[0]),
-        lambda x: 2 * x[0] - 1,
-    ),
+    "aw3": _AW1._replace(effect=lambda x: ramp(x[0]) * ramp(x[1])),
+    "aw3reverse": _AW1._replace(effect=lambda x: (3 - ramp(x[0])) * (3 - ramp(x[1]))),
     "ai1": Shape(2, "normal", lambda x: x[0] / 4, lambda x: 0.5, lambda x: x[0] / 2 + x[1]),
     "ai2": Shape(
         6,
@@ -96,10 +85,10 @@ SHAPES = {
 
 
 def _covariates(kind: str, n: int, p: int, random: Generator) -> Floats:
-    lines = random.random((p, n)) if kind == "uniform" else random.normal(size=(p, n))
+    x = random.random((p, n)) if kind == "uniform" else random.normal(size=(p, n))
     for column in range(1, p if kind == "correlated" else 0):  # correlation 0.5^|j − k|
-        lines[column] = 0.5 * lines[column - 1] + np.sqrt(0.75) * lines[column]
-    return lines
+        x[column] = 0.5 * x[column - 1] + np.sqrt(0.75) * x[column]
+    return x
 
 
 def _rescale(values: Floats, spread: float) -> Floats:
@@ -119,13 +108,12 @@ def generate(
     shape = SHAPES[name]
     require_columns(p, shape.least_columns)
     x = _covariates(shape.covariates, n, p, random)
-    effect, chance, base = (np.full(n, part(x), float) for part in shape[2:])
-    treated = random.random(n) < chance
+    effect, propensity, base = (np.full(n, part(x), float) for part in shape[2:])
+    treated = random.random(n) < propensity
     if name == "kunzel":
-        base += (
-            random.uniform(-5, 5, p) @ x + random.normal(size=n) + treated * random.normal(size=n)
-        )
-    mean, effect = _rescale(base + chance * effect, sigma_m), _rescale(effect, sigma_tau)
-    y = mean + (treated - chance) * effect + sigma_noise * random.normal(size=n)
-    known = {"outcome_hat": mean, "treatment_hat": chance}
+        linear = random.uniform(-5, 5, p) @ x
+        base += linear + random.normal(size=n) + treated * random.normal(size=n)
+    mean, effect = _rescale(base + propensity * effect, sigma_m), _rescale(effect, sigma_tau)
+    y = mean + (treated - propensity) * effect + sigma_noise * random.normal(size=n)
+    known = {"outcome_hat": mean, "treatment_hat": propensity}
     return {"X": x.T, "y": y, "treatment": treated, "truth": effect, **known}

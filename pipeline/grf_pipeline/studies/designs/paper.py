@@ -30,6 +30,16 @@ def positive(x: Floats) -> Floats:
     return np.maximum(x, 0)
 
 
+def assign_treatment(
+    X: Any, base: Floats, effect: Floats, propensity: Floats, noise: float, random: Generator
+) -> Draw:
+    """Draw W, then Y = base + (W − ½) × effect + noise × ε. Both nuisances are known."""
+    treated = random.random(len(X)) < propensity
+    y = base + (treated - 0.5) * effect + noise * random.normal(size=len(X))
+    known = {"outcome_hat": base + (propensity - 0.5) * effect, "treatment_hat": propensity}
+    return {"X": X, "y": y, "treatment": treated, "truth": effect, **known}
+
+
 def table1(
     n: int,
     random: Generator,
@@ -40,16 +50,9 @@ def table1(
     require_columns(p, 3)
     X, confounded = random.random((n, p)), setting in ("confounding", "both")
     effect = ramp(X[:, 0]) * ramp(X[:, 1]) * (setting in ("heterogeneity", "both"))
-    chance, base = hump(X[:, 2]) if confounded else np.full(n, 0.5), (2 * X[:, 2] - 1) * confounded
-    treated = random.random(n) < chance
-    return {
-        "X": X,
-        "y": base + (treated - 0.5) * effect + random.normal(size=n),
-        "treatment": treated,
-        "truth": effect,
-        "outcome_hat": base + (chance - 0.5) * effect,
-        "treatment_hat": chance,
-    }
+    propensity = hump(X[:, 2]) if confounded else np.full(n, 0.5)
+    base = (2 * X[:, 2] - 1) * confounded
+    return assign_treatment(X, base, effect, propensity, 1.0, random)
 
 
 def iv_stress(
@@ -121,3 +124,6 @@ def iv_splits(n: int, random: Generator, p: int = 20, *, testing: bool = False) 
     right, dose = X[:, 0] > 0, hidden + z
     y = np.where(right, dose + np.sqrt(3) * noise, 2 * hidden + noise)
     return {"X": X, "y": y, "treatment": dose, "instrument": z, "truth": right.astype(float)}
+
+
+DESIGNS = (table1, iv_stress, mean_shift, scale_shift, iv_confounded, iv_splits)

@@ -8,24 +8,23 @@ from numpy.random import Generator
 from scipy.special import expit
 
 from grf_pipeline.runtime.errors import blaming, suggest
-from grf_pipeline.studies.designs.paper import Draw
+from grf_pipeline.studies.designs.paper import Draw, assign_treatment
 from grf_pipeline.tables.columns import select
 from grf_pipeline.tables.identifiers import default_covariates
 from grf_pipeline.tables.kinds import read_covariate
 from grf_pipeline.tables.reading.files import Source
 
 
+def _typed(column: pd.Series) -> Any:
+    covariate = read_covariate(column)
+    return pd.Categorical(column) if covariate.kind == "category" else covariate.values
+
+
 def read_covariates(path: Path, names: list[str] | None) -> pd.DataFrame:
     table = Source(path, names or [], only_named=True).read()
     with blaming(path):
         table = select(table, names or default_covariates(table)[0])
-        read = {name: read_covariate(table[name]) for name in table}
-    return pd.DataFrame(
-        {
-            name: pd.Categorical(table[name]) if own.kind == "category" else own.values
-            for name, own in read.items()
-        }
-    )
+        return pd.DataFrame({name: _typed(column) for name, column in table.items()})
 
 
 def _position(table: pd.DataFrame, name: str) -> Any:
@@ -60,12 +59,4 @@ def planted(
     rows = random.choice(len(table), n, replace=testing)
     truth = effect + heterogeneity * _position(table, modifier or table.columns[0])[rows]
     base = confounding * _position(table, confounder or table.columns[-1])[rows]
-    treated = random.random(n) < expit(base)
-    return {
-        "X": table.iloc[rows],
-        "y": base + (treated - 0.5) * truth + noise * random.normal(size=n),
-        "treatment": treated,
-        "truth": truth,
-        "outcome_hat": base + (expit(base) - 0.5) * truth,
-        "treatment_hat": expit(base),
-    }
+    return assign_treatment(table.iloc[rows], base, truth, expit(base), noise, random)

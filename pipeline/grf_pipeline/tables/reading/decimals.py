@@ -27,7 +27,7 @@ class _Cells:
     def may_hold(self, characters: str) -> bool:
         """A search of the raw bytes, which is far quicker than one by cell."""
         parts = (bytes(chunk.buffers()[2] or b"") for chunk in self.column.chunks)
-        return any(own.encode() in part for part in parts for own in characters)
+        return any(character.encode() in part for part in parts for character in characters)
 
     def with_points(self, mark: str) -> Any:
         plain = self.column
@@ -35,11 +35,9 @@ class _Cells:
             plain = pc.replace_substring_regex(plain, f"[{OTHER[mark]}{SPACES}]", "")
         if mark == ",":
             plain = pc.replace_substring(plain, mark, ".")
-        return (
-            plain
-            if plain is self.column
-            else pc.if_else(self.are_numbers(mark), plain, self.column)
-        )
+        if plain is self.column:
+            return plain
+        return pc.if_else(self.are_numbers(mark), plain, self.column)
 
 
 @dataclass
@@ -53,15 +51,14 @@ class Decimals:
 
     def _weigh(self, name: str, cells: _Cells) -> str | None:
         """Add a column's proof, and return any doubt that it raises."""
+        rest = cells.column
         if self._proof:
-            rest = cells.column.filter(pc.invert(cells.are_numbers(next(iter(self._proof)))))
-        else:
-            rest = cells.column
+            rest = rest.filter(pc.invert(cells.are_numbers(next(iter(self._proof)))))
         marked = _Cells(rest.filter(pc.match_substring_regex(rest, "[.,]")))
         for mark, other in OTHER.items():
             only = pc.and_not(marked.are_numbers(mark), marked.are_numbers(other))
-            if len(found := marked.column.filter(only)):
-                self._proof.setdefault(mark, f"{found[0]} in column {name!r}")
+            if len(examples := marked.column.filter(only)):
+                self._proof.setdefault(mark, f"{examples[0]} in column {name!r}")
         either = marked.column.filter(pc.and_(*map(marked.are_numbers, OTHER)))
         if not self.semicolons:
             either = either.filter(pc.match_substring(either, ","))
@@ -83,4 +80,4 @@ class Decimals:
         """One chunk's columns, with their numbers written plainly."""
         cells = {name: _Cells(column) for name, column in columns.items()}
         mark = self.given or self._find_mark(cells)
-        return {name: own.with_points(mark) for name, own in cells.items()}
+        return {name: column.with_points(mark) for name, column in cells.items()}

@@ -13,13 +13,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.tables.reading import headers
 from grf_pipeline.tables.reading.decimals import Decimals
-from grf_pipeline.tables.reading.headers import (
-    MOST_TITLE_ROWS,
-    TEXT_MARK,
-    find_header,
-    name_columns,
-)
 from grf_pipeline.tables.reading.request import Request
 
 ENCODINGS = ["utf_8", "utf_16", "cp932", "cp1252"]
@@ -37,9 +32,8 @@ def _decode(stream: IO[bytes]) -> IO[str]:
     decoded = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
     if decoded is None or "\0" in str(decoded)[:4096].partition("\n")[0]:
         raise InputError("The file is not text. Save it as CSV in UTF-8, or as Parquet.")
-    return io.TextIOWrapper(
-        stream, "utf_8_sig" if decoded.encoding == "utf_8" else decoded.encoding
-    )
+    encoding = "utf_8_sig" if decoded.encoding == "utf_8" else decoded.encoding
+    return io.TextIOWrapper(stream, encoding)
 
 
 def _split_header(lines: list[str], names: Collection[str]) -> tuple[list[str], str, int]:
@@ -53,7 +47,7 @@ def _split_header(lines: list[str], names: Collection[str]) -> tuple[list[str], 
             for cells in reader:
                 rows.append(cells)
                 ends.append(reader.line_num)
-        if header := find_header(rows, names):
+        if header := headers.find_header(rows, names):
             candidates.append((header[:-1], rows[header.row], delimiter, ends[header.row]))
     if not candidates:
         raise InputError("The file is empty. It needs a header and rows of data.")
@@ -104,10 +98,7 @@ def _chunks(start: str, text: IO[str]) -> Iterator[bytes]:
 def read_delimited(stream: IO[bytes], request: Request) -> Iterator[pa.Table]:
     """Read a text file a chunk at a time, with its numbers written plainly.
 
-    Parameters
-    ----------
-    stream : The file's bytes.
-    request : Its `names` locate the header, and its `labels` stay as they were typed.
+    The request's `names` locate the header, and its `labels` stay as they were typed.
 
     Examples
     --------
@@ -116,16 +107,16 @@ def read_delimited(stream: IO[bytes], request: Request) -> Iterator[pa.Table]:
     {'age': ['31'], 'spend': ['9.5']}
     """
     text, rows = _decode(stream), 0
-    lines = list(itertools.islice(iter(text.readline, ""), MOST_TITLE_ROWS))
+    lines = list(itertools.islice(iter(text.readline, ""), headers.MOST_TITLE_ROWS))
     header, delimiter, end = _split_header(lines, request.names)
     decimals = Decimals(request.decimal, semicolons=delimiter == ";", guess=request.preview)
     for body in _chunks("".join(lines[end:]), text):
         parsed = _parse(body, len(header), delimiter, rows)
         cells, rows = parsed.columns, rows + len(parsed)
-        if not body.isascii() or any(own.encode() in body for own in set(' \t"') - {delimiter}):
+        if not body.isascii() or any(mark.encode() in body for mark in set(' \t"') - {delimiter}):
             cells = list(map(pc.utf8_trim_whitespace, cells))
-        columns = name_columns(header, cells)
+        columns = headers.name_columns(header, cells)
         if request.decimal or delimiter != "," or b'"' in body:
-            numeric = {name: own for name, own in columns.items() if not request.is_label(name)}
+            numeric = {name: columns[name] for name in columns if not request.is_label(name)}
             columns |= decimals.with_points(numeric)
-        yield pa.table(columns, metadata=TEXT_MARK)
+        yield pa.table(columns, metadata=headers.TEXT_MARK)

@@ -14,18 +14,7 @@ _SCAN = {"datafusion.execution.target_partitions": "1"}
 
 
 class DeltaSnapshot:
-    """The version of a Delta table that is current when it is opened.
-
-    Parameters
-    ----------
-    location : The table's folder or URL.
-
-    Examples
-    --------
-    >>> snapshot = DeltaSnapshot("warehouse/trial")  # doctest: +SKIP
-    >>> sum(map(len, snapshot.tables(["spend"])))  # doctest: +SKIP
-    600
-    """
+    """The version of a Delta table, at a folder or a URL, that is current when it is opened."""
 
     def __init__(self, location: str) -> None:
         self._library = import_extra("deltalake")

@@ -13,17 +13,7 @@ EXTRAS = {
 
 
 def import_extra(module: str) -> Any:
-    """Import a reader, or say which extra installs it.
-
-    Parameters
-    ----------
-    module : A key of `EXTRAS`.
-
-    Examples
-    --------
-    >>> import_extra("deltalake").DeltaTable  # doctest: +SKIP
-    <class 'deltalake.table.DeltaTable'>
-    """
+    """Import one of the readers in `EXTRAS`, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -25,11 +25,6 @@ class Source(Request):
     A frame's attrs say what its file knew. "index" lists a stored pandas index, and "composite"
     the struct, list and binary columns that were skipped. "text" says that the file has no types
     of its own, and "sheet" names the sheet that was read, if there were several.
-
-    Examples
-    --------
-    >>> Source("data/tutoring.csv", ["score"]).read().shape  # doctest: +SKIP
-    (3000, 8)
     """
 
     @functools.cached_property
@@ -45,7 +40,7 @@ class Source(Request):
     def stored_bytes(self) -> int:
         """The size of its parts. A zip's members count as they unpack."""
         contents = self._contents
-        return sum(own.size for own in contents) if isinstance(contents, list) else contents.size
+        return sum(part.size for part in contents) if isinstance(contents, list) else contents.size
 
     def fingerprint(self) -> str:
         """SHA-256 over the SHA-256 and the partition values of each part."""
@@ -78,11 +73,5 @@ class Source(Request):
 
 
 def fingerprint(path: Location) -> str:
-    """`Source.fingerprint` of whatever is at a path.
-
-    Examples
-    --------
-    >>> len(fingerprint("data/tutoring.csv"))  # doctest: +SKIP
-    64
-    """
+    """`Source.fingerprint` of whatever is at a path."""
     return Source(path, ()).fingerprint()

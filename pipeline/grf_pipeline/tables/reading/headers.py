@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 
-from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.cell_text import MISSING_WORDS
-from grf_pipeline.tables.columns import spelling
+from grf_pipeline.tables.columns import repeated_column, spelling
 
 MOST_TITLE_ROWS = 100
 TEXT_MARK = {b"text": b""}  # the schema metadata of a table that has no types of its own
@@ -16,7 +15,7 @@ TEXT_MARK = {b"text": b""}  # the schema metadata of a table that has no types o
 class Header(NamedTuple):
     """The likeliest header. Of two for the same file, the greater is the likelier."""
 
-    matches: int  # how many of the wanted names it holds
+    matches: int  # how many of the expected names it holds
     tabular: bool  # whether it has several cells, and most rows below have as many
     words: int  # its distinct cells that are neither numbers nor dates
     row: int
@@ -28,16 +27,9 @@ def _count_words(cells: Sequence[str]) -> int:
 
 
 def find_header(rows: Sequence[Sequence[str]], names: Collection[str]) -> Header | None:
-    """The row with the most wanted names; failing that, the first wide row with the most words.
+    """The row with the most of `names`; failing that, the first wide row with the most words.
 
-    Parameters
-    ----------
-    rows : The first rows' cells.
-    names : Columns that the table should have. There may be none.
-
-    Returns
-    -------
-    The header, or None if every cell is empty.
+    There may be no `names`. If every cell is empty, there is no header.
 
     Examples
     --------
@@ -47,9 +39,9 @@ def find_header(rows: Sequence[Sequence[str]], names: Collection[str]) -> Header
     filled = [sum(map(bool, map(str.strip, cells))) for cells in rows]
     if not (widest := max(filled, default=0)):
         return None
-    wanted = set(map(spelling, names))
-    matches = [len(wanted.intersection(map(spelling, set(row)))) if wanted else 0 for row in rows]
-    fits = [(found, 2 * count > widest) for found, count in zip(matches, filled, strict=True)]
+    spelt = set(map(spelling, names))
+    matches = [len(spelt.intersection(map(spelling, set(row)))) if spelt else 0 for row in rows]
+    fits = [(matched, 2 * count > widest) for matched, count in zip(matches, filled, strict=True)]
     best = max(fits)
     words = {row: _count_words(rows[row]) for row, fit in enumerate(fits) if fit == best}
     row = max(words, key=words.__getitem__)
@@ -67,22 +59,11 @@ def _without_empty_rows(columns: list[Any]) -> list[Any]:
 
 
 def name_columns(header: Sequence[str], cells: Sequence[Any]) -> dict[str, Any]:
-    """Columns of text by name, without empty rows and without unnamed columns.
-
-    Parameters
-    ----------
-    header : The header's cells.
-    cells : An Arrow column of trimmed text below each.
-
-    Examples
-    --------
-    >>> list(name_columns(["", "age "], [pa.array(["0"]), pa.array(["31"])]))  # doctest: +SKIP
-    ['age']
-    """
+    """Arrow columns of trimmed text by name, without empty rows and without unnamed columns."""
     columns: dict[str, Any] = {}
     for name, column in zip(map(str.strip, header), _without_empty_rows(list(cells)), strict=True):
         if name in columns:
-            raise InputError(f"Column {name!r} appears more than once. Rename or drop one.")
+            raise repeated_column(name)
         if name and name != "Unnamed: 0":  # row numbers, as R and pandas write them
             columns[name] = column
     return columns

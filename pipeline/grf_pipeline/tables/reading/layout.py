@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.tables.columns import spelling
+from grf_pipeline.tables.columns import repeated_column, spelling
 
 MOST_FILE_COLUMNS = 50_000
 _REMEDY = "Give every part the same columns, or list data.covariates without it."
@@ -24,17 +24,15 @@ def is_composite(kind: Any) -> bool:
     if isinstance(kind, pa.BaseExtensionType):
         kind = kind.storage_type
     kind = _values(kind)
-    binary = (
-        types.is_binary,
-        types.is_large_binary,
-        types.is_fixed_size_binary,
-        types.is_binary_view,
-    )
-    return types.is_nested(kind) or any(test(kind) for test in binary)
+    return types.is_nested(kind) or types.is_fixed_size_binary(kind) or _is_bytes(kind)
 
 
 def _values(kind: Any) -> Any:
     return kind.value_type if types.is_dictionary(kind) else kind
+
+
+def _is_bytes(kind: Any) -> bool:
+    return types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind)
 
 
 def _is_text(kind: Any) -> bool:
@@ -92,7 +90,7 @@ class Layout:
         self.untyped = False  # whether any part is a text file or a sheet
         self._first = ""
 
-    def _own_names(self, names: list[str]) -> list[str]:
+    def _common_names(self, names: list[str]) -> list[str]:
         if all(name in self.types for name in names):
             return names
         spelt = {spelling(name): name for name in self.types.keys() - set(names)}
@@ -106,11 +104,10 @@ class Layout:
         if len(schema) > MOST_FILE_COLUMNS:
             raise InputError(f"It has over {MOST_FILE_COLUMNS:,} columns.")
         if len(set(schema.names)) < len(schema):
-            name = next(name for name in schema.names if schema.names.count(name) > 1)
-            raise InputError(f"Column {name!r} appears more than once. Rename or drop one.")
+            raise repeated_column(next(n for n in schema.names if schema.names.count(n) > 1))
         if not self._first:
             self._first, self.types = part, dict.fromkeys(schema.names, pa.null())
-        names = self._own_names(schema.names)
+        names = self._common_names(schema.names)
         for name in sorted(self.types.keys() - set(names)):
             raise InputError(f"It lacks the column {name!r}, which {self._first} has. {_REMEDY}")
         for name in sorted(names - self.types.keys()):
@@ -127,9 +124,8 @@ class Layout:
 
     def conform(self, table: pa.Table) -> pa.Table:
         """An admitted part's rows, with the common names, order and types."""
-        if list(self.types.items()) == list(
-            zip(table.schema.names, table.schema.types, strict=True)
-        ):
+        stored = zip(table.schema.names, table.schema.types, strict=True)
+        if list(stored) == list(self.types.items()):
             return table
-        columns = dict(zip(self._own_names(table.column_names), table.columns, strict=True))
+        columns = dict(zip(self._common_names(table.column_names), table.columns, strict=True))
         return pa.table({name: _cast(columns[name], kind) for name, kind in self.types.items()})

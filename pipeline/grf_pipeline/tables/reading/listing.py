@@ -90,12 +90,9 @@ def _walk(folder: str, above: tuple[Path, ...] = ()) -> Iterator[str]:
     real = Path(folder).resolve()
     if any(earlier.is_relative_to(real) for earlier in above):  # a link that leads back up
         return
-    with os.scandir(folder) as entries:
-        found = [
-            (entry.path, entry.is_dir() and not _HIDDEN.search(entry.name)) for entry in entries
-        ]
-    for path, enter in found:
-        yield from _walk(path, (*above, real)) if enter else [path]
+    for child in list(os.scandir(folder)):  # read to the end, which closes it, before descending
+        enter = child.is_dir() and not _HIDDEN.search(child.name)
+        yield from _walk(child.path, (*above, real)) if enter else [child.path]
 
 
 def _local_sizes(names: list[str], root: str) -> dict[str, int]:
@@ -111,8 +108,8 @@ def _local_sizes(names: list[str], root: str) -> dict[str, int]:
 
 def _sizes(system: Any, path: str, root: str, pattern: bool) -> dict[str, int]:
     if not isinstance(system, LocalFileSystem):
-        found = (system.glob if pattern else system.find)(path, detail=True)
-        return {name: own["size"] or 0 for name, own in found.items() if own["type"] == "file"}
+        listed = (system.glob if pattern else system.find)(path, detail=True)
+        return {name: info["size"] or 0 for name, info in listed.items() if info["type"] == "file"}
     if not pattern:
         return _local_sizes(list(_walk(path)), root)
     matches = glob.glob(path, recursive=True)  # noqa: PTH207 (Path.glob follows no links)
@@ -141,21 +138,9 @@ def is_file(system: Any, path: str) -> bool:
 
 
 def list_files(system: Any, path: str) -> tuple[dict[str, int], str]:
-    """The data files at a path.
+    """The data files of a file, a folder or a glob on an fsspec file system.
 
-    Parameters
-    ----------
-    system : An fsspec file system.
-    path : A file, a folder or a glob on it.
-
-    Returns
-    -------
-    Each file's bytes by its path, in reading order; and the folder above them all.
-
-    Examples
-    --------
-    >>> list_files(fsspec.filesystem("file"), "/trial/*.csv")  # doctest: +SKIP
-    ({'/trial/1.csv': 120, '/trial/2.csv': 96}, '/trial/')
+    Returns each file's bytes by its path, in reading order; and the folder above them all.
     """
     if is_file(system, path):
         return {path: system.size(path) or 0}, path.rpartition("/")[0] + "/"
@@ -166,6 +151,7 @@ def list_files(system: Any, path: str) -> tuple[dict[str, int], str]:
     sizes = _sizes(system, path, root, pattern)
     # A path may lead into a table: to one of its partitions, or to Iceberg's data folder.
     top = re.sub(r"(?<=/)(?:data/)?(?:[^/]*=[^/]*/)*$", "", root, count=1)
-    unlisted = {own for name in (sizes if pattern else [root]) for own in _folders_above(name)}
-    beside = [name for own in unlisted if len(own) >= len(top) for name in _contents(system, own)]
+    above = {folder for name in (sizes if pattern else [root]) for folder in _folders_above(name)}
+    unlisted = (folder for folder in above if len(folder) >= len(top))
+    beside = [name for folder in unlisted for name in _contents(system, folder)]
     return {name: sizes[name] for name in choose_data(sizes, root, beside, pattern)}, root

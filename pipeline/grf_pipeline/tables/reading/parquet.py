@@ -11,18 +11,7 @@ ROWS_WORTH_THREADS = 50_000  # in a row group. With fewer, threads mostly wait f
 
 
 class ParquetPart:
-    """One open Parquet file.
-
-    Parameters
-    ----------
-    stream : Its bytes, with random access.
-
-    Examples
-    --------
-    >>> part = ParquetPart(open("trial.parquet", "rb"))  # doctest: +SKIP
-    >>> next(part.tables(["spend"], rows=100)).shape  # doctest: +SKIP
-    (100, 1)
-    """
+    """One open Parquet file. Its stream needs random access."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         # Spark's INT96 timestamps wrap around as nanoseconds outside the years 1677 to 2262.
@@ -46,10 +35,7 @@ class ParquetPart:
     def blank_columns(self) -> set[str]:
         """Those in which the file's statistics show no value."""
         metadata = self._file.metadata
-        blank = {
-            position: metadata.schema.column(position).path
-            for position in range(metadata.num_columns)
-        }
+        blank = {index: metadata.schema.column(index).path for index in range(metadata.num_columns)}
         for group in map(metadata.row_group, range(metadata.num_row_groups)):
             for position in list(blank) if group.num_rows else ():
                 statistics = group.column(position).statistics

@@ -31,17 +31,7 @@ def _check_expansion(packed: int, unpacked: int) -> None:
 
 
 def open_archive(stream: IO[bytes]) -> zipfile.ZipFile:
-    """Open a zip, unless it would unpack to a size that no real table does.
-
-    Parameters
-    ----------
-    stream : The zip, or a workbook, which is one.
-
-    Examples
-    --------
-    >>> open_archive(open("trial.zip", "rb")).namelist()  # doctest: +SKIP
-    ['january.csv', 'february.csv']
-    """
+    """Open a zip, such as a workbook, unless it would unpack to a size that no real table does."""
     archive = zipfile.ZipFile(stream)
     unpacked = sum(member.file_size for member in archive.infolist())
     _check_expansion(stream.seek(0, io.SEEK_END), unpacked)
@@ -73,9 +63,8 @@ class _Unpacking(io.RawIOBase):
 class Part:
     """One file of a data set, or one member of a zip."""
 
-    name: (
-        str  # its path, without a URL's query, which may be a secret. A member's follows its zip's
-    )
+    # Its path, without a URL's query, which may be a secret. A member's follows its zip's.
+    name: str
     size: int  # bytes
     keys: dict[str, str | None]  # from the folders above it, named column=value
     stored: Callable[[], Any]  # opens its bytes, still compressed
@@ -133,18 +122,7 @@ def _members(zipped: Part, archive: Callable[[], zipfile.ZipFile]) -> Iterator[P
 
 
 def list_parts(system: Any, path: str) -> list[Part]:
-    """The parts at a path, in reading order.
-
-    Parameters
-    ----------
-    system : An fsspec file system.
-    path : A file, a folder or a glob on it.
-
-    Examples
-    --------
-    >>> [part.keys for part in list_parts(fsspec.filesystem("file"), "/trial")]  # doctest: +SKIP
-    [{'store': '007'}, {'store': '012'}]
-    """
+    """The parts of a file, a folder or a glob on an fsspec file system, in reading order."""
     (sizes, root), parts = list_files(system, path), list[Part]()
     # Members are read in turn, so one zip is open at a time and its directory is parsed once.
     archive = functools.lru_cache(1)(lambda file: open_archive(system.open(file, "rb")))

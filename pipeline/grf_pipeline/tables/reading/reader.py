@@ -28,17 +28,8 @@ from grf_pipeline.tables.reading.statistical import STATISTICAL_SUFFIXES, read_s
 from grf_pipeline.tables.reading.totals import without_totals
 from grf_pipeline.tables.reading.workbooks import WORKBOOK_SUFFIXES, read_workbook
 
-_UNREADABLE = (
-    OSError,
-    EOFError,
-    ValueError,
-    pa.ArrowException,
-    lzma.LZMAError,
-    zlib.error,
-    zipfile.BadZipFile,
-    csv.Error,
-    struct.error,
-)
+_BADLY_PACKED = (EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+_UNREADABLE = (OSError, ValueError, pa.ArrowException, csv.Error, struct.error, *_BADLY_PACKED)
 
 
 @contextmanager
@@ -61,18 +52,7 @@ def _is_parquet(part: Part) -> bool:
 
 
 class Reader:
-    """Reads parts as Arrow tables, and joins those into frames.
-
-    Parameters
-    ----------
-    request : What to read.
-    cells : About how many cells of a Parquet file to read at a time.
-
-    Examples
-    --------
-    >>> reader = Reader(request, 1_000_000)  # doctest: +SKIP
-    >>> frame = reader.drain(list(reader.tables(parts)))  # doctest: +SKIP
-    """
+    """Reads parts as Arrow tables, Parquet about `cells` at a time, and joins them into frames."""
 
     def __init__(self, request: Request, cells: int) -> None:
         self.request, self.layout, self._cells = request, Layout(), cells
@@ -155,7 +135,8 @@ class Reader:
         self._text_keys = {name for name, key in keys if not re.fullmatch(INTEGER, key or "0")}
         # Parquet's types are known in advance, so that every batch can have the same ones.
         lone = len(contents) == 1
-        chosen = {own.name: self._admit_parquet(own, lone) for own in contents if _is_parquet(own)}
+        parquet_parts = filter(_is_parquet, contents)
+        chosen = {part.name: self._admit_parquet(part, lone) for part in parquet_parts}
         for part in contents:
             with reading(part.name):
                 if part.name not in chosen:
@@ -168,9 +149,7 @@ class Reader:
     def drain(self, tables: list[pa.Table]) -> pd.DataFrame:
         """Empties the list, so that each column's memory is freed as it is converted."""
         with reading(self.request.path):
-            table = pa.concat_tables(
-                [self.layout.conform(own) for own in tables], promote_options="default"
-            )
+            table = pa.concat_tables(map(self.layout.conform, tables), promote_options="default")
         tables.clear()
         for name in self._categories & set(table.column_names):
             position = table.schema.get_field_index(name)

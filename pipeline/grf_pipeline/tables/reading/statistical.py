@@ -30,18 +30,7 @@ def _nominal_columns(frame: pd.DataFrame, metadata: Any) -> list[str]:
 
 
 def read_statistical(stream: IO[bytes], suffix: str) -> pa.Table:
-    """Read a whole file. Every kind of missing value that it declares is a blank.
-
-    Parameters
-    ----------
-    stream : Its bytes, with random access.
-    suffix : One of `STATISTICAL_SUFFIXES`.
-
-    Examples
-    --------
-    >>> read_statistical(open("trial.sav", "rb"), ".sav").column_names  # doctest: +SKIP
-    ['age', 'treat', 'spend']
-    """
+    """Read a whole file, with random access. Every kind of missing value it declares is a blank."""
     if suffix == ".dta":
         frame = pd.read_stata(stream, convert_categoricals=False)
     else:

@@ -59,9 +59,8 @@ def _count_totals(tail: pa.Table, whole: Callable[[], Iterable[pa.Table]]) -> in
     columns = tail.columns[:COLUMNS_SEEN]
     if len(tail) < 3 or not columns:
         return 0
-    labelled = _count_labelled(
-        [column.to_numpy(zero_copy_only=False).tolist() for column in columns]
-    )
+    cells = [column.to_numpy(zero_copy_only=False).tolist() for column in columns]
+    labelled = _count_labelled(cells)
     count = labelled or 1
     values = np.column_stack([_numbers(column) for column in columns])
     sizes = np.abs(np.nan_to_num(values, posinf=0, neginf=0))

@@ -10,14 +10,9 @@ import pyarrow.compute as pc
 
 from grf_pipeline.runtime.errors import InputError, suggest
 from grf_pipeline.tables.columns import spelling
+from grf_pipeline.tables.reading import headers
 from grf_pipeline.tables.reading.decimals import Decimals
 from grf_pipeline.tables.reading.extras import import_extra
-from grf_pipeline.tables.reading.headers import (
-    MOST_TITLE_ROWS,
-    TEXT_MARK,
-    find_header,
-    name_columns,
-)
 from grf_pipeline.tables.reading.parts import open_archive
 from grf_pipeline.tables.reading.request import Request
 
@@ -37,7 +32,7 @@ def _rows(sheet: Any, most: int | None = None) -> list[list[Any]]:
 
 
 def _top(sheet: Any) -> list[list[str]]:
-    return [list(map(_as_text, row)) for row in _rows(sheet, MOST_TITLE_ROWS)]
+    return [list(map(_as_text, row)) for row in _rows(sheet, headers.MOST_TITLE_ROWS)]
 
 
 def _choose_sheet(book: Any, visible: list[str], request: Request) -> Any:
@@ -52,7 +47,7 @@ def _choose_sheet(book: Any, visible: list[str], request: Request) -> Any:
     fits: dict[tuple[int, bool], list[Any]] = {}
     for name in visible:
         sheet = book.get_sheet_by_name(name, load_merged_cells=False)
-        if header := find_header(_top(sheet), request.names):
+        if header := headers.find_header(_top(sheet), request.names):
             fits.setdefault((header.matches, header.tabular), []).append(sheet)
     if not fits:
         raise InputError("The workbook is empty. It needs a header and rows of data.")
@@ -81,21 +76,9 @@ def _with_points(header: list[str], columns: list[Any], request: Request) -> lis
 
 
 def read_workbook(stream: IO[bytes], request: Request) -> pa.Table:
-    """Read one sheet whole.
+    """Read the sheet that the request's `sheet` or `names` choose, whole and as text.
 
-    Parameters
-    ----------
-    stream : The workbook's bytes, with random access.
-    request : Its `sheet` or its `names` choose the sheet.
-
-    Returns
-    -------
-    A table of text. If the workbook has several sheets, its metadata name the one read.
-
-    Examples
-    --------
-    >>> read_workbook(open("a.xlsx", "rb"), Request("a.xlsx", ["spend"])).shape  # doctest: +SKIP
-    (600, 3)
+    The stream needs random access. If there are several sheets, the metadata name the one read.
     """
     library = import_extra("python_calamine")
     if zipfile.is_zipfile(stream):
@@ -104,17 +87,18 @@ def read_workbook(stream: IO[bytes], request: Request) -> pa.Table:
     try:
         book = library.CalamineWorkbook.from_filelike(stream)
         visible = [
-            own.name
-            for own in book.sheets_metadata
-            if own.typ == library.SheetTypeEnum.WorkSheet
-            and own.visible == library.SheetVisibleEnum.Visible
+            entry.name
+            for entry in book.sheets_metadata
+            if entry.typ == library.SheetTypeEnum.WorkSheet
+            and entry.visible == library.SheetVisibleEnum.Visible
         ]
         sheet = _choose_sheet(book, visible, request)
     except library.CalamineError as error:
         raise InputError(f"the workbook cannot be read: {error}. Save it again.") from error
-    if not (found := find_header(top := _top(sheet), request.names)):
+    if not (located := headers.find_header(top := _top(sheet), request.names)):
         raise InputError(f"The sheet {sheet.name!r} is empty. It needs a header and rows of data.")
-    header, body = top[found.row], itertools.islice(_rows(sheet), found.row + 1, None)
+    header, body = top[located.row], itertools.islice(_rows(sheet), located.row + 1, None)
     columns = list(zip(*body, strict=True)) or [()] * len(header)
-    metadata = TEXT_MARK | ({b"sheet": sheet.name.encode()} if len(book.sheet_names) > 1 else {})
-    return pa.table(name_columns(header, _with_points(header, columns, request)), metadata=metadata)
+    named = headers.name_columns(header, _with_points(header, columns, request))
+    sheet_name = {b"sheet": sheet.name.encode()} if len(book.sheet_names) > 1 else {}
+    return pa.table(named, metadata=headers.TEXT_MARK | sheet_name)
