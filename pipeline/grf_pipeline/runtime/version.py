@@ -21,7 +21,7 @@ def code_version() -> str:
 
     Users' functions travel as bytecode, which changes with Python's minor version.
     """
-    source = source_hash()[:8] + source_hash(Path(__file__).parent)[:8]
+    source = source_hash()[:8] + source_hash(Path(__file__).parents[1])[:8]
     libraries = map(library_version, ("numba", "numpy", "scipy"))
     python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
     return ", ".join([f"grf-pipeline source {source}", *libraries, python])
