@@ -13,10 +13,8 @@ smartquotes = False  # they would turn the -- of an option into a dash
 default_role = "literal"  # docstrings mark code with single backticks
 autodoc_default_options = {
     "members": True,
-    "undoc-members": True,
     # scikit-learn's own docstrings refer to pages of its site, so inheritance stops there.
     "inherited-members": "BaseEstimator, RegressorMixin, _MetadataRequester, BaseException",
-    "exclude-members": "set_fit_request, set_score_request",
 }
 autodoc_member_order = "groupwise"
 autodoc_typehints = "none"  # the docstrings give the types, in words

@@ -1,4 +1,8 @@
-"""Generalized Random Forests, and the same moments under other weightings."""
+"""Generalized Random Forests, and the same moments under other weightings.
+
+For the effect of a treatment, start with `help(CausalForest)`. Every estimator follows
+scikit-learn's conventions: set its parameters, call `fit`, then ask for results.
+"""
 
 from grf_pipeline.estimators.build import load
 from grf_pipeline.estimators.forests import (

@@ -24,6 +24,7 @@ from grf_pipeline.model.specification import Specification
 from grf_pipeline.runtime.backend import count_threads
 from grf_pipeline.runtime.cluster import choose_backend
 from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.docstrings import Documented
 from grf_pipeline.runtime.errors import checked, fields_of
 
 NOT_STORED = ("client", "moment", "nuisance_model")  # objects; what they produced is stored
@@ -32,14 +33,19 @@ AnswersKind = TypeVar("AnswersKind", bound=Answers)
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RunSettings:
-    random_state: Annotated[int, Field(ge=0)] | None = 0  # None draws one, as in scikit-learn
+    """The parameters that every estimator takes: its seed, and where its work runs."""
+
+    random_state: Annotated[int, Field(ge=0)] | None = 0
     n_jobs: int | None = None
     client: Any = None
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Estimator(RunSettings, BaseEstimator, ABC, Generic[AnswersKind]):
-    """Methods that take X answer for the training rows, out of bag, when it is left out."""
+class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind]):
+    """A moment under a weighting, with scikit-learn's conventions.
+
+    The examples of its methods continue that of any subclass, which defines `X` and `model`.
+    """
 
     @abstractmethod
     def _specify(self, **shared: Any) -> Specification: ...
@@ -85,9 +91,56 @@ class Estimator(RunSettings, BaseEstimator, ABC, Generic[AnswersKind]):
         treatment_hat: Any = None,
         instrument_hat: Any = None,
     ) -> Self:
-        """Fit on covariates X (n, p) and outcomes y. A `*_hat` is a known E[· | X].
+        """Fit to the training rows.
 
-        `controls` join X in the centring only: they may confound, but modify no estimate.
+        The class's own help says which of `treatment`, `instrument`, `regressors` and `event` it
+        takes. Any other is refused. pandas inputs are aligned on their index.
+
+        Parameters
+        ----------
+        X : array or table of shape (n, covariates)
+            The covariates, by which the estimate may vary: an array, or a pandas, Dask, Arrow or
+            polars table. A forest takes numbers, categories, dates and blanks.
+        y : array of shape (n,) or (n, outcomes)
+            The outcome Y. For survival, the time until the event or the censoring.
+        treatment : array of shape (n,) or (n, treatments), optional
+            The treatment W: 0 or 1, a dose, or for several arms each row's label.
+        instrument : array of shape (n,) or (n, instruments), optional
+            The instruments Z, which move the treatment and affect the outcome in no other way.
+        regressors : array or table, optional
+            Exogenous columns that each get a coefficient in the local model.
+        event : array of shape (n,), optional
+            1 if the event was seen at time y, and 0 if the row was censored then.
+        controls : array or table, optional
+            Columns that may confound, but by which the estimate does not vary. They join X in
+            the centring only, where a forest subtracts nuisances such as E[Y | X].
+        {cluster and sample_weight}
+        outcome_hat : float or array, optional
+            E[Y | X], if you know it. A forest that centres estimates it otherwise.
+        treatment_hat : float, array or dict, optional
+            E[W | X], likewise. In a trial, this is the probability of treatment. For several
+            arms, give a dict or a table by the arms' names, or columns in their sorted order.
+        instrument_hat : float or array, optional
+            E[Z | X], likewise.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+
+        Raises
+        ------
+        InputError
+            If the data or the parameters cannot be used.
+
+        Examples
+        --------
+        >>> from grf_pipeline import CausalForest
+        {example trial}
+        >>> school = random.integers(100, size=n)
+        >>> trial = CausalForest(n_estimators=100)
+        >>> trial.fit(X, y, treatment=treated, treatment_hat=0.5, cluster=school)
+        CausalForest(n_estimators=100)
         """
         given = {
             "outcome": y,
@@ -107,44 +160,199 @@ class Estimator(RunSettings, BaseEstimator, ABC, Generic[AnswersKind]):
         return self
 
     def predict(self, X: Any = None) -> Floats:
-        """Estimates: (queries) for one parameter, else (queries, len(`parameters_`))."""
+        """The estimate for each row, without standard errors.
+
+        Parameters
+        ----------
+        {X}
+
+        Returns
+        -------
+        ndarray of shape (rows,) or (rows, parameters)
+            With several parameters, a column for each of `parameters_`. A row that has no
+            estimate is NaN, and a warning says why.
+
+        Examples
+        --------
+        >>> len(model.predict(X[:3])), len(model.predict())
+        (3, 1000)
+        """
         return _narrow(self._answers.solution(X, errors=False).estimate)
 
     def estimate(self, X: Any = None) -> pd.DataFrame:
-        """Estimates with standard errors and 95% intervals, a row per query and parameter."""
+        """The estimate for each row, with its standard error and 95% interval.
+
+        Parameters
+        ----------
+        {X}
+
+        Returns
+        -------
+        DataFrame
+            A line for each row and parameter, under the index of the rows. Its columns are
+            `row`, `parameter`, `estimate`, `std_error`, `ci_low`, `ci_high` and `status`, and
+            with named arms `baseline`. A status other than "ok" says why a value is missing or
+            in doubt.
+
+        Examples
+        --------
+        >>> table = model.estimate(X[:3])
+        >>> table[table.ci_low > 0].columns[:6].tolist()
+        ['row', 'parameter', 'estimate', 'std_error', 'ci_low', 'ci_high']
+        """
         table = self._answers.labelled(self._answers.table, X)
         self._answers.warn_of(self._answers.checks if X is None else ())
         return table
 
     def diagnostics(self, X: Any = None) -> pd.DataFrame:
-        """A row per query. With instruments: first_stage_f, and j_statistic and j_p_value."""
+        """The tests of the instruments at each row. For checks of the whole fit, see `diagnose`.
+
+        Parameters
+        ----------
+        {X}
+
+        Returns
+        -------
+        DataFrame
+            A line for each `row`. Instruments add `first_stage_f`. More instruments than
+            treatments add Hansen's `j_statistic` and its `j_p_value`.
+
+        Examples
+        --------
+        >>> model.diagnostics(X[:3]).row.tolist()
+        [0, 1, 2]
+        """
         return self._answers.labelled(diagnostics_table, X)
 
     def cdf(self, values: Any, X: Any = None) -> Floats:
-        """P(Y ≤ value | x) under the same weights: (queries, values)."""
+        """The outcome's distribution function, P(Y ≤ value | X = x), under the fit's weights.
+
+        It needs a single outcome that is numeric and not censored.
+
+        Parameters
+        ----------
+        values : float or array
+            Where to evaluate it.
+        {X}
+
+        Returns
+        -------
+        ndarray of shape (rows, values)
+            The probabilities.
+
+        Examples
+        --------
+        >>> from grf_pipeline import QuantileForest
+        >>> ages = QuantileForest(n_estimators=50).fit(X, X.age)
+        >>> ages.cdf([30, 50], pd.DataFrame({"age": [40], "urban": [1]})).round().tolist()
+        [[0.0, 1.0]]
+        """
         return self._answers.cdf(values, X)
 
     def along(self, covariate: str, values: Any = None) -> Curve:
-        """Estimates as one covariate runs over `values`, with the others at their medians.
+        """Estimates along one covariate, with the others at their medians or commonest levels.
 
-        By default it runs from its 2.5th percentile to its 97.5th, or over its commonest levels.
+        Parameters
+        ----------
+        covariate : str
+            Its name. The columns of an array are named "x0", "x1" and so on.
+        values : array, optional
+            Its values. By default, up to 40 of its quantiles from 2.5% to 97.5%, or a
+            category's 20 commonest levels.
+
+        Returns
+        -------
+        Curve
+            An estimate and an interval for each value and parameter.
+
+        Examples
+        --------
+        >>> model.along("age", [30, 50]).to_frame().value.unique().tolist()
+        [30.0, 50.0]
         """
         return self._answers.along(covariate, values)
 
     def diagnose(self, X: Any = None) -> Table:
-        """Checks of the fit, and of the query rows X if given. Each concern is also a warning."""
+        """Check the whole fit. Each concern is also issued as an `EstimationWarning`.
+
+        As far as they apply, the checks cover overlap, balance, weak instruments, clusters,
+        sample weights, trees that never split and Monte Carlo error.
+
+        Parameters
+        ----------
+        X : array or table of shape (rows, covariates), optional
+            New rows, to check also for extrapolation.
+
+        Returns
+        -------
+        Table
+            A row for each `check`, with its `value` and a `verdict` of "ok" or "concern".
+
+        Examples
+        --------
+        >>> model.diagnose(X[:3]).to_frame().verdict.iloc[-1]  # none lies outside the data
+        'ok'
+        """
         return self._answers.diagnose(X)
 
     def weight_blocks(self, X: Any = None) -> Iterator[scipy.sparse.csr_array]:
-        """`weights` for consecutive blocks of queries, in bounded memory."""
+        """The rows of `weights`, a few at a time, so that they need not all fit in memory.
+
+        Parameters
+        ----------
+        {X}
+
+        Returns
+        -------
+        iterator of scipy.sparse.csr_array
+            Consecutive blocks of rows, each with a column for every training row.
+
+        Examples
+        --------
+        >>> sum(block.shape[0] for block in model.weight_blocks(X[:3]))
+        3
+        """
         return self._model.weighting.weights(self._answers.queries(X), self._answers.context)
 
     def weights(self, X: Any = None) -> scipy.sparse.csr_array:
-        """α, (queries, training rows), with rows summing to 1. Solves use α × sample weight."""
+        """The weight α that each training row has in each estimate.
+
+        The moment is solved under α × `sample_weight`. An adaptive fit adds its trend to that.
+
+        Parameters
+        ----------
+        {X}
+
+        Returns
+        -------
+        scipy.sparse.csr_array of shape (rows, training rows)
+            Each row sums to 1, unless no training row has weight there.
+
+        Examples
+        --------
+        >>> alpha = model.weights(X[:3])
+        >>> alpha.shape, alpha.sum(axis=1).round(3).tolist()
+        ((3, 1000), [1.0, 1.0, 1.0])
+        """
         return scipy.sparse.vstack(list(self.weight_blocks(X)), format="csr")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to a folder, which `load` reads."""
+        """Write the fitted model to a folder, which `load` opens.
+
+        The folder holds the training data, so share it as you would share those.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The folder, or its URL. A model that is already there is replaced.
+
+        Examples
+        --------
+        >>> from grf_pipeline import load
+        >>> model.save("model")
+        >>> load("model").parameters_ == model.parameters_
+        True
+        """
         save_model(self._model, os.fspath(path))
 
     def _nuisance(self, role: str) -> Floats:

@@ -11,6 +11,7 @@ from grf_pipeline.estimators.local_gmm import LocalGMM
 from grf_pipeline.learners.local import LocalSettings
 from grf_pipeline.model.folder import open_model
 from grf_pipeline.moments import MOMENTS, make_moment
+from grf_pipeline.runtime.docstrings import fill_docstring
 from grf_pipeline.runtime.errors import InputError, checked, field_names, fields_of, suggest
 from grf_pipeline.runtime.user_code import is_reference, load_model, load_reference
 from grf_pipeline.weightings.forest.settings import ForestSettings
@@ -19,9 +20,8 @@ WEIGHTINGS = ("forest", "uniform", "kernel", "knn")
 
 
 def _resolve(value: Any, folder: Path) -> Any:
-    return (
-        load_reference(value, folder) if isinstance(value, str) and is_reference(value) else value
-    )
+    refers = isinstance(value, str) and is_reference(value)
+    return load_reference(value, folder) if refers else value
 
 
 def from_sections(
@@ -34,12 +34,12 @@ def from_sections(
     }
     if "moment" not in options:
         raise InputError('model.moment is required. Add it, as in moment = "causal".')
-    named, weighting = options.pop("moment"), options.pop("weighting", "forest")
+    chosen, weighting = options.pop("moment"), options.pop("weighting", "forest")
     if weighting not in WEIGHTINGS:
         raise InputError(f"model.weighting = {weighting!r}. {suggest(str(weighting), WEIGHTINGS)}")
-    run = {"random_state": seed} | {k: forest[k] for k in ("random_state", "n_jobs") if k in forest}
+    forest = dict(forest)
+    run = {"random_state": forest.pop("random_state", seed), "n_jobs": forest.pop("n_jobs", None)}
     run = fields_of(checked(RunSettings, run, "forest"), RunSettings)
-    forest = {key: value for key, value in forest.items() if key not in ("random_state", "n_jobs")}
     if weighting != "forest":
         if forest:
             raise InputError(
@@ -47,7 +47,7 @@ def from_sections(
             )
         local = {key: options.pop(key) for key in field_names(LocalSettings) if key in options}
         settings = checked(LocalSettings, local | {"weighting": weighting}, "model")
-        moment = make_moment(named, options, "model")
+        moment = make_moment(chosen, options, "model")
         return LocalGMM(moment, **fields_of(settings, LocalSettings), **run)
     models = options.pop("nuisance_model", forest.pop("nuisance_model", None))
     if isinstance(models, Mapping):
@@ -55,10 +55,10 @@ def from_sections(
     elif models is not None:
         run["nuisance_model"] = load_model(str(models), folder)
     # A named forest's own parameters, such as `quantiles`, are at home in either section.
-    for key in field_names(type(make_moment(named))):
+    for key in field_names(type(make_moment(chosen))):
         if key in forest:
             options[key] = forest.pop(key)
-    moment = make_moment(named, options, "model")
+    moment = make_moment(chosen, options, "model")
     valid = checked(ForestSettings, forest, "forest")
     shared = {key: getattr(valid, key) for key in forest} | run
     if type(moment) is MOMENTS.get(moment.name) and moment.name in FORESTS:
@@ -71,11 +71,36 @@ def _subclasses(kind: type[Any]) -> Iterator[type[Any]]:
         yield from (child, *_subclasses(child))
 
 
+@fill_docstring
 def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
-    """Read a model that `save` wrote, or the one in a run's folder.
+    """Open a model that `save` wrote, or the one in a run's folder.
 
-    Loading runs no stored code. So a model of your own ψ or `Moment` subclass needs that again,
-    as `moment`.
+    Parameters
+    ----------
+    path : str or path-like
+        The folder, or its URL.
+    moment : callable, Moment or subclass of Moment, optional
+        Your own function ψ or `Moment` subclass, if the model was fitted with one. A saved model
+        holds no code, so it needs that again. The moment's options come from the folder.
+
+    Returns
+    -------
+    estimator
+        A fitted estimator of the class that was saved. Its `client` and `nuisance_model` are
+        None, but it keeps the nuisances that were fitted.
+
+    Raises
+    ------
+    InputError
+        If there is no model at `path`, or if `moment` is not the one that it was fitted with.
+
+    Examples
+    --------
+    >>> from grf_pipeline import RegressionForest, load
+    {example covariates}
+    >>> RegressionForest(n_estimators=50).fit(X, X.age).save("model")
+    >>> load("model")
+    RegressionForest(n_estimators=50)
     """
     model = open_model(os.fspath(path), moment)
     kinds = {kind.__name__: kind for kind in _subclasses(Estimator)}

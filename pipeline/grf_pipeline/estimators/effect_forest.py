@@ -13,81 +13,270 @@ from grf_pipeline.model.effect_answers import EffectAnswers
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class EffectForest(Forest[EffectAnswers]):
-    """Methods that share a name with those of `inference.Effects` are described there."""
+    """A forest of treatment effects, whose summaries are those of its training rows."""
 
     def scores(self) -> pd.DataFrame:
+        """The doubly robust score of each training row.
+
+        {scores}
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> model.scores().mean().round().to_dict()
+        {'treatment': 2.0}
+        """
         return self._answers.effects.scores()
 
     def average_effect(
         self, target: str | None = None, subset: Any = None, by: Any = None
     ) -> Estimates:
-        """The doubly robust average effect.
+        """The doubly robust average effect, with its standard error, 95% interval and p-value.
 
-        Parameters
-        ----------
-        target : str, optional
-            "all", "treated", "control", "trimmed" (the rows inside the overlap), "overlap"
-            (weighted by it) or "compliers". By default, the widest population that the data
-            identify. A target that they do not identify raises `InputError`.
-        subset : array of bool, optional
-            The training rows to average over.
-        by : columns or names of covariates, optional
-            Gives an average for each group. One that has none is left out, with a warning.
-
-        Returns
-        -------
-        Estimates
-            A row for each effect and group. Its `quantity` names the population.
+        {average_effect}
+        {subset}
+        {average_effect, after subset}
 
         Examples
         --------
-        >>> forest.average_effect().estimate  # doctest: +SKIP
-        >>> forest.average_effect("treated", by="region")  # doctest: +SKIP
+        With the `model` of the example in `CausalForest`:
+
+        >>> average = model.average_effect()
+        >>> average.quantity, round(average.estimate)
+        ('ate', 2)
+        >>> model.average_effect("treated", by="urban").estimate.round().to_dict()
+        {'urban = 0': 1.0, 'urban = 1': 3.0}
         """
         return self._answers.average_effect(target, subset, by)
 
     def outcome_levels(self, subset: Any = None) -> Estimates:
+        """The mean outcome if everyone were in each arm, and each arm's relative lift.
+
+        It needs a treatment that is 0 or 1, or arms, without an instrument.
+
+        Parameters
+        ----------
+        {subset}
+
+        Returns
+        -------
+        {outcome_levels result}
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> model.outcome_levels().estimate.round().tolist()  # untreated, treated and the lift
+        [2.0, 4.0, 1.0]
+        """
         return self._answers.effects.outcome_levels(subset)
 
     def unadjusted_effect(self) -> Estimates:
-        """What ignoring the covariates gives: the difference in means, least squares or 2SLS."""
+        """The plain comparison, which ignores the covariates.
+
+        Returns
+        -------
+        Estimates
+            A row for each effect: the difference in means, or least squares for a dose, or
+            two-stage least squares with an instrument.
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> round(model.unadjusted_effect().estimate)
+        2
+        """
         return self._answers.unadjusted_effect()
 
     def calibration_test(self) -> Estimates:
-        """A refined fit has seen every outcome, so it is tested on sequential folds instead."""
+        """Test whether the estimated effects are right in their mean and in their spread.
+
+        {calibration_test}
+
+        An adaptive, otherwise refined or tuned fit has seen every outcome. So its τ̂ comes from
+        new fits, each to the folds before the row's own. The test is refused with an instrument.
+
+        Returns
+        -------
+        {calibration_test result}
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> model.calibration_test().estimate.round().to_dict()
+        {'mean': 1.0, 'differential': 1.0}
+        """
         return self._answers.calibration_test()
 
     def best_linear_projection(
         self, A: Any = None, target: str = "all", subset: Any = None
     ) -> Estimates:
+        """The linear function of the columns A that is closest to the effect.
+
+        {best_linear_projection}
+        {subset}
+
+        Returns
+        -------
+        {best_linear_projection result}
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> model.best_linear_projection("urban").estimate.round().to_dict()
+        {'intercept': 1.0, 'urban': 2.0}
+        """
         return self._answers.effects.best_linear_projection(A, target, subset)
 
     def rank_average_effect(self, priority: Any = None, subset: Any = None) -> RankAverage:
-        """Without a `priority`, this is the default test of heterogeneity.
+        """How well a ranking of the rows finds the large effects.
 
-        Each of five folds is then ranked by a forest on the folds before it, and the p-values
-        are one-sided. A priority that ranks the rows as this fit's own estimates do has seen
-        their outcomes, so the same held-out ranking takes its place.
+        {rank_average_effect}
+
+        Parameters
+        ----------
+        priority : one or two columns or names of covariates, optional
+            Rows of high priority are treated first. It must not have been fitted on these rows'
+            outcomes. By default, each of five folds but the first is ranked by a fit to the folds
+            before it, and the p-values are one-sided. If you pass this fit's own estimates, that
+            held-out ranking takes their place, with a warning.
+        {subset}
+
+        Returns
+        -------
+        {rank_average_effect result}
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> (model.rank_average_effect("urban").ci_low > 0).to_dict()
+        {'autoc': True, 'qini': True}
         """
         return self._answers.rank_average_effect(priority, subset)
 
     def heterogeneity_test(self) -> Estimates:
-        """The held-out AUTOC alone. A small p-value is evidence that the effect varies."""
+        """Test whether the effect varies with the covariates.
+
+        The rows are cut into five folds. Each but the first is ranked by a fit to the folds
+        before it. The test is of that ranking's AUTOC, as in `rank_average_effect`.
+
+        Returns
+        -------
+        Estimates
+            A row for each effect. A small one-sided `p_value` is evidence that it varies.
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> model.heterogeneity_test().p_value < 0.01
+        True
+        """
         table = self.rank_average_effect().table
         return Estimates(table[table["quantity"] == "autoc"].reset_index(drop=True))
 
     def effect_groups(self, groups: int = 4) -> Estimates:
-        """Average effects by quantile of the held-out prediction, from lowest to highest."""
+        """The average effect in groups of rows, from the lowest estimated effect to the highest.
+
+        The ranking is held out, as in `heterogeneity_test`.
+
+        Parameters
+        ----------
+        groups : int, default 4
+            The number of groups, from 2 to 100. They are of equal size, but for ties.
+
+        Returns
+        -------
+        Estimates
+            A row for each effect and group.
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> model.effect_groups(2).estimate.round().to_dict()
+        {'group 1 of 2': 1.0, 'group 2 of 2': 3.0}
+        """
         return self._answers.effect_groups(groups)
 
     def gain_curve(self, cost: Any = 1.0) -> Curve:
-        """Gain against budget, treating by held-out effect per unit of cost, arm by arm."""
+        """What each budget gains, if rows are treated in order of effect per unit of cost.
+
+        The effects are held out, as in `heterogeneity_test`. Each arm has its own curve.
+
+        Parameters
+        ----------
+        cost : float, column, name of a covariate or dict, default 1.0
+            The cost of treating a row, above 0. A dict gives a cost for each arm but the
+            baseline.
+
+        Returns
+        -------
+        Curve
+            The mean gain per row, at 11 budgets from nothing to the cost of treating everyone.
+            Its `value` is the mean spend per row.
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> everyone = model.gain_curve(cost=10).to_frame().iloc[-1]
+        >>> round(everyone.value), round(everyone.estimate)
+        (10, 2)
+        """
         return self._answers.gain_curve(cost)
 
     def policy_tree(self, depth: int = 2, cost: Any = 0.0) -> Policy:
-        """The best rule of depth 1 or 2 for whom to treat, given a cost in the outcome's units."""
+        """A rule for whom to treat: the shallow tree that gains the most, net of cost.
+
+        An exact search on half of the clusters finds it, and the other half values it. It needs
+        one outcome, and a treatment that is 0 or 1, or arms.
+
+        Parameters
+        ----------
+        depth : {1, 2}, default 2
+            The tree's greatest depth. A smaller tree is chosen unless a larger one is clearly
+            better. At depth 2, the time grows with rows × covariates².
+        cost : float, column, name of a covariate or dict, default 0.0
+            The cost of treating a row, in the outcome's units. A dict gives a cost for each arm
+            but the baseline.
+
+        Returns
+        -------
+        Policy
+            Its `rules`, its `predict` for new rows, and its held-out value.
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> model.policy_tree(depth=1, cost=2).rules
+        ['urban <= 0 → control', 'urban > 0 → treat']
+        """
         return self._answers.policy_tree(depth, cost)
 
     def balance(self) -> Table:
-        """Standardised differences between arms, before and after inverse-propensity weighting."""
+        """How each arm differs from the baseline in each covariate and control.
+
+        It needs a treatment that is 0 or 1, or arms, without an instrument.
+
+        Returns
+        -------
+        Table
+            A row for each `covariate` and effect, which `term` names. `unadjusted` is the
+            difference in means, in standard deviations. `weighted` is the same after weighting by
+            the inverse propensity, and should be near 0.
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> model.balance().to_frame().set_index("covariate").weighted.abs().lt(0.25).to_dict()
+        {'age': True, 'urban': True}
+        """
         return self._answers.balance

@@ -21,9 +21,11 @@ ForestKind = TypeVar("ForestKind", bound=ForestAnswers)
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Forest(ForestSettings, Estimator[ForestKind]):
+    """An estimator whose weights come from the leaves of trees."""
+
     _moment_class: ClassVar[type[Moment]]  # whose options are among the forest's parameters
 
-    nuisance_model: Any = None  # a learner or a scikit-learn model, or one for each role
+    nuisance_model: Any = None
 
     def _moment(self) -> Moment:
         return make_moment(self._moment_class, fields_of(self, self._moment_class))
@@ -34,23 +36,113 @@ class Forest(ForestSettings, Estimator[ForestKind]):
         return ForestSpecification(moment=moment, settings=settings, learners=learners, **shared)
 
     def trend(self, X: Any) -> Floats:
-        """The smooth trend g(x) of an adaptive fit."""
+        """The smooth trend g(x) that an adaptive fit blends with its forest.
+
+        Any other fit raises `InputError`. `refinement_` gives the trend's weight in the blend.
+
+        Parameters
+        ----------
+        X : array or table of shape (rows, covariates)
+            Where to evaluate it.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            The trend, before the blend weighs and shifts it.
+
+        Examples
+        --------
+        >>> from grf_pipeline import RegressionForest
+        >>> line = RegressionForest(n_estimators=50).fit(X, X.age / 10 + random.normal(size=n))
+        >>> young, old = line.trend(pd.DataFrame({"age": [30, 50], "urban": 1}))
+        >>> round(old - young)
+        2
+        """
         return self._answers.predictor.trend(self._answers.queries(X), self._answers.context)
 
     def apply(self, X: Any = None) -> Any:
-        """Leaf indices, (queries, trees). −1 marks a tree that abstains or drew the row."""
+        """The leaf that each row reaches in each tree.
+
+        Parameters
+        ----------
+        {X}
+
+        Returns
+        -------
+        ndarray of int, of shape (rows, trees)
+            Leaves are counted from 0 within each tree. -1 marks a tree that abstains or, out of
+            bag, one that drew the row's cluster.
+
+        Examples
+        --------
+        >>> model.apply(X[:3]).shape == (3, model.n_estimators)
+        True
+        """
         return trees.leaf_indices(self._answers.forest, self._answers.queries(X))
 
     def tree_table(self, index: int) -> pd.DataFrame:
-        """One tree, a row per node, with each leaf's count of honest rows."""
+        """One tree, as a table.
+
+        Parameters
+        ----------
+        index : int
+            The tree's number, from 0.
+
+        Returns
+        -------
+        DataFrame
+            A row for each `node`, parents first, with its `depth`. A split has a `covariate`,
+            and children `left` and `right`. A value goes left if it is at most the `threshold`,
+            or among the `levels`. Blanks go to the side named in `missing`. A leaf has its
+            number, `leaf`, and its `size`: the number of rows that fill it.
+
+        Examples
+        --------
+        >>> model.tree_table(0).depth[:2].tolist()
+        [0, 1]
+        """
         return trees.tree_table(self._answers.forest, index)
 
     def tree_rules(self, index: int) -> str:
-        """One tree as nested rules."""
+        """One tree, as nested rules.
+
+        Parameters
+        ----------
+        index : int
+            The tree's number, from 0.
+
+        Returns
+        -------
+        str
+            Indented lines, such as "if age > 40:" and "leaf 3 (12 rows)".
+
+        Examples
+        --------
+        >>> model.tree_rules(0).startswith(("if age", "if urban"))
+        True
+        """
         return trees.tree_rules(self._answers.forest, index)
 
     def importance(self, method: str = "splits") -> Importance:
-        """By frequency among the top "splits", or by what a "refit" without the column loses."""
+        """How much the estimates depend on each covariate.
+
+        Parameters
+        ----------
+        method : {"splits", "refit"}, default "splits"
+            "splits" gives a covariate's share of the splits at depths 1 to 4, weighted by
+            depth⁻². An adaptive fit mixes in its share of the trend. "refit" gives the share of
+            the estimates' variance that changes in a fit without it, and so grows more forests.
+
+        Returns
+        -------
+        Importance
+            A row for each covariate.
+
+        Examples
+        --------
+        >>> model.importance().to_frame().covariate.tolist()
+        ['age', 'urban']
+        """
         return self._answers.importance(method)
 
     @property

@@ -15,6 +15,7 @@ from grf_pipeline.inference.projection import calibration, projection
 from grf_pipeline.inference.ranking import SHARES, Ranking, with_errors
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage
 from grf_pipeline.inference.training_rows import TrainingRows
+from grf_pipeline.runtime.docstrings import Documented
 from grf_pipeline.runtime.errors import InputError, Warn, issue_warning, suggest
 from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, by_arm
 from grf_pipeline.strategies.scores.comparison import arm_contrasts
@@ -31,14 +32,46 @@ MOST_GROUPS, MOST_WARNINGS = 1000, 10
 
 
 @dataclass(frozen=True)
-class Effects:
-    """Arguments given per row follow the training rows, or their index. `subset` is a mask."""
+class Effects(Documented):
+    """Averages, regressions and rankings of treatment effects, whatever method fitted them.
+
+    Make one with `from_fitted`. Its methods are then those of a `CausalForest`, but it holds no
+    covariates: pass columns where a forest also takes their names.
+
+    Attributes
+    ----------
+    contrasts : sequence of Contrast
+        For each effect, the rows' estimates and doubly robust scores.
+    population : Population
+        The rows' weights and clusters.
+    rows : TrainingRows
+        What reads the arguments that are given for each row.
+    seed : int
+        The seed of the half-samples in `rank_average_effect`.
+    baseline : str or None
+        The baseline arm, if the arms have names.
+    warn : callable
+        What receives the text of each warning.
+
+    Examples
+    --------
+    A trial whose effect is 1 in the country and 3 in towns, with the true values as the fits:
+
+    >>> from grf_pipeline.inference import Effects
+    {example covariates}
+    {example trial}
+    >>> effect = 1 + 2 * X.urban
+    >>> fits = {"outcome_hat": X.age / 20 + effect / 2, "treatment_hat": 0.5, "effect": effect}
+    >>> effects = Effects.from_fitted(y, treated, **fits)
+    >>> round(effects.average_effect().estimate)
+    2
+    """
 
     contrasts: Sequence[Contrast]
     population: Population
     rows: TrainingRows
     seed: int = 0
-    baseline: str | None = None  # if the arms have names
+    baseline: str | None = None
     warn: Warn = issue_warning
 
     @classmethod
@@ -53,25 +86,54 @@ class Effects:
         cluster: Any = None,
         sample_weight: Any = None,
     ) -> "Effects":
-        """For a treatment of 0 or 1, from any method's held-out fits."""
+        """Gather any method's held-out fits, for a treatment of 0 or 1.
+
+        A row's fits must not have seen that row's cluster. Rows are matched by position, and
+        not by index.
+
+        Parameters
+        ----------
+        outcome : array of shape (n,)
+            The outcome Y.
+        treatment : array of shape (n,)
+            The treatment W. It must hold both 0 and 1.
+        outcome_hat : float or array of shape (n,)
+            The fit of E[Y | X], over both arms together.
+        treatment_hat : float or array of shape (n,)
+            The propensity P(W = 1 | X). It is taken as known, and is not clipped.
+        effect : float or array of shape (n,)
+            The fit of E[Y(1) − Y(0) | X].
+        {cluster and sample_weight}
+
+        Returns
+        -------
+        Effects
+            The summaries of those fits.
+
+        Examples
+        --------
+        With the right propensity, even poor fits give the right average:
+
+        >>> poor = Effects.from_fitted(y, treated, outcome_hat=3, treatment_hat=0.5, effect=0)
+        >>> round(poor.average_effect().estimate)
+        2
+        """
         given = np.broadcast_arrays(outcome, outcome_hat, treatment, treatment_hat, effect)
         names = ["outcome", "outcome_hat", "treatment", "treatment_hat", "effect"]
-        y, m, w, e, tau = finite_columns(
-            pd.DataFrame(dict(zip(names, given, strict=True))), "argument"
-        ).values.T
+        frame = pd.DataFrame(dict(zip(names, given, strict=True)))
+        y, y_hat, w, w_hat, tau = finite_columns(frame, "argument").values.T
         if set(w) != {0, 1}:
             raise InputError("The treatment must hold both 0 and 1, and nothing else.")
-        member, chance = by_arm(w[:, None]), by_arm(e[:, None])
-        overlap, terms = (
-            Overlap(chance <= ROUNDING, chance, known=True),
-            (["treatment"], ["0", "1"]),
-        )
-        contrasts = arm_contrasts((y, m), (member, chance), overlap, tau[:, None], terms)
+        member, propensity = by_arm(w[:, None]), by_arm(w_hat[:, None])
+        overlap = Overlap(propensity <= ROUNDING, propensity, known=True)
+        terms = ["treatment"], ["0", "1"]
+        contrasts = arm_contrasts((y, y_hat), (member, propensity), overlap, tau[:, None], terms)
         weights = np.ones(len(y)) if sample_weight is None else check_weights(sample_weight)
         units = None if cluster is None else to_codes(as_frame(cluster, "cluster"), "cluster")[0]
         return cls(contrasts, Population.of(weights, units), TrainingRows(len(y)))
 
     def within(self, subset: Any) -> Population:
+        """The population of the rows in the mask `subset`, or of all rows if it is None."""
         if subset is None:
             return self.population
         mask = self.rows.frame(subset, "subset").iloc[:, 0]
@@ -91,10 +153,19 @@ class Effects:
         return population.tilt(usable)
 
     def prefix(self, contrast: Contrast) -> str:
+        """What leads a term's name, to tell several effects apart."""
         return f"{contrast.name}: " if len(self.contrasts) > 1 else ""
 
     def scores(self) -> pd.DataFrame:
-        """The doubly robust score Γ of each row: a column per effect."""
+        """The doubly robust score of each row.
+
+        {scores}
+
+        Examples
+        --------
+        >>> effects.scores().shape
+        (1000, 1)
+        """
         scores = pd.DataFrame({contrast.name: contrast.scores for contrast in self.contrasts})
         return label_rows(scores, self.rows.index)
 
@@ -106,21 +177,29 @@ class Effects:
                 f"{list(frame)} make {groups.ngroups:,} groups; the limit is {MOST_GROUPS:,}."
             )
         for values, part in groups:
-            shown = (
-                "blank" if pd.isna(v) else f"{v:.15g}" if isinstance(v, float) else v
-                for v in values
-            )
-            yield ", ".join(map("{} = {}".format, frame, shown)), part.index.to_numpy()
+            yield ", ".join(map(_group_label, frame, values)), part.index.to_numpy()
 
     def average_effect(
         self, target: str | None = None, subset: Any = None, by: Any = None
     ) -> Estimates:
-        """The average effect for a target population."""
+        """The doubly robust average effect, with its standard error, 95% interval and p-value.
+
+        {average_effect}
+        {subset}
+        {average_effect, after subset}
+
+        Examples
+        --------
+        >>> effects.average_effect(by=X.urban).estimate.round().to_dict()
+        {'urban = 0': 1.0, 'urban = 1': 3.0}
+        """
         if target is not None and target not in averages.TARGETS:
             raise InputError(f"target = {target!r}. {suggest(str(target), averages.TARGETS)}")
         population = self.within(subset)
         if by is None:
-            rows = self._each(lambda c: [averages.average(c, population, target, c.name)])
+            rows = self._each(
+                lambda contrast: [averages.average(contrast, population, target, contrast.name)]
+            )
             for sentence in self.left_out(population) if target is None else ():
                 self.warn(sentence)
         else:
@@ -152,10 +231,11 @@ class Effects:
     def _by_group(self, by: Any, population: Population, target: str | None) -> list[Row]:
         rows, faults = [], []
         for label, positions in self._groups(by, population):
-            for c in self.contrasts:
-                term = self.prefix(c) + label
+            for contrast in self.contrasts:
+                term = self.prefix(contrast) + label
                 try:
-                    rows.append(averages.average(c, population.take(positions), target, term))
+                    group = population.take(positions)
+                    rows.append(averages.average(contrast, group, target, term))
                 except InputError as error:
                     faults.append(f"The group {term} is left out. {error}")
         if not rows:
@@ -167,37 +247,78 @@ class Effects:
         return rows
 
     def outcome_levels(self, subset: Any = None) -> Estimates:
-        """The mean outcome if everyone were in each arm, and each arm's relative lift."""
-        rows = self._each(lambda c: averages.levels(c, self.within(subset), self.warn))
+        """The mean outcome if everyone were in each arm, and each arm's relative lift.
+
+        Parameters
+        ----------
+        {subset}
+
+        Returns
+        -------
+        {outcome_levels result}
+
+        Examples
+        --------
+        >>> effects.outcome_levels().estimate.round().tolist()  # untreated, treated and the lift
+        [2.0, 4.0, 1.0]
+        """
+        population = self.within(subset)
+        rows = self._each(lambda contrast: averages.levels(contrast, population, self.warn))
         return Estimates.of({row[:2]: row for row in rows}.values()).against(self.baseline)
 
     def calibration_test(self) -> Estimates:
-        """Whether the effects are right on average (`mean`) and in spread (`differential`)."""
+        """Test whether the fitted effects are right in their mean and in their spread.
+
+        {calibration_test}
+
+        Returns
+        -------
+        {calibration_test result}
+
+        Examples
+        --------
+        >>> effects.calibration_test().estimate.round().to_dict()
+        {'mean': 1.0, 'differential': 1.0}
+        """
         rows = []
-        for c in self.contrasts:
-            outcome, population = c.calibration_outcome(), self.population
-            if not np.isfinite(outcome + c.effect)[population.rows].all():
-                population = identified(c, population, self.warn)[0]
-            rows += calibration(population, outcome, c.effect, c.treatment, self.prefix(c))
+        for contrast in self.contrasts:
+            outcome, population = contrast.calibration_outcome(), self.population
+            effect, prefix = contrast.effect, self.prefix(contrast)
+            if not np.isfinite(outcome + effect)[population.rows].all():
+                population = identified(contrast, population, self.warn)[0]
+            rows += calibration(population, outcome, effect, contrast.treatment, prefix)
         return Estimates.of(rows).against(self.baseline)
 
     def best_linear_projection(
         self, A: Any = None, target: str = "all", subset: Any = None
     ) -> Estimates:
-        """The linear function of the columns A that is closest to the effect."""
+        """The linear function of the columns A that is closest to the effect.
+
+        {best_linear_projection}
+        {subset}
+
+        Returns
+        -------
+        {best_linear_projection result}
+
+        Examples
+        --------
+        >>> effects.best_linear_projection(X.urban).estimate.round().to_dict()
+        {'intercept': 1.0, 'urban': 2.0}
+        """
         if target not in ("all", "overlap"):
             raise InputError(f'target = {target!r}. A projection takes "all" or "overlap".')
-        frame = as_terms(
-            self.rows.frame(np.empty((self.rows.count, 0)) if A is None else A, "A"), self.warn
-        )
+        columns = np.empty((self.rows.count, 0)) if A is None else A
+        frame = as_terms(self.rows.frame(columns, "A"), self.warn)
         everyone, rows = self._complete(frame, subset), []
-        for c in self.contrasts:
-            population, ending = identified(c, everyone, self.warn)
+        for contrast in self.contrasts:
+            population, ending = identified(contrast, everyone, self.warn)
             if target == "overlap":
-                chance, ending = c.require_arms("The overlap projection").chance, ""
-                population = population.tilt(chance.prod(axis=0) / (chance.sum(axis=0) + 1e-300))
-            names = [self.prefix(c) + name for name in ("intercept", *frame)]
-            rows += projection(population, c, frame.to_numpy(), f"projection{ending}", names)
+                propensity = contrast.require_arms("The overlap projection").chance
+                weights = propensity.prod(axis=0) / (propensity.sum(axis=0) + 1e-300)
+                population, ending = population.tilt(weights), ""
+            names = [self.prefix(contrast) + name for name in ("intercept", *frame)]
+            rows += projection(population, contrast, frame.to_numpy(), f"projection{ending}", names)
         return Estimates.of(rows).against(self.baseline)
 
     def priorities(self, priority: Any, subset: Any) -> tuple[Population, dict[str, Floats]]:
@@ -208,10 +329,25 @@ class Effects:
         return self._complete(frame, subset), {name: frame[name].to_numpy() for name in frame}
 
     def rank_average_effect(self, priority: Any, subset: Any = None) -> RankAverage:
-        """AUTOC, Qini and the TOC curve of treating high priorities first.
+        """How well a ranking of the rows finds the large effects.
 
-        Two columns are also compared, on the same half-samples. A priority must not have been
-        fitted on these rows' outcomes.
+        {rank_average_effect}
+
+        Parameters
+        ----------
+        priority : one or two columns
+            Rows of high priority are treated first. It must not have been fitted on these rows'
+            outcomes.
+        {subset}
+
+        Returns
+        -------
+        {rank_average_effect result}
+
+        Examples
+        --------
+        >>> (effects.rank_average_effect(X.urban).ci_low > 0).to_dict()
+        {'autoc': True, 'qini': True}
         """
         population, rules = self.priorities(priority, subset)
         return self.rank(population, [rules] * len(self.contrasts), one_sided=False)
@@ -219,39 +355,44 @@ class Effects:
     def rank(
         self, everyone: Population, rules: list[dict[str, Floats]], one_sided: bool
     ) -> RankAverage:
-        """`rules` has each contrast's priorities by name."""
+        """`rank_average_effect`, where `rules` has each contrast's priorities by name."""
         rows, curve = list[Row](), list[Row]()
-        for c, own in zip(self.contrasts, rules, strict=True):
-            population = identified(c, everyone, self.warn)[0]
-            rankings = [Ranking(population, c.scores, priority) for priority in own.values()]
-            names = [*own, " − ".join(own)][: 2 * len(own) - 1]
-            found = with_errors(population, functools.partial(_compare, rankings), self.seed)
-            for name, values, errors in zip(names, *found, strict=True):
-                quantities, term = ["autoc", "qini", *["toc"] * len(SHARES)], self.prefix(c) + name
-                every = [
-                    row(q, term, value, error, population.degrees, one_sided=one_sided)
-                    for q, value, error in zip(quantities, values, errors, strict=True)
+        for contrast, by_name in zip(self.contrasts, rules, strict=True):
+            population = identified(contrast, everyone, self.warn)[0]
+            rankings = [Ranking(population, contrast.scores, values) for values in by_name.values()]
+            names = [*by_name, " − ".join(by_name)][: 2 * len(by_name) - 1]
+            quantities = ["autoc", "qini", *["toc"] * len(SHARES)]
+            results = with_errors(population, functools.partial(_compare, rankings), self.seed)
+            for name, values, errors in zip(names, *results, strict=True):
+                term = self.prefix(contrast) + name
+                estimates = [
+                    row(quantity, term, value, error, population.degrees, one_sided=one_sided)
+                    for quantity, value, error in zip(quantities, values, errors, strict=True)
                 ]
-                rows, curve = rows + every[:2], curve + every[2:]
+                rows, curve = rows + estimates[:2], curve + estimates[2:]
         shares = np.resize(SHARES, len(curve))
         toc = Curve.of(shares, curve, "share treated", "effect above the average")
         return RankAverage.of(rows, toc=toc).against(self.baseline)
 
     def gain(self, costs: list[Floats]) -> Curve:
         """Each contrast's mean gain against the mean spend per row, by effect per cost."""
-        places, rows = [], []
-        for c, cost in zip(self.contrasts, costs, strict=True):
-            population = identified(c, self.population, self.warn)[0]
+        spends, rows = [], []
+        for contrast, cost in zip(self.contrasts, costs, strict=True):
+            population = identified(contrast, self.population, self.warn)[0]
             budgets = np.append(0, SHARES) * population.average(cost)
-            gains = functools.partial(
-                Ranking(population, c.scores, c.effect / cost).gains, cost, budgets
-            )
-            found = zip(*with_errors(population, gains, self.seed), strict=True)
-            places += budgets.tolist()
-            rows += [row("gain", c.name, gain, error, population.degrees) for gain, error in found]
-        return Curve.of(places, rows, "spend per row", "gain per row")
+            ranking = Ranking(population, contrast.scores, contrast.effect / cost)
+            gains = functools.partial(ranking.gains, cost, budgets)
+            spends += budgets.tolist()
+            for gain, error in zip(*with_errors(population, gains, self.seed), strict=True):
+                rows.append(row("gain", contrast.name, gain, error, population.degrees))
+        return Curve.of(spends, rows, "spend per row", "gain per row")
+
+
+def _group_label(column: str, value: Any) -> str:
+    shown = "blank" if pd.isna(value) else f"{value:.15g}" if isinstance(value, float) else value
+    return f"{column} = {shown}"
 
 
 def _compare(rankings: list[Ranking], units: Flags | None) -> Floats:
-    found = [ranking.rank_averages(units) for ranking in rankings]
-    return np.array(found if len(found) == 1 else [*found, found[0] - found[1]])
+    areas = [ranking.rank_averages(units) for ranking in rankings]
+    return np.array(areas if len(areas) == 1 else [*areas, areas[0] - areas[1]])

@@ -22,21 +22,22 @@ CLEARLY = 1.645  # standard errors by which a larger tree must win
 
 def _order_levels(covariates: Covariates, rows: Counts, rewards: Floats) -> dict[int, Indices]:
     """Each category's codes by mean reward, shrunk so that rare levels do not claim the ends."""
-    places, centred = {}, rewards[1:] - rewards[1:].mean(axis=1, keepdims=True)
+    orders, centred = {}, rewards[1:] - rewards[1:].mean(axis=1, keepdims=True)
     for column in covariates.categorical:
         codes, size = covariates.ranks[column, rows], len(covariates.levels[column]) + 1
         counts = np.bincount(codes, minlength=size) + PRIOR_ROWS
-        means = max((np.bincount(codes, own, size) / counts for own in centred), key=np.var)
-        places[column] = np.unique(means, return_inverse=True)[1].astype(np.uint32) + 1
-    return places
+        means = max((np.bincount(codes, reward, size) / counts for reward in centred), key=np.var)
+        orders[column] = np.unique(means, return_inverse=True)[1].astype(np.uint32) + 1
+    return orders
 
 
 def _actions(rules: list[Rule], columns: Mapping[int, Floats], count: int) -> Counts:
-    return np.select([rule.holds(columns, count) for rule in rules], [r.action for r in rules])
+    masks = [rule.holds(columns, count) for rule in rules]
+    return np.select(masks, [rule.action for rule in rules])
 
 
 def _used(rules: list[Rule], covariates: Covariates, rows: Any) -> dict[int, Floats]:
-    return {own: covariates.column(own, rows) for rule in rules for own in rule.conditions}
+    return {column: covariates.column(column, rows) for rule in rules for column in rule.conditions}
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,14 @@ class _Search:
     def by_size(self, rows: Counts) -> list[list[Rule]]:
         """The best rules that we find on these rows with at most 1, 2, … leaves."""
         rewards, ranks = self.rewards[:, rows], self.covariates.ranks[:, rows].astype(np.uint32)
-        places = _order_levels(self.covariates, rows, rewards)
-        for column, own in places.items():
-            ranks[column] = own[ranks[column]]
-        trees = [best_tree(ranks, rewards, own, self.context) for own in range(self.depth + 1)]
+        orders = _order_levels(self.covariates, rows, rewards)
+        for column, level_ranks in orders.items():
+            ranks[column] = level_ranks[ranks[column]]
+        trees = [best_tree(ranks, rewards, depth, self.context) for depth in range(self.depth + 1)]
         if self.depth == 2:
             pruned = [trees[1], *_with_one_side_pruned(trees[2], len(rewards))]
             trees.insert(2, max(pruned, key=lambda tree: earnings(tree, ranks, rewards)))
-        return [list(rules_of(tree, self.covariates, places, rows)) for tree in trees]
+        return [list(rules_of(tree, self.covariates, orders, rows)) for tree in trees]
 
     def earned(self, rules: list[Rule], rows: Counts) -> Floats:
         return self.rewards[_actions(rules, _used(rules, self.covariates, rows), len(rows)), rows]
@@ -91,7 +92,36 @@ def _with_one_side_pruned(tree: Split | int, actions: int) -> list[Split]:
 
 @dataclass(frozen=True, repr=False)
 class Policy(Estimates):
-    """A rule learnt on half of the clusters. Its rows are net gains per row on the other half."""
+    """A rule for whom to treat, learnt on half of the clusters and valued on the other half.
+
+    Its `Estimates` are gains per row, net of cost. A row "policy_value" compares the rule with
+    one action for all. A row "policy_leaf" compares an action with the baseline, within a leaf.
+
+    Attributes
+    ----------
+    rules : list of str
+        Each leaf's conditions, then its action.
+    actions : list of str
+        "control" and "treat", or the arms' names with the baseline first.
+    table : DataFrame
+        As in `Estimates`.
+    leaves : list of Rule
+        The rules, in the form that `predict` applies.
+    covariates : Covariates
+        The training rows' covariates, with which new rows are matched.
+
+    Examples
+    --------
+    >>> from grf_pipeline import CausalForest
+    {example covariates}
+    {example trial}
+    >>> forest = CausalForest(n_estimators=100).fit(X, y, treatment=treated)
+    >>> result = forest.policy_tree(depth=1, cost=2)
+    >>> result.rules
+    ['urban <= 0 → control', 'urban > 0 → treat']
+    >>> result.estimate["against treat for all"].item() > 0
+    True
+    """
 
     leaves: list[Rule]
     actions: list[str]
@@ -100,10 +130,27 @@ class Policy(Estimates):
     @property
     def rules(self) -> list[str]:
         """Each leaf's conditions, then its action."""
-        return [f"{own.words(self.covariates)} → {self.actions[own.action]}" for own in self.leaves]
+        covariates, actions = self.covariates, self.actions
+        return [f"{leaf.words(covariates)} → {actions[leaf.action]}" for leaf in self.leaves]
 
     def predict(self, X: Any = None) -> Any:
-        """The chosen action for each row of X, or for each training row."""
+        """The action that the rule chooses for each row.
+
+        Parameters
+        ----------
+        X : array or table of shape (rows, covariates), optional
+            New rows. By default, the training rows.
+
+        Returns
+        -------
+        ndarray of str, of shape (rows,)
+            One of `actions`.
+
+        Examples
+        --------
+        >>> result.predict(pd.DataFrame({"age": 40, "urban": [0, 1]})).tolist()
+        ['control', 'treat']
+        """
         if X is None:
             columns = _used(self.leaves, self.covariates, slice(None))
             count = self.covariates.ranks.shape[1]
@@ -133,7 +180,7 @@ def learn_policy(
     rules = _Search(covariates, weighted, depth, context).cross_validated(learning, seed)
     columns = _used(rules, covariates, slice(None))
     earned = rewards[_actions(rules, columns, count), np.arange(count)]
-    found = [
+    gains = [
         row("policy_value", f"against {action} for all", *held_out.mean(earned - reward))
         for action, reward in zip(actions, rewards, strict=True)
     ]
@@ -143,5 +190,5 @@ def learn_policy(
             for other in [rule.action] if rule.action else range(1, len(actions)):
                 who = "if" if rule.conditions else "for"
                 term = f"{actions[other]} {who} {rule.words(covariates)}"
-                found.append(row("policy_leaf", term, *held_out.tilt(mask).mean(rewards[other])))
-    return Policy.of(found, leaves=rules, actions=actions, covariates=covariates)
+                gains.append(row("policy_leaf", term, *held_out.tilt(mask).mean(rewards[other])))
+    return Policy.of(gains, leaves=rules, actions=actions, covariates=covariates)

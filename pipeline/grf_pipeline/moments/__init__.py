@@ -16,6 +16,7 @@ from grf_pipeline.moments.multi_arm import MultiArm
 from grf_pipeline.moments.probability import Probability
 from grf_pipeline.moments.quantile import Quantile
 from grf_pipeline.moments.survival import Survival
+from grf_pipeline.runtime.docstrings import fill_docstring
 from grf_pipeline.runtime.errors import InputError, checked, fields_of, suggest
 
 __all__ = ["MOMENTS", "CustomMoment", "make_moment"]
@@ -40,8 +41,35 @@ _LISTED: list[type[Moment]] = [
 MOMENTS = {kind.name: kind for kind in _LISTED}
 
 
+@fill_docstring
 def make_moment(moment: Any, options: Mapping[str, Any] | None = None, section: str = "") -> Moment:
-    """A checked moment from its name, class or instance, or a function ψ, under `options`."""
+    """Make a moment with checked options, for a `MomentForest` or a `LocalGMM`.
+
+    Parameters
+    ----------
+    {moment}
+    options : dict, optional
+        The moment's options, such as the `threshold` of "huber". They replace those that a
+        `Moment` already has. For a function, they are the parameters of `CustomMoment`.
+    section : str, default ""
+        The section of a config that the options came from, to name in errors.
+
+    Returns
+    -------
+    Moment
+        A new moment.
+
+    Raises
+    ------
+    InputError
+        If the name or an option is unknown, or if a value is not valid.
+
+    Examples
+    --------
+    >>> from grf_pipeline.moments import make_moment
+    >>> make_moment("huber", {"threshold": 2}).options()
+    {'threshold': 2.0}
+    """
     options = dict(options or {})
     if isinstance(moment, Moment):
         return checked(type(moment), fields_of(moment, type(moment)) | options, section)

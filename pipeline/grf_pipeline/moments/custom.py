@@ -29,8 +29,8 @@ def _compile(packed: bytes, parameters: int) -> Callable[..., None]:
     try:
         return compile_score(psi, jacobian, parameters)
     except NumbaError as error:
-        lines = re.sub(r"\x1b\[\d*m", "", str(error)).splitlines()
-        cause = next((x for x in lines if x.strip() and "nopython mode pipeline" not in x), "")
+        lines = filter(str.strip, re.sub(r"\x1b\[\d*m", "", str(error)).splitlines())
+        cause = next((line for line in lines if "nopython mode pipeline" not in line), "")
         raise InputError(
             f"Numba cannot compile the moment {psi.__name__}: {cause.strip()} Use only numbers, "
             "math and NumPy, return a tuple of floats, and mark helpers with @numba.njit."
@@ -44,10 +44,51 @@ def _load(packed: bytes, parameters: int) -> Callable[..., None]:
 
 @dataclass(kw_only=True, eq=False)
 class CustomMoment(Moment):
-    """psi(theta, obs) returns the equations of one observation, as a tuple or an array.
+    """Your own moment: a function ψ of θ and one row, whose mean is 0 at the true θ.
 
-    `obs` holds the outcome, treatment, instrument and regressor columns, in that order.
-    jacobian(theta, obs) returns ∂ψ/∂θ, one line per equation; without it we difference ψ.
+    Pass it to a `MomentForest` or a `LocalGMM`. A saved model holds no code, so open one with
+    `load(path, moment=psi)`.
+
+    Parameters
+    ----------
+    psi : callable
+        `psi(theta, obs)` returns a number for each equation, as a tuple or an array. `obs` holds
+        one row's outcome, treatment, instrument, regressor and event columns, in that order and
+        without the roles that `fit` was not given. ψ must be smooth in θ. Numba compiles it, so
+        it may use only numbers, `math`, NumPy and functions marked with `@numba.njit`.
+    parameters : sequence of str, optional
+        The names of θ's parts. By default "theta0", "theta1" and so on: as many as `start` has,
+        or else as ψ has equations. Spare equations are combined by the whole sample's GMM weight
+        matrix.
+    interest : sequence of str, optional
+        The parameters that are reported, and that splits target. By default, all.
+    jacobian : callable, optional
+        `jacobian(theta, obs)` returns ∂ψ/∂θ, with a line for each equation. By default, finite
+        differences are used.
+    start : sequence of float, optional
+        Where the solver starts on the whole sample. Local solves start from that solution. By
+        default, zeros.
+    centre : sequence of str, default ()
+        The roles from which a forest first subtracts their mean, given X: any of "outcome",
+        "treatment", "instrument" and "regressors".
+
+    Examples
+    --------
+    A treatment's effect on the log of the mean:
+
+    >>> import math
+    >>> from grf_pipeline import CustomMoment, MomentForest
+    >>> def psi(theta, obs):
+    ...     outcome, treatment = obs[0], obs[1]
+    ...     residual = outcome - math.exp(theta[0] + theta[1] * treatment)
+    ...     return residual, residual * treatment
+    {example covariates}
+    >>> treated = random.integers(2, size=n)
+    >>> y = random.poisson(np.exp(2 + X.urban * treated))
+    >>> moment = CustomMoment(psi, parameters=["level", "log_ratio"], interest=["log_ratio"])
+    >>> forest = MomentForest(moment, n_estimators=50).fit(X, y, treatment=treated)
+    >>> forest.predict(pd.DataFrame({"age": [40], "urban": [1]})).round().tolist()
+    [1.0]
     """
 
     name = "custom"
@@ -55,10 +96,10 @@ class CustomMoment(Moment):
     stabilize = True
 
     psi: Callable[..., Any] = field(kw_only=False)
-    parameters: Sequence[str] | None = None  # by default theta0, theta1, …: one per equation
-    interest: Sequence[str] | None = None  # reported and targeted by splits; by default all
+    parameters: Sequence[str] | None = None
+    interest: Sequence[str] | None = None
     jacobian: Callable[..., Any] | None = None
-    start: Sequence[float] | None = None  # by default zeros
+    start: Sequence[float] | None = None
     centre: Sequence[Literal["outcome", "treatment", "instrument", "regressors"]] = ()
 
     @property
@@ -66,9 +107,8 @@ class CustomMoment(Moment):
         return tuple(self.centre)
 
     def options(self) -> dict[str, Any]:
-        return {
-            k: v for k, v in fields_of(self, type(self)).items() if k not in ("psi", "jacobian")
-        }
+        fields = fields_of(self, type(self))
+        return {name: value for name, value in fields.items() if name not in ("psi", "jacobian")}
 
     def _try(self, function: Callable[..., Any], theta: Floats, observation: Floats) -> Floats:
         try:

@@ -16,7 +16,19 @@ Warn = Callable[[str], None]
 
 
 class InputError(ValueError):
-    """The data or the settings cannot be used. The message names the cause and the remedy."""
+    """The data or the settings cannot be used. The message names the cause and the remedy.
+
+    It is a `ValueError`.
+
+    Examples
+    --------
+    >>> from grf_pipeline import CausalForest, InputError
+    >>> try:
+    ...     CausalForest().fit([[1], [2]], [3, 4])
+    ... except InputError as error:
+    ...     print(error)
+    The causal moment needs the treatment. Add it.
+    """
 
 
 class ClusterError(RuntimeError):
@@ -24,7 +36,23 @@ class ClusterError(RuntimeError):
 
 
 class EstimationWarning(UserWarning):
-    """The result stands, with a caveat."""
+    """The result stands, with a caveat, such as poor overlap or a weak instrument.
+
+    It is a `UserWarning`, so Python's filters can silence it or make it an error.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> from grf_pipeline import EstimationWarning, RegressionForest
+    >>> X, y = [[x] for x in range(100)], list(range(100))
+    >>> forest = RegressionForest(n_estimators=50, bag_size=1).fit(X, y)
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     table = forest.estimate([[50]])
+    >>> caught[0].category is EstimationWarning
+    True
+    >>> str(caught[0].message).partition(":")[0]
+    'There are no standard errors or intervals'
+    """
 
 
 def issue_warning(message: str) -> None:
