@@ -11,6 +11,7 @@ from pandas.testing import assert_frame_equal
 from browser import rendered
 from grf_flows.config import read_study_config
 from grf_pipeline.runtime.backend import Threads
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.studies.study import Study
 
 CONFIG = """
@@ -93,7 +94,7 @@ def test_an_interrupted_study_resumes(study, monkeypatch):
 
     monkeypatch.setattr("grf_pipeline.studies.runner.SECONDS_PER_BATCH", 0.02)
     with pytest.raises(KeyboardInterrupt):
-        read_study_config(Path("study.toml")).open().compute(Interrupted(1))
+        read_study_config(Path("study.toml")).open().compute(Context(Interrupted(1)))
     assert study()[0] == 0
     assert 0 < computed() < 12
     study(output__path="afresh")

@@ -47,7 +47,7 @@ def test_tomorrow_s_two_digit_year_is_a_century_ago_and_is_named():
 def test_two_digit_years_reach_as_far_as_training_did():
     due = pd.Timestamp.now().normalize() + pd.Timedelta(days=2000)
     trained = encode(due=["2020-01-01", f"{due:%Y-%m-%d}", "9999-12-31"])
-    found = trained.read(0, pd.Series([f"{due:%d %b %y}", "01 Jan 99"]))
+    found = trained.read(0, pd.Series([f"{due:%d %b %y}", "01 Jan 99"]), pytest.fail)
     assert list(map(show_date, found)) == [f"{due:%Y-%m-%d}", "1999-01-01"]
 
 
