@@ -42,8 +42,8 @@ def test_scratch_memory_neither_travels_nor_outlives_its_tasks():
 def test_halving_the_last_blocks_changes_no_estimate(monkeypatch):
     X, y, _ = trial(n=20_000)
     forest, found = RegressionForest(n_estimators=50, adaptive=False), []
-    for edges in (settings.block_edges, settings.task_edges):
-        monkeypatch.setattr("grf_pipeline.weightings.forest.growth.task_edges", edges)
+    for edges in (lambda *given, halve_last: settings.block_edges(*given), settings.block_edges):
+        monkeypatch.setattr("grf_pipeline.weightings.forest.growth.block_edges", edges)
         monkeypatch.setattr(settings, "CELLS_PER_BLOCK", 1_000_000)
         found.append(
             (list(map(len, forest.fit(X, y)._model.weighting.blocks)), forest.estimate(X[:50]))

@@ -64,9 +64,8 @@ def monte_carlo_error(
     """The gap between two parts of the forest shows the whole one's Monte Carlo error."""
     if forest.why_no_errors():
         return
-    queries = Queries(
-        rows=np.unique(np.linspace(0, len(forest.sample) - 1, PROBE_ROWS).astype(int))
-    )
+    rows = np.unique(np.linspace(0, len(forest.sample) - 1, PROBE_ROWS).astype(int))
+    queries = Queries(rows=rows)
     error = forest.solve(equations, queries, context, errors=True).std_error
     assert error is not None
     if not (halves := forest.halves()):
@@ -85,10 +84,10 @@ def monte_carlo_error(
 
 
 def balance(arms: Arms, population: Population, covariates: Covariates) -> pd.DataFrame:
-    """The arms' differences in means, in standard deviations: plain, and weighted by 1/chance."""
+    """The arms' standardised differences in means: plain, and weighted by 1/propensity."""
     rows, records = population.rows, []
     weights = np.nan_to_num(np.vstack([arms.member, arms.inverse_weights]).take(rows, axis=1))
-    weights[2:] *= ~np.any(arms.lacking[:, rows], axis=0)  # weighting can balance only the overlap
+    weights[2:] *= ~np.any(arms.off_support[:, rows], axis=0)  # only the overlap can be balanced
     weights *= population.omega
     totals = weights.sum(axis=1)
     for name, column in numeric_columns(covariates, rows):
@@ -105,12 +104,9 @@ def balance(arms: Arms, population: Population, covariates: Covariates) -> pd.Da
 
 def imbalance(table: pd.DataFrame, name: str) -> Iterator[Check]:
     if len(sizes := table.set_index("covariate")["weighted"].abs().dropna()):
+        gap = sizes.max()
         concern = (
-            f"After weighting, the arms of {name} still differ by {sizes.max():.2f} standard "
+            f"After weighting, the arms of {name} still differ by {gap:.2f} standard "
             f"deviations in {sizes.idxmax()!r}. The propensity may be wrong."
         )
-        yield Check(
-            f"largest weighted imbalance for {name}",
-            sizes.max(),
-            concern * bool(sizes.max() > IMBALANCE),
-        )
+        yield Check(f"largest weighted imbalance for {name}", gap, concern * bool(gap > IMBALANCE))

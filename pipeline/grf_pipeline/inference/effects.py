@@ -17,11 +17,10 @@ from grf_pipeline.inference.results import Curve, Estimates, RankAverage
 from grf_pipeline.inference.training_rows import TrainingRows
 from grf_pipeline.runtime.docstrings import Documented
 from grf_pipeline.runtime.errors import InputError, Warn, issue_warning, suggest
-from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, by_arm
+from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, by_arm, overlap_weights
 from grf_pipeline.strategies.scores.comparison import arm_contrasts
 from grf_pipeline.strategies.scores.contrast import Contrast
-from grf_pipeline.strategies.scores.identification import identified, who_is_left_out
-from grf_pipeline.strategies.scores.intervals import Row, row
+from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import as_frame, as_numbers, finite_columns, to_codes
 from grf_pipeline.tables.features import as_terms
@@ -139,7 +138,7 @@ class Effects(Documented):
         mask = self.rows.frame(subset, "subset").iloc[:, 0]
         if not pd.api.types.is_bool_dtype(mask):
             raise InputError("subset must hold True or False for each training row.")
-        return self.population.tilt(mask.to_numpy(bool, na_value=False))
+        return self.population.reweight(mask.to_numpy(bool, na_value=False))
 
     def _complete(self, frame: pd.DataFrame, subset: Any) -> Population:
         """The rows in which none of these numeric columns is blank."""
@@ -150,7 +149,7 @@ class Effects(Documented):
                 f"{lacking:,} row(s) are blank or infinite in {list(frame)}, and left out "
                 "of what uses them."
             )
-        return population.tilt(usable)
+        return population.reweight(usable)
 
     def prefix(self, contrast: Contrast) -> str:
         """What leads a term's name, to tell several effects apart."""
@@ -206,7 +205,7 @@ class Effects(Documented):
             rows = self._by_group(by, population, target)
         return Estimates.of(rows).against(self.baseline)
 
-    def _each(self, make: Callable[[Contrast], list[Row]]) -> list[Row]:
+    def _each(self, make: Callable[[Contrast], list[SummaryRow]]) -> list[SummaryRow]:
         """The rows of every effect that has some. One arm's fault does not hide the others."""
         rows, faults = [], []
         for contrast in self.contrasts:
@@ -225,10 +224,10 @@ class Effects(Documented):
         sentences = []
         for contrast in self.contrasts:
             with suppress(InputError):  # it has no headline
-                sentences.append(who_is_left_out(contrast, population))
+                sentences.append(contrast.who_is_left_out(population))
         return list(filter(None, sentences))
 
-    def _by_group(self, by: Any, population: Population, target: str | None) -> list[Row]:
+    def _by_group(self, by: Any, population: Population, target: str | None) -> list[SummaryRow]:
         rows, faults = [], []
         for label, positions in self._groups(by, population):
             for contrast in self.contrasts:
@@ -285,7 +284,7 @@ class Effects(Documented):
             outcome, population = contrast.calibration_outcome(), self.population
             effect, prefix = contrast.effect, self.prefix(contrast)
             if not np.isfinite(outcome + effect)[population.rows].all():
-                population = identified(contrast, population, self.warn)[0]
+                population = contrast.scored_part(population, self.warn)[0]
             rows += calibration(population, outcome, effect, contrast.treatment, prefix)
         return Estimates.of(rows).against(self.baseline)
 
@@ -312,11 +311,11 @@ class Effects(Documented):
         frame = as_terms(self.rows.frame(columns, "A"), self.warn)
         everyone, rows = self._complete(frame, subset), []
         for contrast in self.contrasts:
-            population, ending = identified(contrast, everyone, self.warn)
+            population, ending = contrast.scored_part(everyone, self.warn)
             if target == "overlap":
-                propensity = contrast.require_arms("The overlap projection").chance
-                weights = propensity.prod(axis=0) / (propensity.sum(axis=0) + 1e-300)
-                population, ending = population.tilt(weights), ""
+                propensity = contrast.require_arms("The overlap projection").propensity
+                weights = overlap_weights(propensity)
+                population, ending = population.reweight(weights), ""
             names = [self.prefix(contrast) + name for name in ("intercept", *frame)]
             rows += projection(population, contrast, frame.to_numpy(), f"projection{ending}", names)
         return Estimates.of(rows).against(self.baseline)
@@ -356,9 +355,9 @@ class Effects(Documented):
         self, everyone: Population, rules: list[dict[str, Floats]], one_sided: bool
     ) -> RankAverage:
         """`rank_average_effect`, where `rules` has each contrast's priorities by name."""
-        rows, curve = list[Row](), list[Row]()
+        rows, curve = list[SummaryRow](), list[SummaryRow]()
         for contrast, by_name in zip(self.contrasts, rules, strict=True):
-            population = identified(contrast, everyone, self.warn)[0]
+            population = contrast.scored_part(everyone, self.warn)[0]
             rankings = [Ranking(population, contrast.scores, values) for values in by_name.values()]
             names = [*by_name, " − ".join(by_name)][: 2 * len(by_name) - 1]
             quantities = ["autoc", "qini", *["toc"] * len(SHARES)]
@@ -366,7 +365,9 @@ class Effects(Documented):
             for name, values, errors in zip(names, *results, strict=True):
                 term = self.prefix(contrast) + name
                 estimates = [
-                    row(quantity, term, value, error, population.degrees, one_sided=one_sided)
+                    Estimate(value, error, population.degrees).row(
+                        quantity, term, one_sided=one_sided
+                    )
                     for quantity, value, error in zip(quantities, values, errors, strict=True)
                 ]
                 rows, curve = rows + estimates[:2], curve + estimates[2:]
@@ -378,13 +379,13 @@ class Effects(Documented):
         """Each contrast's mean gain against the mean spend per row, by effect per cost."""
         spends, rows = [], []
         for contrast, cost in zip(self.contrasts, costs, strict=True):
-            population = identified(contrast, self.population, self.warn)[0]
+            population = contrast.scored_part(self.population, self.warn)[0]
             budgets = np.append(0, SHARES) * population.average(cost)
             ranking = Ranking(population, contrast.scores, contrast.effect / cost)
             gains = functools.partial(ranking.gains, cost, budgets)
             spends += budgets.tolist()
             for gain, error in zip(*with_errors(population, gains, self.seed), strict=True):
-                rows.append(row("gain", contrast.name, gain, error, population.degrees))
+                rows.append(Estimate(gain, error, population.degrees).row("gain", contrast.name))
         return Curve.of(spends, rows, "spend per row", "gain per row")
 
 

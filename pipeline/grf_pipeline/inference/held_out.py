@@ -60,18 +60,17 @@ def find_echo(priority: Floats, fits: list[Floats], points: Floats) -> tuple[int
     """
     if any(_follows(priority, column) for column in points.T):
         return None
-    signs = ((k, _follows(priority, own)) for fit in fits for k, own in enumerate(fit.T))
-    return next((found for found in signs if found[1]), None)
+    signs = ((k, _follows(priority, effect)) for fit in fits for k, effect in enumerate(fit.T))
+    return next(((k, sign) for k, sign in signs if sign), None)
 
 
 def level_folds(values: Floats, folds: Counts) -> Floats:
     """Give every fold the same mean, as a fold's own mean follows the outcomes of earlier ones."""
-    return (
-        values - pd.Series(values).groupby(folds).transform("mean").to_numpy() + np.nanmean(values)
-    )
+    fold_means = pd.Series(values).groupby(folds).transform("mean").to_numpy()
+    return values - fold_means + np.nanmean(values)
 
 
-def percentiles(values: Floats, folds: Counts) -> Floats:
+def fold_percentiles(values: Floats, folds: Counts) -> Floats:
     """Within folds, in (0, 1). Tied values share one."""
     grouped = pd.Series(values).groupby(folds)
     return ((grouped.rank() - 0.5) / grouped.transform("count")).to_numpy()

@@ -11,7 +11,6 @@ from grf_pipeline.inference.policy_search import Split, best_tree, earnings
 from grf_pipeline.inference.results import Estimates
 from grf_pipeline.inference.rules import Rule, rules_of
 from grf_pipeline.runtime.context import Context
-from grf_pipeline.strategies.scores.intervals import row
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.covariates import Covariates
 
@@ -131,7 +130,7 @@ class Policy(Estimates):
     def rules(self) -> list[str]:
         """Each leaf's conditions, then its action."""
         covariates, actions = self.covariates, self.actions
-        return [f"{leaf.words(covariates)} → {actions[leaf.action]}" for leaf in self.leaves]
+        return [f"{leaf.describe(covariates)} → {actions[leaf.action]}" for leaf in self.leaves]
 
     def predict(self, X: Any = None) -> Any:
         """The action that the rule chooses for each row.
@@ -181,7 +180,7 @@ def learn_policy(
     columns = _used(rules, covariates, slice(None))
     earned = rewards[_actions(rules, columns, count), np.arange(count)]
     gains = [
-        row("policy_value", f"against {action} for all", *held_out.mean(earned - reward))
+        held_out.mean(earned - reward).row("policy_value", f"against {action} for all")
         for action, reward in zip(actions, rewards, strict=True)
     ]
     for rule in rules:
@@ -189,6 +188,6 @@ def learn_policy(
         if len(np.unique(held_out.units[mask[held_out.rows]])) > 1:
             for other in [rule.action] if rule.action else range(1, len(actions)):
                 who = "if" if rule.conditions else "for"
-                term = f"{actions[other]} {who} {rule.words(covariates)}"
-                gains.append(row("policy_leaf", term, *held_out.tilt(mask).mean(rewards[other])))
+                term = f"{actions[other]} {who} {rule.describe(covariates)}"
+                gains.append(held_out.reweight(mask).mean(rewards[other]).row("policy_leaf", term))
     return Policy.of(gains, leaves=rules, actions=actions, covariates=covariates)

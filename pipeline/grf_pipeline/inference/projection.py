@@ -4,13 +4,13 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.strategies.scores.contrast import Contrast
-from grf_pipeline.strategies.scores.intervals import Row, row
+from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 
 
 def calibration(
     population: Population, outcome: Floats, fitted: Floats, treatment: Floats, prefix: str = ""
-) -> list[Row]:
+) -> list[SummaryRow]:
     """Regress the outcome on the treatment × the mean fit, and × the deviation from it.
 
     Both coefficients are 1 for a calibrated fit. Tests are one-sided: out-of-bag fits lean
@@ -25,22 +25,16 @@ def calibration(
     if not terms:
         return []
     slopes, covariance, degrees = population.regress(np.column_stack(list(terms.values())), outcome)
+    errors = np.sqrt(np.diag(covariance))
     return [
-        row(
-            "calibration",
-            prefix + name,
-            slopes[k],
-            np.sqrt(covariance[k, k]),
-            degrees,
-            one_sided=True,
-        )
-        for k, name in enumerate(terms)
+        Estimate(slope, error, degrees).row("calibration", prefix + name, one_sided=True)
+        for name, slope, error in zip(terms, slopes, errors, strict=True)
     ]
 
 
 def projection(
     population: Population, contrast: Contrast, columns: Floats, quantity: str, names: list[str]
-) -> list[Row]:
+) -> list[SummaryRow]:
     """Regress the scores on an intercept and `columns`, centred first to keep their precision."""
     means = np.array([population.average(column) for column in columns.T])
     design = np.column_stack([np.ones(len(columns)), columns - means])
@@ -48,6 +42,5 @@ def projection(
     back = np.eye(len(slopes))
     back[0, 1:] = -means
     errors = np.sqrt(np.diag(back @ covariance @ back.T))
-    return [
-        row(quantity, *found, degrees) for found in zip(names, back @ slopes, errors, strict=True)
-    ]
+    terms = zip(names, back @ slopes, errors, strict=True)
+    return [Estimate(slope, error, degrees).row(quantity, name) for name, slope, error in terms]

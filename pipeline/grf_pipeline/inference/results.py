@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from grf_pipeline.runtime.docstrings import Documented
-from grf_pipeline.strategies.scores.intervals import Row
+from grf_pipeline.strategies.scores.intervals import SummaryRow
 
-COLUMNS = ["quantity", "term", "estimate", "std_error", "ci_low", "ci_high", "p_value"]
+COLUMNS = list(SummaryRow._fields)
 PRINTING = {"index": False, "na_rep": "", "float_format": "{:.4g}".format, "max_rows": 60}
 
 
@@ -100,7 +100,7 @@ class Estimates(Table):
     """
 
     @classmethod
-    def of(cls, rows: Iterable[Row], **fields: Any) -> Any:
+    def of(cls, rows: Iterable[SummaryRow], **fields: Any) -> Any:
         """From rows that have the `COLUMNS`. `fields` are those that a subclass adds."""
         columns = list(zip(*rows, strict=True)) or [()] * len(COLUMNS)
         typed = [pd.array(text, "str") for text in columns[:2]] + list(np.array(columns[2:], float))
@@ -183,7 +183,9 @@ class Curve(Table):
         return figures().band(self.table, self.axis, self.label, ax=ax)
 
     @classmethod
-    def of(cls, values: Iterable[float], rows: Iterable[Row], axis: str, label: str) -> "Curve":
+    def of(
+        cls, values: Iterable[float], rows: Iterable[SummaryRow], axis: str, label: str
+    ) -> "Curve":
         """From rows of estimates, and the value on the axis of each."""
         table = Estimates.of(rows).table.drop(columns=["quantity", "p_value"])
         table.insert(1, "value", list(values))

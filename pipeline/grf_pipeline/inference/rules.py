@@ -53,31 +53,26 @@ class Condition:
             return f"{shown:.15g}" if isinstance(shown, float) else shown
 
         if self.codes is not None:
-            met, rest = (
-                sorted(
-                    covariates.show(column, code) for code in levels if (code in self.codes) == own
-                )
-                for own in (True, False)
-            )
+            labels = {code: covariates.show(column, code) for code in levels}
+            met = sorted(labels[code] for code in levels if code in self.codes)
+            rest = sorted(labels[code] for code in levels if code not in self.codes)
             if self.blank and 0 < len(rest) < len(met):
                 return f"{name} not in {rest}"
             return f"{name} in {met}" * bool(met)
         if not self._open:
             return ""
         if self.low == -np.inf:
-            return (
-                f"{name} is not missing" if self.high == np.inf else f"{name} <= {show(self.high)}"
-            )
+            bounded = self.high < np.inf
+            return f"{name} <= {show(self.high)}" if bounded else f"{name} is not missing"
         if self.high == np.inf:
             return f"{name} > {show(self.low)}"
         return f"{show(self.low)} < {name} <= {show(self.high)}"
 
-    def words(self, covariates: Covariates, column: int) -> str:
+    def describe(self, covariates: Covariates, column: int) -> str:
         """Blanks are mentioned only if the training data have some."""
-        words = self._of_values(covariates, column)
-        if not words:
+        if not (text := self._of_values(covariates, column)):
             return f"{covariates.names[column]} is missing"
-        return words + " or missing" * (self.blank and not covariates.is_complete[column])
+        return text + " or missing" * (self.blank and not covariates.is_complete[column])
 
 
 @dataclass(frozen=True)
@@ -86,11 +81,11 @@ class Rule:
     action: int
 
     def holds(self, columns: Mapping[int, Floats], count: int) -> Flags:
-        met = (own.holds(columns[column]) for column, own in self.conditions.items())
+        met = (test.holds(columns[column]) for column, test in self.conditions.items())
         return functools.reduce(np.logical_and, met, np.ones(count, bool))
 
-    def words(self, covariates: Covariates) -> str:
-        parts = [own.words(covariates, column) for column, own in self.conditions.items()]
+    def describe(self, covariates: Covariates) -> str:
+        parts = [test.describe(covariates, column) for column, test in self.conditions.items()]
         bracketed = (f"({part})" if " or " in part and parts[1:] else part for part in parts)
         return " and ".join(bracketed) or "everyone"
 

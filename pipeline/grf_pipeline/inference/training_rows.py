@@ -26,8 +26,8 @@ class TrainingRows:
         if self.covariates.kinds[column] == "category":
             codes = np.nan_to_num(values).astype(int) - 1
             labels = self.covariates.labels[column]
-            found = pd.Categorical.from_codes(codes, labels).reorder_categories(sorted(labels))
-            return pd.Series(found)
+            categories = pd.Categorical.from_codes(codes, labels)
+            return pd.Series(categories.reorder_categories(sorted(labels)))
         if self.covariates.kinds[column] == "date":
             return pd.Series(pd.to_datetime(values, unit="D").round("s"))
         return pd.Series(values)
@@ -36,8 +36,8 @@ class TrainingRows:
         """`data` is columns, one number for all rows, or one or more names of covariates."""
         names = [data] if isinstance(data, str) else data
         listed = isinstance(names, list | tuple) and 0 < len(names) != self.count
-        if listed and all(isinstance(own, str) for own in names):
-            return pd.DataFrame({own: self._named(own) for own in names})
+        if listed and all(isinstance(column, str) for column in names):
+            return pd.DataFrame({column: self._named(column) for column in names})
         data = align(data, self.index, name, "the training data")
         frame = as_frame(np.full(self.count, data) if np.ndim(data) == 0 else data, name)
         if len(frame) != self.count:

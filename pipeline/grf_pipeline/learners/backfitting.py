@@ -24,18 +24,20 @@ class Diverged(ArithmeticError):
 
 
 def choose_knots(inputs: Floats) -> Floats:
-    seen = np.sort(inputs[np.isfinite(inputs)])
-    if not len(seen):
-        return np.zeros(len(LEVELS))
-    knots = np.unique(seen[(LEVELS * len(seen)).astype(int)])
-    return np.pad(knots, (0, len(LEVELS) - len(knots)), "edge")
+    """(terms, KNOTS), for `inputs` (terms, rows). A term without values gets zeros."""
+    knots = np.zeros((len(inputs), KNOTS))
+    for term, values in enumerate(inputs):
+        if len(seen := np.sort(values[np.isfinite(values)])):
+            distinct = np.unique(seen[(LEVELS * len(seen)).astype(int)])
+            knots[term] = np.pad(distinct, (0, KNOTS - len(distinct)), "edge")
+    return knots
 
 
 def make_basis(inputs: Floats, knots: Floats) -> Basis:
     """`inputs` is (terms, rows)."""
     basis = Basis(np.empty(inputs.shape, np.uint8), np.empty(inputs.shape, np.float32))
-    for line, *rest in zip(np.ascontiguousarray(inputs), knots, *basis, strict=True):
-        backfit.locate(line, *rest)
+    for values, *rest in zip(np.ascontiguousarray(inputs), knots, *basis, strict=True):
+        backfit.locate(values, *rest)
     return basis
 
 
@@ -60,8 +62,8 @@ def _noise_along(basis: Basis, values: Floats, scalar: ScalarMoment, scores: Flo
     noise = np.empty(len(values))
     for start, end in divide(*basis.cells.shape):
         directions = np.empty((end - start, len(scores)))
-        own = Basis(basis.cells[start:end], basis.shares[start:end])
-        backfit.read_terms(own, values[start:end], directions)
+        part = Basis(basis.cells[start:end], basis.shares[start:end])
+        backfit.read_terms(part, values[start:end], directions)
         noise[start:end] = scalar.noise(scores, directions)
     exact_fit = max(1e-20 * total(scalar.weights, scalar.y, scalar.y) / len(scores), 1e-100)
     return noise.clip(exact_fit)
@@ -70,12 +72,11 @@ def _noise_along(basis: Basis, values: Floats, scalar: ScalarMoment, scores: Flo
 def _shapes(x: Floats, mass: Floats) -> Floats:
     """Prior covariances (T, SHAPES, K, K): a straight line, a gentle curve and a rough one."""
     rank = np.cumsum(mass, axis=1) - mass / 2
-    line = x[:, :, None] * x[:, None, :]
-    gentle = line + 3 * np.exp(-((x[:, :, None] - x[:, None, :]) ** 2) / 4)
-    rough = np.exp(-((rank[:, :, None] - rank[:, None, :]) ** 2) / 0.05) + 2 * np.minimum(
-        rank[:, :, None], rank[:, None, :]
-    )
-    shapes = np.stack([line, gentle, rough], axis=1)
+    straight = x[:, :, None] * x[:, None, :]
+    gentle = straight + 3 * np.exp(-((x[:, :, None] - x[:, None, :]) ** 2) / 4)
+    first, second = rank[:, :, None], rank[:, None, :]
+    rough = np.exp(-((first - second) ** 2) / 0.05) + 2 * np.minimum(first, second)
+    shapes = np.stack([straight, gentle, rough], axis=1)
     shapes[:, :, -1, :] = shapes[:, :, :, -1] = 0
     shapes[:, 1:, -1, -1] = 1
     return shapes
@@ -136,9 +137,8 @@ class Group:
         present = min(expected / max(count, 1), 0.5)
         strength = np.tile(STRENGTHS**-0.25, SHAPES)
         guess = np.append(1 - present, present * strength / strength.sum())
-        terms = Terms(
-            gram, mass, axes, STRENGTHS[:, None] / (1 + gains), np.log(guess) - occam, noise
-        )
+        variances = STRENGTHS[:, None] / (1 + gains)
+        terms = Terms(gram, mass, axes, variances, np.log(guess) - occam, noise)
         fit = Fit(np.zeros((count, SIZE)), np.zeros((count, SIZE)), np.zeros(occam.shape))
         return cls(basis, terms, fit, occam, guess)
 
@@ -173,7 +173,7 @@ class Group:
         return np.einsum("ta,tab,tb->t", values, self.terms.gram, values) / self.terms.noise
 
 
-def backfit_groups(groups: list[Group], scalar: ScalarMoment, scores: Floats) -> None:
+def fit_groups(groups: list[Group], scalar: ScalarMoment, scores: Floats) -> None:
     """Sweep, keeping `scores` current.
 
     An instrument far from the true first stage makes the sweeps overshoot.

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from grf_kernels.arrays import Floats
+import numpy as np
+
+from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Solution
@@ -13,6 +15,12 @@ from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.growth import Grower
 
 MAIN = "main"  # the name of the problem whose estimates users see
+
+
+def shuffled_units(sample: Sample, *stream: int) -> Counts:
+    """Each row's place in a random order of the clusters. Its remainders make folds."""
+    units = sample.units
+    return np.random.default_rng(stream).permutation(int(units.max()) + 1)[units]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ is level + trend·g(x) + F[forest·y − offset·gw]: one α, and one local mome
 """
 
 import itertools
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,11 +18,10 @@ import scipy.special
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.learners.backfitting import Diverged
 from grf_pipeline.learners.base import MAIN, Problem
-from grf_pipeline.learners.fallback import FallbackEquations
 from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.learners.scalar_moment import ScalarMoment, total
 from grf_pipeline.learners.trend import FOLDS, Trends
-from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.weightings.base import Queries
@@ -31,7 +31,7 @@ MOST_JUDGING_ROWS = 50_000
 MOST_JUDGING_TREES = 512
 LEVEL_TREES = 128  # averaged over many rows, their noise is far below the level's own
 # Forests shrink towards the mean, so the candidates' weights may sum to more than 1.
-_WEIGHTS = np.array([own for own in itertools.product(range(15), repeat=3) if sum(own) < 15]) / 10
+_WEIGHTS = np.array([mix for mix in itertools.product(range(15), repeat=3) if sum(mix) < 15]) / 10
 _BLENDS = _WEIGHTS @ [[1, 0, 0], [1, 1, 1], [0, 0, 1]]  # forest, offset, trend
 # Log odds: for each candidate left out, against a sum above 1, and for the paper's forest as it is.
 _PRIOR = (
@@ -50,28 +50,13 @@ def choose_weights(held_out: Floats, scalar: ScalarMoment) -> Floats:
     scores, slopes = scalar.scores(scalar.level()), scalar.slopes
     gram = np.einsum("ai,bi,i->ab", centred, centred, slopes)
     pull = np.einsum("ai,i->a", centred, scores)
-    gains = (
-        np.einsum("ka,a->k", _BLENDS, pull) - np.einsum("ka,ab,kb->k", _BLENDS, gram, _BLENDS) / 2
-    )
+    gains = np.einsum("ka,a->k", _BLENDS, pull)
+    gains -= np.einsum("ka,ab,kb->k", _BLENDS, gram, _BLENDS) / 2
     best = np.einsum("a,ai->i", _BLENDS[gains.argmax()], centred)
     noise = scalar.noise(scores - slopes * best, centred).mean()
     if not noise > 1e-20 * total(scalar.curvature, held_out[0], held_out[0]) / len(scores):
         return np.array([1.0, 0.0, 0.0]) if gains.max() <= 0 else _BLENDS[gains.argmax()]
     return np.einsum("k,ka->a", scipy.special.softmax(gains / noise + _PRIOR), _BLENDS)
-
-
-def _pool(outcomes: Floats, scalar: ScalarMoment) -> Floats:
-    """The whole sample's solution for each column of centred `outcomes`."""
-    return np.einsum("i,ik->k", scalar.weights * scalar.instrument, outcomes) / scalar.slopes.sum()
-
-
-def _equations(
-    forest: ForestWeighting, moment: Moment, outcomes: Floats, fallback: dict[str, Any] | None
-) -> Equations:
-    """F for these centred outcomes. `fallback` is what an instrument's solve needs besides."""
-    if fallback is None:
-        return moment.equations(forest.sample.with_outcomes(outcomes))
-    return FallbackEquations(forest.sample, outcomes, **fallback)
 
 
 def _local_outcome(scalar: ScalarMoment, weights: Floats, curve: Floats) -> Floats:
@@ -84,31 +69,25 @@ class _Candidates:
     """F[y], −F[gw] and g, at training rows that no part of them has seen."""
 
     forest: ForestWeighting
-    moment: Moment
+    equations_of: Callable[[Floats], Equations]  # F, for centred outcomes
     scalar: ScalarMoment
-    size: float | None  # of a neighbourhood, if local solves may need to fall back
     curves: Floats  # (n, fits): the trend without each fold
     folds: Counts
-
-    def fallback(self, outcomes: Floats) -> dict[str, Any] | None:
-        if self.size is None:
-            return None
-        return {"pooled": _pool(outcomes, self.scalar), "size": self.size}
 
     def at(self, rows: Counts, trees: int, context: Context) -> Floats:
         fits, columns = np.unique(self.folds[rows], return_inverse=True)
         outcomes = np.column_stack([self.scalar.y, self.curves[:, fits] * self.scalar.w[:, None]])
-        equations = _equations(self.forest, self.moment, outcomes, self.fallback(outcomes))
-        found = self.forest.first(trees).solve(equations, Queries(rows=rows), context)
-        offsets = found.estimate[np.arange(len(rows)), 1 + columns]
-        return np.array([found.estimate[:, 0], -offsets, self.curves[rows, fits[columns]]])
+        equations = self.equations_of(outcomes)
+        local = self.forest.first(trees).solve(equations, Queries(rows=rows), context)
+        offsets = local.estimate[np.arange(len(rows)), 1 + columns]
+        return np.array([local.estimate[:, 0], -offsets, self.curves[rows, fits[columns]]])
 
-    def level(self, weights: Floats, known: tuple[Counts, Floats]) -> list[float]:
+    def level(self, weights: Floats, rows: Counts, held_out: Floats) -> list[float]:
         """The level that solves the moment on all rows, and its variance.
 
-        The forest's part is `known` at some rows. The others get its mean.
+        The candidates are `held_out` at some `rows`. The others get the mean of the forest's part.
         """
-        scalar, (rows, held_out) = self.scalar, known
+        scalar = self.scalar
         fitted = weights[2] * self.curves[np.arange(len(scalar.y)), self.folds]
         local = np.einsum("a,ai->i", weights[:2], held_out[:2])
         usable = np.isfinite(local)
@@ -136,42 +115,46 @@ class Blend(ForestPredictor):
             return self._weigh_candidates(problem, scalar, context)
         return {}
 
+    def _equations(self, outcomes: Floats, fallback: State | None) -> Equations:
+        """F for these centred outcomes. Only a subclass has a `fallback`."""
+        return self.moment.equations(self.weighting.sample.with_outcomes(outcomes))
+
     def _weigh_candidates(
         self,
         problem: Problem,
         scalar: ScalarMoment,
         context: Context,
-        fallback_size: float | None = None,
+        fallback_for: Callable[[Floats], State | None] = lambda outcomes: None,
     ) -> dict[str, Any]:
         """What the blend learns; or nothing, if too few rows have an out-of-bag estimate."""
+
+        def equations_of(outcomes: Floats) -> Equations:
+            return self._equations(outcomes, fallback_for(outcomes))
+
         sample, everyone = problem.sample, np.arange(len(scalar.y))
         trends = Trends.of(problem.grower, scalar, problem.grower.allowed.tolist(), context)
         curves = trends.at(Queries(rows=everyone), sample.covariates, True, context)
-        candidates = _Candidates(
-            self.weighting, self.moment, scalar, fallback_size, curves, trends.folds
-        )
+        candidates = _Candidates(self.weighting, equations_of, scalar, curves, trends.folds)
         rows = sample.spaced_rows(MOST_JUDGING_ROWS)
         held_out = candidates.at(rows, MOST_JUDGING_TREES, context)
         usable = np.isfinite(held_out).all(axis=0)
         rows, held_out, judged = rows[usable], held_out[:, usable], scalar.take(rows[usable])
-        if (
-            2 * len(rows) < min(len(scalar.y), MOST_JUDGING_ROWS // 2)
-            or not judged.slopes.sum() > 0
-        ):
+        too_few = 2 * len(rows) < min(len(scalar.y), MOST_JUDGING_ROWS // 2)
+        if too_few or not judged.slopes.sum() > 0:
             return {}
         weights = choose_weights(held_out, judged)
-        level, parts = candidates.level(weights, (rows, held_out)), weights[:, None] * held_out
+        level, parts = candidates.level(weights, rows, held_out), weights[:, None] * held_out
         doubt = parts[:2].sum(axis=0).var() * (1 / len(rows) - 1 / len(sample))
         # The judged rows may not fix the forest's mean well enough for a fit that users see.
         if problem.name == MAIN and doubt > level[1] / 25:
             at_everyone = candidates.at(everyone, LEVEL_TREES, context)
-            level = candidates.level(weights, (everyone, at_everyone))
+            level = candidates.level(weights, everyone, at_everyone)
         spread = np.cov(parts[2], parts.sum(axis=0))[1]
         learnt = {
             "trends": trends.state(),
             "weights": weights,
             "level": level,
-            "fallback": candidates.fallback(_local_outcome(scalar, weights, curves[:, FOLDS])),
+            "fallback": fallback_for(_local_outcome(scalar, weights, curves[:, FOLDS])),
             "trend_share": float(np.clip(spread[0] / (spread[1] or 1.0), 0, 1)),
         }
         self._local = self._localise(learnt, scalar, curves)
@@ -183,7 +166,7 @@ class Blend(ForestPredictor):
         """`_local`, from the trends at all the training rows."""
         outcome = _local_outcome(scalar, learnt["weights"], curves[:, FOLDS])
         held_out = curves[np.arange(len(curves)), learnt["trends"]["folds"]]
-        equations = _equations(self.weighting, self.moment, outcome, learnt["fallback"])
+        equations = self._equations(outcome, learnt["fallback"])
         return equations, np.column_stack([held_out, curves[:, -1]])
 
     @cached_property
@@ -235,11 +218,10 @@ class Blend(ForestPredictor):
     def describe(self) -> dict[str, Any]:
         names, fit = self.weighting.sample.covariates.names, self._trends.fits[FOLDS]
         present = np.unique(self._trends.columns[fit.presence > 0.5])
+        weights = zip(("forest", "offset", "trend"), self.learnt["weights"].tolist(), strict=True)
         return {
             "method": self.name,
-            **dict(
-                zip(("forest", "offset", "trend"), self.learnt["weights"].tolist(), strict=True)
-            ),
+            **dict(weights),
             "level": self.learnt["level"][0],
             "trend_covariates": [names[column] for column in present],
         }

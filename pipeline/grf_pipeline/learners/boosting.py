@@ -23,9 +23,8 @@ class Boosting(ForestPredictor):
         """Stop at the first forest that does not clearly lower the out-of-bag loss."""
         sample, settings, scalar = problem.sample, self.weighting.settings, self.scalar_moment()
         everyone, steps = Queries.training(sample), list[dict[str, Any]]()
-        fitted = np.nan_to_num(
-            super().predict(everyone, context).estimate[:, 0], nan=scalar.level()
-        )
+        out_of_bag = super().predict(everyone, context).estimate[:, 0]
+        fitted = np.nan_to_num(out_of_bag, nan=scalar.level())
         while len(steps) < settings.boost_steps:
             residual = (scalar.y - fitted * scalar.w)[:, None]
             equations = self.moment.equations(sample.with_outcomes(residual))
@@ -42,14 +41,11 @@ class Boosting(ForestPredictor):
 
     @cached_property
     def _steps(self) -> list[tuple[ForestWeighting, Equations]]:
-        sample = self.weighting.sample
-        return [
-            (
-                ForestWeighting.restore(sample, step["forest"]),
-                self.moment.equations(sample.with_outcomes(step["residual"])),
-            )
-            for step in self.learnt["steps"]
-        ]
+        sample, steps = self.weighting.sample, []
+        for step in self.learnt["steps"]:
+            equations = self.moment.equations(sample.with_outcomes(step["residual"]))
+            steps.append((ForestWeighting.restore(sample, step["forest"]), equations))
+        return steps
 
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""

@@ -19,7 +19,6 @@ from grf_pipeline.solvers.local_fit import SINGULAR, LocalMoments, or_identity
 from grf_pipeline.solvers.neighbourhoods import Neighbourhoods, Products
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
-from grf_pipeline.weightings.forest.importance import split_frequency
 
 RIDGES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)  # in units of each covariate's variance
 DEFAULT_COLUMNS, MOST_COLUMNS = 4, 30
@@ -28,19 +27,11 @@ MOST_JUDGING_ROWS = 20_000
 
 def usable_columns(covariates: Covariates, names: Any) -> list[int]:
     """Those named; or for True, all that are complete and not categorical."""
-    usable = [
-        column
-        for column, kind in enumerate(covariates.kinds)
-        if kind != "category"
-        and covariates.is_complete[column]
-        and np.isfinite(covariates.levels[column]).all()
-    ]
+    complete = np.flatnonzero(covariates.is_complete & ~covariates.is_category).tolist()
+    usable = [column for column in complete if np.isfinite(covariates.levels[column]).all()]
     chosen = usable if names is True else [covariates.position(name) for name in names]
-    if (
-        not set(chosen) <= set(usable)
-        or not chosen
-        or (names is not True and len(chosen) > MOST_COLUMNS)
-    ):
+    too_many = names is not True and len(chosen) > MOST_COLUMNS
+    if not chosen or too_many or not set(chosen) <= set(usable):
         raise InputError(
             f"linear_correction needs 1 to {MOST_COLUMNS} numeric covariates without blanks."
         )
@@ -62,17 +53,14 @@ class CorrectedEquations(Solvable):
         if self.effect:
             size = np.sqrt(scalar.curvature.sum() / scalar.weights.sum())
             design = np.column_stack([np.ones(len(y)), X])
-            blocks += [own[:, None] / size * design for own in (scalar.w, scalar.instrument)]
+            blocks += [factor[:, None] / size * design for factor in (scalar.w, scalar.instrument)]
             self.shift, self.unit = np.zeros(1), self.unit / size
         values = np.hstack([*blocks, X])
         width = (1 + len(columns)) * self.effect
-        self.w, self.z = (
-            np.r_[first : first + width, 2 + 2 * width : values.shape[1]]
-            for first in (2, 2 + width)
-        )
-        self.sufficient = self.products = Products.of(
-            values, sample.weights, (self.z, [1, *self.w])
-        )
+        slopes = np.arange(2 + 2 * width, values.shape[1])  # the columns of X
+        self.w, self.z = (np.r_[first : first + width, slopes] for first in (2, 2 + width))
+        self.products = Products.of(values, sample.weights, (self.z, [1, *self.w]))
+        self.sufficient = self.products
 
     def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
         moments, y = LocalMoments(local, self.products), np.array([1])
@@ -84,25 +72,19 @@ class CorrectedEquations(Solvable):
         penalised, estimates, variances = np.diag(np.arange(len(self.w)) >= self.effect), [], []
         for ridge in self.ridges:
             matrices = np.nan_to_num(cross + ridge * penalised)
-            solved = (moments.mass > 0) & (
-                np.linalg.svd(matrices, compute_uv=False)[:, -1] > SINGULAR
-            )
+            smallest = np.linalg.svd(matrices, compute_uv=False)[:, -1]
+            solved = (moments.mass > 0) & (smallest > SINGULAR)
             inverse = np.linalg.inv(or_identity(matrices, solved))
             theta, mix = (inverse @ target)[:, :, 0], (readout[:, None] @ inverse)[:, 0]
             level = 0.0 if self.effect else moments.means(y)[:, 0]
             estimates.append(np.where(solved, level + (readout * theta).sum(axis=1), np.nan))
             if errors:
-                loading = moments.centred(
-                    self.z, mix / moments.mass[:, None], (not self.effect) / moments.mass
-                )
-                residual = moments.centred(
-                    np.append(y, self.w), np.column_stack([np.ones(len(x)), -theta])
-                )
-                variances.append(
-                    np.where(
-                        solved, moments.variance([(loading, residual)], len(self.w) + 1), np.nan
-                    )
-                )
+                constant = (not self.effect) / moments.mass
+                loading = moments.centred(self.z, mix / moments.mass[:, None], constant)
+                slopes = np.column_stack([np.ones(len(x)), -theta])
+                residual = moments.centred(np.append(y, self.w), slopes)
+                variance = moments.variance([(loading, residual)], len(self.w) + 1)
+                variances.append(np.where(solved, variance, np.nan))
         return Solution(
             self.shift + self.unit * np.column_stack(estimates),
             np.where(moments.mass > 0, Status.OK, Status.NO_NEIGHBOURS).astype(np.uint8),
@@ -117,7 +99,7 @@ class LinearCorrection(ForestPredictor):
         forest, sample, settings = self.weighting, problem.sample, self.weighting.settings
         columns = np.array(usable_columns(sample.covariates, settings.linear_correction))
         if settings.linear_correction is True:
-            by_importance = np.argsort(-split_frequency(forest)[columns], kind="stable")
+            by_importance = np.argsort(-forest.split_frequency()[columns], kind="stable")
             columns = columns[by_importance[:DEFAULT_COLUMNS]]
         if settings.ridge is not None:
             return {"columns": columns, "ridge": settings.ridge}
@@ -135,14 +117,12 @@ class LinearCorrection(ForestPredictor):
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""
     ) -> Solution:
-        """The plain solve says where the effect is not identified, or the instrument is weak."""
+        """The plain solve says where the effect is not identified, or is in doubt."""
         solution = self.weighting.solve(self._corrected, queries, context, errors, label)
         if self.moment.assigned:
-            plain = super().predict(queries, context, errors and self.equations.instrumented)
+            plain = super().predict(queries, context, errors and self.equations.diagnoses)
             solution.status, solution.diagnostics = plain.status, plain.diagnostics
-            for part in (solution.estimate, solution.std_error):
-                if part is not None:
-                    part[np.isnan(plain.estimate)] = np.nan
+            solution.blank(np.isnan(plain.estimate))
         return solution
 
     def describe(self) -> dict[str, Any]:

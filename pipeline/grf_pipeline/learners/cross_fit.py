@@ -10,7 +10,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.utils.validation import has_fit_parameter
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.learners.base import Learner, OutOfFold, Problem
+from grf_pipeline.learners.base import Learner, OutOfFold, Problem, shuffled_units
 from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
@@ -60,19 +60,14 @@ class CrossFit(Learner):
 
     def fit(self, problem: Problem, context: Context) -> OutOfFold:
         sample, model = problem.sample, clone(self.model)
-        unseeded = [
-            key
-            for key, value in model.get_params().items()
-            if key.endswith("random_state") and value is None
-        ]
-        model.set_params(**dict.fromkeys(unseeded, problem.seed % 2**32))
-        count, targets = int(sample.units.max()) + 1, sample.roles["outcome"].values
-        folds = (
-            np.random.default_rng([problem.seed, FOLDS]).permutation(count)[sample.units] % FOLDS
-        )
+        for key, value in model.get_params().items():
+            if key.endswith("random_state") and value is None:
+                model.set_params(**{key: problem.seed % 2**32})
+        targets = sample.roles["outcome"].values
+        folds = shuffled_units(sample, problem.seed, FOLDS) % FOLDS
         weights = None if sample.sample_weight is None else sample.weights
         job = _Folds(pack(model), sample.covariates.features(), targets, weights, folds)
-        tasks = list(itertools.product(range(targets.shape[1]), range(min(FOLDS, count))))
+        tasks = list(itertools.product(range(targets.shape[1]), range(folds.max() + 1)))
         fits = context.map(_fit_fold, tasks, job, label=f"Cross-fitting the {problem.name}")
         fitted = np.empty_like(targets)
         for (column, fold), predictions in zip(tasks, fits, strict=True):

@@ -13,7 +13,6 @@ from grf_pipeline.learners.tuning import tune
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.solvers.base import Equations
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.forest.settings import TUNABLE, ForestSettings
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
@@ -49,17 +48,10 @@ class ForestLearner(Learner):
             return Boosting
         return ForestPredictor if why_not_adaptive(self.settings, sample) else self.blend
 
-    def _tune(
-        self, problem: Problem, equations: Equations, context: Context
-    ) -> list[dict[str, Any]]:
-        sample, settings, kept = problem.sample, self.settings, context.checkpoints
-        key = kept.key(sample.covariates, sample.identity(), vars(settings), problem.seed)
-        trials = kept.remember(key, lambda: {"trials": tune(problem, equations, settings, context)})
-        return trials["trials"]
-
     def fit(self, problem: Problem, context: Context) -> ForestPredictor:
-        settings, equations = self.settings, problem.moment.equations(problem.sample)
-        if trials := (self._tune(problem, equations, context) if settings.tune else None):
+        settings, equations, trials = self.settings, problem.moment.equations(problem.sample), None
+        if settings.tune:
+            trials = tune(problem, equations, settings, context)
             chosen = next(trial for trial in trials if trial["chosen"])
             settings = replace(settings, **{key: chosen[key] for key in TUNABLE if key in chosen})
         forest = problem.grower.grow(equations, settings, problem.name, context)
@@ -74,9 +66,6 @@ def restore_forest_predictor(
     """The inverse of `ForestPredictor.state`."""
     kinds = {kind.name: kind for kind in (ForestPredictor, blend, LinearCorrection, Boosting)}
     refinement = state["refinement"] or {"name": ForestPredictor.name, "learnt": {}}
-    forest, equations = (
-        ForestWeighting.restore(sample, state["weighting"]),
-        moment.equations(sample),
-    )
+    forest = ForestWeighting.restore(sample, state["weighting"])
     kind = kinds[refinement["name"]]
-    return kind(forest, moment, equations, state["trials"], refinement["learnt"])
+    return kind(forest, moment, moment.equations(sample), state["trials"], refinement["learnt"])

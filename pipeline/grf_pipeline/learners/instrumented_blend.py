@@ -11,17 +11,55 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.learners.backfitting import Diverged
 from grf_pipeline.learners.base import Problem
 from grf_pipeline.learners.blend import MOST_JUDGING_TREES, Blend
-from grf_pipeline.learners.fallback import neighbourhood_size, trust_in
 from grf_pipeline.learners.scalar_moment import ScalarMoment
 from grf_pipeline.learners.trend import FOLDS, Trends
+from grf_pipeline.moments.base import variables
+from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
-from grf_pipeline.solvers.base import Solution, Status
-from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE
+from grf_pipeline.solvers.base import Equations, Solution, Status
+from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE, LinearEquations, Variables
+from grf_pipeline.solvers.local_fit import LocalMoments
 from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.growth import Grower
 
 MISFIT = 0.05  # of the typical first stage: what a smooth curve may show where there is none
+NO_FIRST_STAGE = 2.0  # the local F up to which the pooled solution stands alone
+PROBE_ROWS = 50
+
+
+def _trust_in(strength: Floats) -> Floats:
+    """The weight, from 0 to 1, of a local solution whose first stage has this F."""
+    return ((strength - NO_FIRST_STAGE) / (WEAK_FIRST_STAGE - NO_FIRST_STAGE)).clip(0, 1)
+
+
+def _pool(outcomes: Floats, scalar: ScalarMoment) -> Floats:
+    """The whole sample's solution for each column of centred `outcomes`."""
+    return np.einsum("i,ik->k", scalar.weights * scalar.instrument, outcomes) / scalar.slopes.sum()
+
+
+class FallbackEquations(LinearEquations):
+    """A local instrumental solve that falls back to the pooled one where it has no first stage.
+
+    A ratio whose denominator may be near 0 has no bound, and one such row would swamp a blend.
+    The `outcomes` (n, k) are centred, and neighbourhoods have about `size` rows.
+    """
+
+    def __init__(self, sample: Sample, outcomes: Floats, pooled: Floats, size: float) -> None:
+        treatment, instrument = variables(sample, "treatment"), variables(sample, "instrument")
+        super().__init__(Variables(outcomes), treatment, sample.weights, instruments=instrument)
+        self._pooled, self._size = pooled, size
+
+    def solve_from(self, moments: LocalMoments, errors: bool) -> Solution:
+        local = super().solve_from(moments, errors)
+        pairs = (self.z, self.w), (self.z, self.z), (self.w, self.w)
+        zw, zz, ww = (moments.covariance(*pair)[:, 0, 0] for pair in pairs)
+        strength = np.nan_to_num(self._size * zw**2 / np.maximum(zz * ww - zw**2, 1e-12 * zw**2))
+        departure = _trust_in(strength)[:, None] * np.nan_to_num(local.estimate - self._pooled)
+        local.estimate = np.where(moments.mass[:, None] > 0, self._pooled + departure, np.nan)
+        local.status[local.status == Status.SINGULAR] = Status.WEAK_INSTRUMENT
+        return local
 
 
 @dataclass(frozen=True)
@@ -53,16 +91,16 @@ class FirstStage:
         return cls(trends, level, variance, pooled.level()), followed
 
     def fall_back(
-        self, found: Solution, queries: Queries, covariates: Covariates, context: Context
+        self, solution: Solution, queries: Queries, covariates: Covariates, context: Context
     ) -> None:
         """Move the estimates to the pooled one as far as the first stage is faint."""
         curve, variance = self.trends.at(queries, covariates, True, context)[:, -2:].T
-        trust: Floats = trust_in((self.level + curve) ** 2 / (variance + self.least_variance))
-        doubtful = (1 - trust[:, None]) * (found.estimate - self.pooled)
-        found.estimate -= doubtful
-        found.status[(trust < 1) & (found.status == Status.OK)] = Status.WEAK_INSTRUMENT
-        if found.std_error is not None:
-            found.std_error = np.hypot(found.std_error, doubtful)
+        trust = _trust_in((self.level + curve) ** 2 / (variance + self.least_variance))
+        doubtful = (1 - trust[:, None]) * (solution.estimate - self.pooled)
+        solution.estimate -= doubtful
+        solution.status[(trust < 1) & (solution.status == Status.OK)] = Status.WEAK_INSTRUMENT
+        if solution.std_error is not None:
+            solution.std_error = np.hypot(solution.std_error, doubtful)
 
     def state(self) -> dict[str, Any]:
         numbers = {"level": self.level, "least_variance": self.least_variance}
@@ -75,19 +113,34 @@ class FirstStage:
 
 
 class InstrumentedBlend(Blend):
+    def _equations(self, outcomes: Floats, fallback: State | None) -> Equations:
+        if fallback is None:  # a model of format 1 or 2
+            return super()._equations(outcomes, fallback)
+        return FallbackEquations(self.weighting.sample, outcomes, **fallback)
+
+    def _neighbourhood_size(self, context: Context) -> float:
+        """The typical effective number of rows under α."""
+        forest = self.weighting.first(MOST_JUDGING_TREES)
+        blocks = forest.weights(Queries(rows=forest.sample.spaced_rows(PROBE_ROWS)), context)
+        squares = np.concatenate([alpha.power(2).sum(axis=1) for alpha in blocks])
+        return float(np.median(1 / squares[squares > 0])) if squares.any() else 0.0
+
     def _choose(self, problem: Problem, scalar: ScalarMoment, context: Context) -> dict[str, Any]:
         """An instrument that is too weak to rank the rows gives them all the pooled estimate."""
         with suppress(Diverged):
             stage, followed = FirstStage.follow(scalar, problem.grower, context)
             if followed.strength >= WEAK_FIRST_STAGE:
-                size = neighbourhood_size(self.weighting.first(MOST_JUDGING_TREES), context)
-                if learnt := self._weigh_candidates(problem, followed, context, size):
+                size = self._neighbourhood_size(context)
+
+                def fallback_for(outcomes: Floats) -> State:
+                    return {"pooled": _pool(outcomes, followed), "size": size}
+
+                if learnt := self._weigh_candidates(problem, followed, context, fallback_for):
                     return learnt | ({"first_stage": stage.state()} if stage else {})
         level = scalar.level()
+        no_trend = Trends.of(problem.grower, replace(scalar, w=scalar.instrument), [], context)
         return {
-            "trends": Trends.of(
-                problem.grower, replace(scalar, w=scalar.instrument), [], context
-            ).state(),
+            "trends": no_trend.state(),
             "weights": np.zeros(3),
             "level": [level, scalar.level_variance(np.full(len(scalar.y), level))],
             "fallback": {"pooled": np.zeros(1), "size": 0.0},
@@ -103,8 +156,6 @@ class InstrumentedBlend(Blend):
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""
     ) -> Solution:
         solution = super().predict(queries, context, errors, label)
-        if self._first_stage:
-            self._first_stage.fall_back(
-                solution, queries, self.weighting.sample.covariates, context
-            )
+        if stage := self._first_stage:
+            stage.fall_back(solution, queries, self.weighting.sample.covariates, context)
         return solution

@@ -40,9 +40,8 @@ class LocalLearner(Learner):
         settings, sample, moment = self.settings, problem.sample, problem.moment
         equations = moment.equations(sample)
         if settings.weighting == "uniform":
-            return LocalPredictor(
-                UniformWeighting(sample, settings.small_sample), moment, equations
-            )
+            uniform = UniformWeighting(sample, settings.small_sample)
+            return LocalPredictor(uniform, moment, equations)
         points, nearest = sample.covariates.values(), settings.weighting == "knn"
         weighting = DistanceWeighting(
             sample,

@@ -23,13 +23,13 @@ from grf_pipeline.weightings.forest.settings import ForestSettings, default_mtry
 LEEWAY = 4.0
 
 
-def _temper(chances: Floats, plain: Floats) -> Floats:
-    """Keep the chance of either arm within a factor of the paper's forest's.
+def _temper(refined: Floats, plain: Floats) -> Floats:
+    """Keep the propensity of either arm within a factor of the paper's forest's.
 
     A trend can overshoot to 0 where both arms occur, and blur the region where one never does.
     """
     lowest = np.maximum(plain / LEEWAY, 1 - LEEWAY * (1 - plain))
-    return np.clip(chances, lowest, np.minimum(LEEWAY * plain, 1 - (1 - plain) / LEEWAY))
+    return np.clip(refined, lowest, np.minimum(LEEWAY * plain, 1 - (1 - plain) / LEEWAY))
 
 
 def _key(grower: Grower, settings: ForestSettings, context: Context, *parts: Any) -> str:
@@ -44,19 +44,16 @@ class CentringForest(Learner):
     settings: ForestSettings
 
     def _out_of_bag(self, problem: Problem, context: Context) -> dict[str, Floats]:
-        predictor, everyone = (
-            ForestLearner(self.settings).fit(problem, context),
-            Queries.training(problem.sample),
-        )
+        predictor = ForestLearner(self.settings).fit(problem, context)
+        everyone = Queries.training(problem.sample)
         label = f"Centring the {problem.name}"
         fitted = predictor.predict(everyone, context, label=label).estimate
         if predictor.learnt and problem.name != "outcome" and problem.sample.is_discrete("outcome"):
-            fitted = _temper(
-                fitted, predictor.plain().predict(everyone, context, label=label).estimate
-            )
-        if lacking := int(np.isnan(fitted).any(axis=1).sum()):
+            plain = predictor.plain().predict(everyone, context, label=label).estimate
+            fitted = _temper(fitted, plain)
+        if count := int(np.isnan(fitted).any(axis=1).sum()):
             raise InputError(
-                f"{lacking:,} row(s) have no out-of-bag fit of the {problem.name}, so it cannot be "
+                f"{count:,} row(s) have no out-of-bag fit of the {problem.name}, so it cannot be "
                 "centred. Raise n_estimators, keep prune_leaves on, or give known nuisances."
             )
         return {"fitted": fitted}
@@ -94,9 +91,8 @@ class Nuisances:
         """Out-of-fold values of the columns of the role `name`, or of others that it stands for."""
         sample = replace(self.sample, roles={"outcome": columns}, nuisances={})
         problem = Problem(self.grower.on(sample), Probability() if columns.labels else Mean(), name)
-        predictor = self.learners.get(name, CentringForest(self.settings)).fit(
-            problem, self.context
-        )
+        learner = self.learners.get(name, CentringForest(self.settings))
+        predictor = learner.fit(problem, self.context)
         fitted = predictor.predict(Queries.training(sample), self.context).estimate
         if not np.isfinite(fitted).all():
             raise InputError(f"nuisance_model predicts blank or infinite values of the {name}.")

@@ -14,7 +14,6 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
-from grf_pipeline.weightings.forest.importance import split_frequency
 from grf_pipeline.weightings.forest.settings import ForestSettings
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
@@ -23,11 +22,11 @@ FEWEST_UNITS, FEWEST_TREES = 50, 50
 
 def why_not_adaptive(settings: ForestSettings, sample: Sample) -> str | None:
     units = np.count_nonzero(np.bincount(sample.units, sample.weights))
+    honest = settings.honesty and settings.sampling == "subsample"
     reasons = {
         "adaptive is off": not settings.adaptive,
         "a role has several columns, or there are regressors": not is_single(sample),
-        "the trees are not honest subsamples": not settings.honesty
-        or settings.sampling != "subsample",
+        "the trees are not honest subsamples": not honest,
         "there are too few clusters or rows to hold some out": units < FEWEST_UNITS,
         "there are too few trees to judge": settings.n_estimators < FEWEST_TREES,
     }
@@ -86,7 +85,7 @@ class ForestPredictor(LocalPredictor):
 
     def importance(self) -> Floats:
         """Each covariate's share."""
-        return split_frequency(self.weighting)
+        return self.weighting.split_frequency()
 
     def describe(self) -> dict[str, Any]:
         reason = why_not_adaptive(self.weighting.settings, self.weighting.sample)

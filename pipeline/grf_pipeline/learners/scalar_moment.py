@@ -12,7 +12,7 @@ from grf_pipeline.weightings.forest.settings import ForestSettings
 
 def is_single(sample: Sample) -> bool:
     """Whether there is just one outcome and at most one treatment and instrument."""
-    single = all(len(own.names) == 1 and not own.labels for own in sample.roles.values())
+    single = all(len(role.names) == 1 and not role.labels for role in sample.roles.values())
     return single and "regressors" not in sample.roles
 
 
@@ -44,27 +44,22 @@ class ScalarMoment:
             weights = weights * ~sample.flat[:, 0]
         if not moment.assigned:
             return cls(y, np.ones(len(y)), np.ones(len(y)), weights, sample.cluster)
-        y, w, z = (
-            own[:, 0] - np.average(own[:, 0], weights=weights)
-            for own in map(sample.residuals, ("outcome", "treatment", moment.assigned))
-        )
+        roles = "outcome", "treatment", moment.assigned
+        columns = (sample.residuals(role)[:, 0] for role in roles)
+        y, w, z = (column - np.average(column, weights=weights) for column in columns)
         first_stage = total(weights, z, w) / (total(weights, z, z) or 1.0)
         return cls(y, w, first_stage * z, weights, sample.cluster)
 
     def take(self, rows: Counts) -> "ScalarMoment":
         cluster = None if self.cluster is None else self.cluster[rows]
-        return ScalarMoment(
-            self.y[rows], self.w[rows], self.instrument[rows], self.weights[rows], cluster
-        )
+        y, w, instrument = self.y[rows], self.w[rows], self.instrument[rows]
+        return ScalarMoment(y, w, instrument, self.weights[rows], cluster)
 
     @property
     def informative(self) -> bool:
         """Whether the outcome varies, and the instrument moves the treatment at all."""
-        counted = self.weights > 0
-        return bool(
-            np.ptp(self.y[counted]) > 0
-            and self.curvature.sum() > 1e-12 * total(self.weights, self.w, self.w)
-        )
+        varies = np.ptp(self.y[self.weights > 0]) > 0
+        return bool(varies and self.curvature.sum() > 1e-12 * total(self.weights, self.w, self.w))
 
     @property
     def slopes(self) -> Floats:
@@ -74,9 +69,8 @@ class ScalarMoment:
     def strength(self) -> float:
         """The instrument's robust first-stage F."""
         sums = self._by_cluster(self.slopes - self.curvature)
-        return max(float(self.slopes.sum()), 0.0) ** 2 / max(
-            total(sums, sums), 1e-12 * total(self.slopes, self.slopes)
-        )
+        variance = max(total(sums, sums), 1e-12 * total(self.slopes, self.slopes))
+        return max(float(self.slopes.sum()), 0.0) ** 2 / variance
 
     @property
     def curvature(self) -> Floats:
@@ -113,12 +107,11 @@ class ScalarMoment:
         It is never below the average over rows; clusters and uneven noise can raise it.
         """
         curvature = self.curvature
-        centred = (
-            directions - np.einsum("ki,i->k", directions, curvature / curvature.sum())[:, None]
-        )
+        means = np.einsum("ki,i->k", directions, curvature / curvature.sum())
+        centred = directions - means[:, None]
         sums = centred * scores
         if self.cluster is not None:
             sums = np.array(list(map(self._by_cluster, sums)))
         sizes = np.einsum("ki,ki,i->k", centred, centred, curvature)
-        found = np.einsum("kg,kg->k", sums, sums) / np.where(sizes > 0, sizes, np.inf)
-        return np.maximum(found, total(scores, scores) / curvature.sum())
+        along = np.einsum("kg,kg->k", sums, sums) / np.where(sizes > 0, sizes, np.inf)
+        return np.maximum(along, total(scores, scores) / curvature.sum())

@@ -8,14 +8,8 @@ import numpy as np
 
 from grf_kernels.arrays import Bytes, Counts, Floats
 from grf_kernels.backfit import Basis
-from grf_pipeline.learners.backfitting import (
-    KNOTS,
-    Group,
-    backfit_groups,
-    choose_knots,
-    evaluate,
-    make_basis,
-)
+from grf_pipeline.learners.backfitting import Group, choose_knots, evaluate, fit_groups, make_basis
+from grf_pipeline.learners.base import shuffled_units
 from grf_pipeline.learners.scalar_moment import ScalarMoment
 from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.runtime.context import Context
@@ -45,12 +39,11 @@ class Trend(NamedTuple):
 
     def at(self, basis: Basis, part: int = 0) -> Floats:
         """g; or for `part` 1, its variance."""
-        found = evaluate(basis, self.terms[part])
+        values = evaluate(basis, self.terms[part])
         if len(self.link_knots):
-            found += evaluate(
-                make_basis(evaluate(basis, self.inner)[None], self.link_knots), self.link[part]
-            )
-        return found
+            outer = make_basis(evaluate(basis, self.inner)[None], self.link_knots)
+            values += evaluate(outer, self.link[part])
+        return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,22 +60,20 @@ def _fit_without(fold: int, data: _Data) -> Trend:
     scalar = data.scalar.take(rows)
     scores = scalar.scores(scalar.level())
     group = Group.of(basis, data.knots, scalar, scores, EXPECTED_TERMS)
-    backfit_groups([group], scalar, scores)
+    fit_groups([group], scalar, scores)
     if group.sizes.sum() > 0.2 * len(rows):  # much of what looked like noise was signal
-        values, group = (
-            group.fit.values,
-            Group.of(basis, data.knots, scalar, scores, EXPECTED_TERMS),
-        )
+        values = group.fit.values
+        group = Group.of(basis, data.knots, scalar, scores, EXPECTED_TERMS)
         group.fit.values[:] = values
-        backfit_groups([group], scalar, scores)
-    index, knots, link = group.fit.values.copy(), data.knots[:0], group.posterior()[:, :0]
+        fit_groups([group], scalar, scores)
+    inner, knots, link = group.fit.values.copy(), data.knots[:0], group.posterior()[:, :0]
     if (group.presence > 0.5).sum() > 1:
-        inputs = evaluate(basis, index)
-        knots = choose_knots(inputs)[None]
-        outer = Group.of(make_basis(inputs[None], knots), knots, scalar, scores, 0.5, curved=True)
-        backfit_groups([outer, group], scalar, scores)
+        inputs = evaluate(basis, inner)[None]
+        knots = choose_knots(inputs)
+        outer = Group.of(make_basis(inputs, knots), knots, scalar, scores, 0.5, curved=True)
+        fit_groups([outer, group], scalar, scores)
         link = outer.posterior()
-    return Trend(group.posterior(), group.presence, index, knots, link)
+    return Trend(group.posterior(), group.presence, inner, knots, link)
 
 
 def _choose_terms(covariates: Covariates, columns: Sequence[int]) -> Counts:
@@ -132,15 +123,15 @@ class Trends(Shared):
         cls, grower: Grower, scalar: ScalarMoment, allowed: Sequence[int], context: Context
     ) -> "Trends":
         """On the grower's sample, in the `allowed` covariates."""
-        (covariates, units), seed = (grower.sample.covariates, grower.sample.units), grower.seed
+        covariates = grower.sample.covariates
         columns, codes = _choose_terms(covariates, allowed)
-        turn = np.random.default_rng([seed, FOLDS, 1]).permutation(int(units.max()) + 1)[units]
+        place = shuffled_units(grower.sample, grower.seed, FOLDS, 1)
         most = min(MOST_ROWS, MOST_CELLS // max(len(columns), 1))
-        last = np.partition(turn, most)[most] if most < len(turn) else len(turn)
-        folds = np.where(turn <= max(last, 10 * FOLDS), turn % FOLDS, FOLDS).astype(np.uint8)
+        last = np.partition(place, most)[most] if most < len(place) else len(place)
+        folds = np.where(place <= max(last, 10 * FOLDS), place % FOLDS, FOLDS).astype(np.uint8)
         rows = np.flatnonzero(folds < FOLDS)
         inputs = _inputs(Queries(rows=rows), covariates, columns, codes)
-        knots = np.array([choose_knots(own) for own in inputs]).reshape(len(columns), KNOTS)
+        knots = choose_knots(inputs)
         data = _Data(make_basis(inputs, knots), knots, scalar.take(rows), folds[rows])
         fits = list(context.map(_fit_without, range(FOLDS + 1), data))
         return cls(columns, codes, knots, fits, folds)
@@ -150,9 +141,9 @@ class Trends(Shared):
         rows, spread = sample.spaced_rows(MOST_PROBED_ROWS), np.zeros(len(sample.covariates.names))
         inputs = _inputs(Queries(rows=rows), sample.covariates, self.columns, self.codes)
         for column in np.unique(self.columns[self.fits[FOLDS].presence > 0.01]):
-            own = self.columns == column
-            basis = make_basis(inputs[own], self.knots[own])
-            spread[column] = evaluate(basis, self.fits[FOLDS].terms[0, own]).var()
+            terms = self.columns == column
+            basis = make_basis(inputs[terms], self.knots[terms])
+            spread[column] = evaluate(basis, self.fits[FOLDS].terms[0, terms]).var()
         return spread
 
     def at(

@@ -54,27 +54,19 @@ def _try(task: tuple[dict[str, Any], int], contest: _Contest) -> dict[str, Any]:
         return values | {"trees": 2 * trees, "loss": np.nan, "skipped": str(error)}
     rows = sample.spaced_rows(MOST_JUDGING_ROWS)
     grower = Grower(sample, contest.seed)
-    forests = (
-        grower.grow(contest.equations, small, f"trial {trees} {half}", context) for half in "ab"
-    )
-    halves = (
-        own.solve(contest.equations, Queries(rows=rows), context).estimate[:, 0] for own in forests
-    )
-    return values | {
-        "trees": 2 * trees,
-        "loss": ScalarMoment.of(sample, contest.moment, settings).take(rows).loss(*halves),
-        "skipped": "",
-    }
+    halves = []
+    for half in "ab":
+        forest = grower.grow(contest.equations, small, f"trial {trees} {half}", context)
+        halves.append(forest.solve(contest.equations, Queries(rows=rows), context).estimate[:, 0])
+    loss = ScalarMoment.of(sample, contest.moment, settings).take(rows).loss(*halves)
+    return values | {"trees": 2 * trees, "loss": loss, "skipped": ""}
 
 
-def tune(
-    problem: Problem, equations: Equations, settings: ForestSettings, context: Context
-) -> list[dict[str, Any]]:
-    """Every trial. The best few meet the given settings in a second, deciding round."""
-    sample, seed = problem.sample, problem.seed
+def _compete(contest: _Contest, context: Context) -> list[dict[str, Any]]:
+    """The best few trials meet the given settings in a second, deciding round."""
+    sample, settings = contest.sample, contest.settings
     names = TUNABLE if isinstance(settings.tune, bool) else settings.tune
-    random = np.random.default_rng([seed, TRIALS])
-    contest = _Contest(sample, problem.moment, equations, settings, seed)
+    random = np.random.default_rng([contest.seed, TRIALS])
     draws = [_draw(random, len(sample), settings.mtry or 1) for _ in range(TRIALS)]
     tasks = [({name: draw[name] for name in names}, TREES) for draw in draws]
     first = list(context.map(_try, tasks, contest, label="Tuning"))
@@ -84,3 +76,13 @@ def tune(
     second = list(context.map(_try, final_round, contest, label="Tuning the finalists"))
     winner = len(first) + np.nanargmin([trial["loss"] for trial in second])
     return [trial | {"chosen": bool(index == winner)} for index, trial in enumerate(first + second)]
+
+
+def tune(
+    problem: Problem, equations: Equations, settings: ForestSettings, context: Context
+) -> list[dict[str, Any]]:
+    """Every trial, with its values, its loss and whether it was chosen."""
+    sample, checkpoints = problem.sample, context.checkpoints
+    contest = _Contest(sample, problem.moment, equations, settings, problem.seed)
+    key = checkpoints.key(sample.covariates, sample.identity(), vars(settings), problem.seed)
+    return checkpoints.remember(key, lambda: {"trials": _compete(contest, context)})["trials"]

@@ -57,15 +57,11 @@ class Answers:
             return vars(model.solve(self.queries(None), self.context, errors))
 
         if errors not in self._out_of_bag:
-            moment = (
-                model.moment.name,
-                model.moment.options(),
-                model.predictor.equations.fingerprint(),
-            )
+            fingerprint = model.predictor.equations.fingerprint()
+            moment = model.moment.name, model.moment.options(), fingerprint
             data = self.sample.identity(), model.guards and model.guards.learnt
-            key = model.weighting.key and kept.key(
-                model.weighting.key, model.options, moment, data, errors
-            )
+            key = model.weighting.key
+            key = key and kept.key(key, model.options, moment, data, errors)
             self._out_of_bag[errors] = Solution(**(kept.remember(key, solve) if key else solve()))
         return self._out_of_bag[errors]
 
@@ -78,11 +74,10 @@ class Answers:
         queries = self.queries(X)
         if errors:
             self.warn_of_errors()
-        solution = (
-            self.out_of_bag(errors)
-            if X is None
-            else self.model.solve(queries, self.context, errors)
-        )
+        if X is None:
+            solution = self.out_of_bag(errors)
+        else:
+            solution = self.model.solve(queries, self.context, errors)
         estimates.warn_of_status(estimates.count_status(solution), self.context.warn)
         return solution
 
@@ -113,16 +108,13 @@ class Answers:
         elif covariates.is_category[column]:
             values = covariates.commonest(column)[:LEVELS_ALONG]
         else:
-            values = np.unique(
-                covariates.quantiles(column, np.linspace(0.025, 0.975, POINTS_ALONG))
-            )
+            levels = np.linspace(0.025, 0.975, POINTS_ALONG)
+            values = np.unique(covariates.quantiles(column, levels))
         points = np.tile(covariates.typical(), (len(values), 1))
         points[:, column] = values
         table = self.table(self.model.solve(Queries(points), self.context, errors=True))
         table = table.rename(columns={"parameter": "term", "row": "value"})
-        table["value"] = [
-            covariates.show(column, value) for value in points[table["value"], column]
-        ]
+        table["value"] = [covariates.show(column, x) for x in points[table["value"], column]]
         if covariates.kinds[column] == "date":
             table["value"] = pd.to_datetime(table["value"], format="ISO8601")
         return Curve(table[["term", "value", *table.columns[2:]]], covariate, "estimate")
@@ -154,11 +146,8 @@ class Answers:
     def diagnose(self, X: Any = None) -> Table:
         checks = list(self.checks)
         if X is not None and (points := self.queries(X).points) is not None:
-            checks.append(
-                diagnostics.outside_range(self.sample.covariates.outside(points).sum(), len(points))
-            )
+            outside = self.sample.covariates.outside(points).sum()
+            checks.append(diagnostics.outside_range(outside, len(points)))
         self.warn_of(checks)
-        verdicts = [
-            (name, float(value), "concern" if concern else "ok") for name, value, concern in checks
-        ]
+        verdicts = [(c.name, float(c.value), "concern" if c.concern else "ok") for c in checks]
         return Table(pd.DataFrame(verdicts, columns=["check", "value", "verdict"]))

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.inference import diagnostics, held_out
+from grf_pipeline.inference import diagnostics
 from grf_pipeline.inference.effects import Effects
+from grf_pipeline.inference.held_out import find_echo, fold_percentiles, level_folds
 from grf_pipeline.inference.policy import Policy, learn_policy
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table
 from grf_pipeline.inference.training_rows import TrainingRows
@@ -24,7 +25,6 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Status
 from grf_pipeline.strategies.base import STRATEGIES, Strategy
 from grf_pipeline.strategies.design.checks import Check, why_decided
-from grf_pipeline.strategies.scores.identification import identified
 from grf_pipeline.tables.columns import finite_columns
 from grf_pipeline.weightings.base import Queries
 
@@ -47,9 +47,9 @@ class EffectAnswers(ForestAnswers):
     def effects(self) -> Effects:
         """The out-of-bag effects with their nuisances."""
         solution = self.out_of_bag()
-        if lacking := int((solution.status == Status.NO_NEIGHBOURS).sum()):
+        if count := int((solution.status == Status.NO_NEIGHBOURS).sum()):
             raise InputError(
-                f"{lacking:,} row(s) have no out-of-bag estimate, and a summary needs them "
+                f"{count:,} row(s) have no out-of-bag estimate, and a summary needs them "
                 "all. Raise n_estimators or lower sample_fraction."
             )
         return self._effects_of(solution.estimate)
@@ -59,8 +59,8 @@ class EffectAnswers(ForestAnswers):
         """Effects fitted on earlier folds only, and each row's percentile of them in its fold."""
         folds, estimates = self.in_sequence
         effects = self._effects_of(estimates)
-        places = [held_out.percentiles(contrast.effect, folds) for contrast in effects.contrasts]
-        return replace(effects, population=effects.population.tilt(folds > 0)), places
+        places = [fold_percentiles(contrast.effect, folds) for contrast in effects.contrasts]
+        return replace(effects, population=effects.population.reweight(folds > 0)), places
 
     def require_overlap(self) -> None:
         """Raise `InputError` if the data identify no effect at all."""
@@ -84,9 +84,7 @@ class EffectAnswers(ForestAnswers):
         if not (self.predictor.saw_every_outcome and self.strategy.calibrates):
             return self.effects.calibration_test()
         effects, folds = self._held_out[0], self.in_sequence[0]
-        levelled = [
-            replace(c, effect=held_out.level_folds(c.effect, folds)) for c in effects.contrasts
-        ]
+        levelled = [replace(c, effect=level_folds(c.effect, folds)) for c in effects.contrasts]
         return replace(effects, contrasts=levelled).calibration_test()
 
     def rank_average_effect(self, priority: Any = None, subset: Any = None) -> RankAverage:
@@ -104,9 +102,9 @@ class EffectAnswers(ForestAnswers):
         columns = self.model.effect_columns.ravel()
         fits = [self.out_of_bag().estimate[rows][:, columns], in_sample[:, columns]]
         for name, values in list(rules.items()):
-            if echo := held_out.find_echo(values[rows], fits, points):
+            if echo := find_echo(values[rows], fits, points):
                 (effects, percentiles), (contrast, sign) = self._held_out, echo
-                population = population.tilt(self.in_sequence[0] > 0)
+                population = population.reweight(self.in_sequence[0] > 0)
                 rules[name] = sign * percentiles[contrast]
                 self.context.warn(
                     f"The priority {name!r} is this fit's own estimate, which has seen these rows. "
@@ -121,11 +119,11 @@ class EffectAnswers(ForestAnswers):
             )
         (effects, percentiles), rows = self._held_out, []
         for contrast, places in zip(effects.contrasts, percentiles, strict=True):
-            population, ending = identified(contrast, effects.population, effects.warn)
+            population, ending = contrast.scored_part(effects.population, effects.warn)
             member = np.floor(places * groups)
             for group in np.unique(member[population.rows]):
                 term = f"{effects.prefix(contrast)}group {group + 1:.0f} of {groups}"
-                part = population.tilt(member == group)
+                part = population.reweight(member == group)
                 rows.append(contrast.average_within(part, f"group_effect{ending}", term))
         return Estimates.of(rows).against(self.model.baseline)
 
@@ -153,7 +151,7 @@ class EffectAnswers(ForestAnswers):
         if self.model.baseline is not None:
             actions = [self.model.baseline, *(contrast.name for contrast in contrasts)]
         for contrast in contrasts:
-            population = identified(contrast, population, self.context.warn)[0]
+            population = contrast.scored_part(population, self.context.warn)[0]
         net = [c.net(costs) for c, costs in zip(contrasts, self._costs(cost), strict=True)]
         rewards, names = np.array([np.zeros(len(sample)), *net]), (sample.covariates, actions)
         return learn_policy(population, rewards, names, depth, self.model.seed, self.context)
@@ -162,12 +160,11 @@ class EffectAnswers(ForestAnswers):
     def balance(self) -> Table:
         """It needs the propensities only, and so no out-of-bag pass."""
         effects = self._effects_of(np.zeros((len(self.sample), len(self.model.parameters))))
-        tables = (
-            diagnostics.balance(
-                c.require_arms("Balance"), effects.population, self.sample.confounders
-            ).assign(term=c.name)
-            for c in effects.contrasts
-        )
+        tables = []
+        for contrast in effects.contrasts:
+            arms = contrast.require_arms("Balance")
+            table = diagnostics.balance(arms, effects.population, self.sample.confounders)
+            tables.append(table.assign(term=contrast.name))
         return Table(pd.concat(tables, ignore_index=True))
 
     def _check_design(self) -> Iterator[Check]:

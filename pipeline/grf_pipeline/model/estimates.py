@@ -43,8 +43,8 @@ def settle_status(solution: Solution) -> Solution:
     solved = np.isin(status, (Status.OK, Status.WEAK_INSTRUMENT))
     status[solved & ~np.isfinite(solution.estimate).all(axis=1)] = Status.SINGULAR
     if solution.std_error is not None:
-        lacking = np.isnan(solution.std_error).any(axis=1)
-        status[(status == Status.OK) & lacking] = Status.NO_STD_ERROR
+        blank = np.isnan(solution.std_error).any(axis=1)
+        status[(status == Status.OK) & blank] = Status.NO_STD_ERROR
     return solution
 
 

@@ -60,7 +60,7 @@ class ForestAnswers(Answers):
         if self.predictor.saw_every_outcome:
             folds, estimates = self.in_sequence
             fitted = level_folds(estimates[:, 0], folds)[:, None]
-            population = population.tilt(np.isfinite(fitted[:, 0]))
+            population = population.reweight(np.isfinite(fitted[:, 0]))
         for name, y, fit in zip(outcomes.names, outcomes.values.T, fitted.T, strict=True):
             prefix = f"{name}: " * (len(outcomes.names) > 1)
             rows += calibration(population, y, fit, np.ones(len(y)), prefix)

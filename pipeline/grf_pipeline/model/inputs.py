@@ -33,13 +33,13 @@ def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:
 def align_inputs(X: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any], pd.Index | None]:
     """The arguments in the order of the first that has an index of the rows; and that index."""
     inputs = {key: collected(value) for key, value in {"X": X, **given}.items()}
-    rows = {key: labels_of(own) for key, own in inputs.items() if not key.endswith("_hat")}
-    owner, index = next(((key, own) for key, own in rows.items() if own is not None), ("", None))
-    for key, own in inputs.items():
-        if key.endswith("_hat") and isinstance(own, Mapping):  # chances by arm
-            inputs[key] = {arm: align(part, index, key, owner) for arm, part in own.items()}
+    labels = [(key, labels_of(data)) for key, data in inputs.items() if not key.endswith("_hat")]
+    owner, index = next(((key, rows) for key, rows in labels if rows is not None), ("", None))
+    for key, data in inputs.items():
+        if key.endswith("_hat") and isinstance(data, Mapping):  # propensities by arm
+            inputs[key] = {arm: align(part, index, key, owner) for arm, part in data.items()}
         else:
-            inputs[key] = align(own, index, key, owner)
+            inputs[key] = align(data, index, key, owner)
     return inputs.pop("X"), inputs, index
 
 

@@ -25,12 +25,7 @@ from grf_pipeline.tables.features import as_terms
 from grf_pipeline.tables.outliers import tame
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.forest.growth import Grower
-from grf_pipeline.weightings.forest.settings import (
-    ForestSettings,
-    nuisance_settings,
-    resolve,
-    with_defaults,
-)
+from grf_pipeline.weightings.forest.settings import ForestSettings, nuisance_settings, resolve
 
 _USED_BY = {"kernel": ("kernel", "knn"), "bandwidth": ("kernel",), "n_neighbors": ("knn",)}
 
@@ -85,7 +80,7 @@ class ForestSpecification(Specification):
         """Prepare the outcome, centre, and grow."""
         moment, strategy = self.moment, strategy_of(self.moment)
         moment.equations(sample)  # refuses bad options
-        settings = with_defaults(self.settings, sample, moment.stabilize)
+        settings = resolve(self.settings, sample, moment.stabilize)
         smaller = nuisance_settings(settings, moment.nuisance_trees(settings.n_estimators))
 
         def nuisances_on(seen: Sample) -> Nuisances:
@@ -129,12 +124,10 @@ class LocalSpecification(Specification):
 
     def _regressors(self, X: Any, given: Mapping[str, Any], context: Context) -> Any:
         """Uniform weights can adjust for the covariates only as regressors."""
-        if (
-            X is None
-            or given.get("regressors") is not None
-            or not (frame := as_frame(X, "x")).shape[1]
-        ):
+        if X is None or given.get("regressors") is not None:
             return given.get("regressors")
+        if not (frame := as_frame(X, "x")).shape[1]:
+            return None
         if self.moment.strategy:
             return controls if (controls := _as_controls(frame, context)).shape[1] else None
         if given.get("treatment") is not None and not self.moment.regression:

@@ -18,11 +18,8 @@ class Causal(Moment):
     assigned = "treatment"
     required: ClassVar[tuple[str, ...]] = ("outcome", "treatment")
     optional: ClassVar[tuple[str, ...]] = ("regressors",)
+    centred = ("outcome", "treatment", "regressors")
     stabilize = True
-
-    @property
-    def centred(self) -> tuple[str, ...]:
-        return ("outcome", "treatment", "regressors")
 
     def check(self, sample: Sample) -> None:
         super().check(sample)

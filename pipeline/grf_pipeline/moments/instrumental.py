@@ -26,11 +26,8 @@ class Instrumental(InstrumentalOptions, Moment):
     required = ("outcome", "treatment", "instrument")
     optional = ("regressors",)
     single = ("outcome",)
+    centred = ("outcome", "treatment", "instrument", "regressors")
     stabilize = True
-
-    @property
-    def centred(self) -> tuple[str, ...]:
-        return ("outcome", "treatment", "instrument", "regressors")
 
     def nuisance_trees(self, trees: int) -> int:
         return min(500, trees)

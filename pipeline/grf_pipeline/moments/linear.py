@@ -11,11 +11,8 @@ from grf_pipeline.tables.sample import Sample
 class Linear(Moment):
     name = "linear"
     required = ("outcome", "regressors")
+    centred = ("outcome", "regressors")
     regression = True
-
-    @property
-    def centred(self) -> tuple[str, ...]:
-        return ("outcome", "regressors")
 
     def check(self, sample: Sample) -> None:
         super().check(sample)

@@ -59,28 +59,19 @@ class Regression(Moment):
     def equations(self, sample: Sample) -> SmoothEquations:
         outcome = self._outcome(sample.roles["outcome"].values[:, 0], sample.names("outcome")[0])
         regressors, means, scales = standardise(sample.residuals("regressors"))
-        values = np.column_stack([outcome.values, np.ones(len(sample)), regressors])
+        columns = [outcome.values, np.ones(len(sample)), regressors]
+        values = np.ascontiguousarray(np.column_stack(columns))
         start, count = self._start(values), len(means)
         load, balanced = functools.partial(_load, self.score), tuple(range(2, 2 + count))
         constants = self._constants(outcome) + (1.0,) * self.kinked
-        score = Score(
-            load,
-            np.ascontiguousarray(values),
-            start,
-            len(start),
-            True,
-            constants,
-            balanced,
-            self.kinked,
-        )
+        score = Score(load, values, start, len(start), True, constants, balanced, self.kinked)
         readout = np.eye(count + 1, len(start))
         readout[1:] /= scales[:, None]
         readout[0, 1 : count + 1] = -means / scales
+        readout *= outcome.scale
         offset = np.append(outcome.shift, np.zeros(count))
         names, targets = ["intercept", *sample.names("regressors")], list(range(1, count + 1))
-        return SmoothEquations(
-            score, sample.weights, names, (outcome.scale * readout, offset), targets or [0]
-        )
+        return SmoothEquations(score, sample.weights, names, (readout, offset), targets or [0])
 
 
 @dataclass(kw_only=True, eq=False)

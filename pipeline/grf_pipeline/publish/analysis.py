@@ -18,7 +18,7 @@ from grf_pipeline.model.forest_answers import ForestAnswers
 from grf_pipeline.model.specification import ForestSpecification, Specification
 from grf_pipeline.publish.exports import Identities, Overview, RowFiles
 from grf_pipeline.runtime.errors import InputError, Warn, field_names
-from grf_pipeline.strategies.scores.intervals import row
+from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
 from grf_pipeline.tables.columns import as_numbers, column_names, finite_columns, select, spelling
 from grf_pipeline.tables.features import as_terms
 
@@ -147,13 +147,13 @@ class Analysis:
     def _coefficients(self) -> Estimates:
         rows = []
         for first in self.estimates[self.estimates["row"] == 0].itertuples():
-            wald = row("coefficient", first.parameter, first.estimate, first.std_error)
+            wald = Estimate(first.estimate, first.std_error).row("coefficient", first.parameter)
             wald_p_value = np.nan if first.status == "weak_instrument" else wald[6]
             rows.append((*wald[:4], first.ci_low, first.ci_high, wald_p_value))
         tests = self.answers.out_of_bag(errors=True).diagnostics
-        for name, p_value in (("first_stage_f", [np.nan]), ("j_statistic", tests.get("j_p_value"))):
-            if name in tests and p_value is not None:
-                rows.append((name, "", tests[name][0], np.nan, np.nan, np.nan, p_value[0]))
+        for name, p in (("first_stage_f", [np.nan]), ("j_statistic", tests.get("j_p_value"))):
+            if name in tests and p is not None:
+                rows.append(SummaryRow(name, "", tests[name][0], np.nan, np.nan, np.nan, p[0]))
         return Estimates.of(rows)
 
     def summary(self) -> pd.DataFrame:
@@ -161,7 +161,10 @@ class Analysis:
         tables = [result.table for result in self.results.values() if isinstance(result, Estimates)]
         if "coefficients" not in self.results:
             quantity = "mean_estimate" + "_trimmed" * bool(self.overview.status["no_overlap"])
-            rows = (row(quantity, name, mean, np.nan) for name, mean in self.overview.means.items())
+            rows = (
+                Estimate(mean, np.nan).row(quantity, name)
+                for name, mean in self.overview.means.items()
+            )
             tables.append(Estimates.of(rows).table)
         summary = Estimates(pd.concat(tables, ignore_index=True)[COLUMNS])
         return summary.against(self.answers.model.baseline).table

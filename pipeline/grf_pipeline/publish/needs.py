@@ -93,22 +93,21 @@ class Needs:
         (rows, columns), trees = shape, settings.n_estimators
         width, queries = _Width.of(settings, equations), max(rows, queries)
         parameters, statistics, _ = width
-        drawn = rows * (
-            settings.sample_fraction or (1 if settings.sampling == "bootstrap" else 0.5)
-        )
+        default_fraction = 1 if settings.sampling == "bootstrap" else 0.5
+        drawn = rows * (settings.sample_fraction or default_fraction)
         growing = drawn * (settings.honesty_fraction if settings.honesty else 1)
         members = drawn - growing if settings.honesty else drawn
         leaves = growing / max(1.0, settings.min_node_size * (3 if stabilised else 0.75))
         forest = trees * (4 * members + rows / 8 + BYTES_PER_SPLIT * leaves)
         cells, mtry = rows * columns, settings.mtry or default_mtry(columns)
-        lines = (
-            16 * growing * mtry
-            if sorts_on_demand(columns, mtry)
-            else 4 * cells + 8 * growing * columns
-        )
+        if sorts_on_demand(columns, mtry):
+            sorting = 16 * growing * mtry
+        else:
+            sorting = 4 * cells + 8 * growing * columns
         per_leaf = max(BYTES_PER_LEAF_MEANS, 8 * min(statistics, MOST_FACTORED_STATISTICS))
         leaf_means, spilled = trees * leaves * per_leaf, rows * trees > LARGE
         further = queries * parameters - rows  # estimates, past one for each training row
+        grower = sorting + (176 + 24 * parameters) * growing + 8 * rows
         return cls(
             client=INTERPRETER
             + BYTES_PER_ROW * rows
@@ -116,10 +115,7 @@ class Needs:
             + BYTES_PER_ESTIMATE * further
             + BYTES_PER_EXPORTED * min(queries * parameters, ESTIMATES_PER_BLOCK)
             + (0 if spilled else leaf_means),
-            per_thread=max(
-                lines + (176 + 24 * parameters) * growing + 8 * rows,
-                width.solving(rows, queries, trees),
-            ),
+            per_thread=max(grower, width.solving(rows, queries, trees)),
             output=1.1 * forest + 12 * cells + 100 * rows + BYTES_PER_STORED * further,
             temporary=spilled * leaf_means + (cells > LARGE) * 16 * cells,
         )

@@ -195,7 +195,7 @@ def propensities(answers: Any, *, ax: Any = None) -> None:
     """`overlap`, for a run's answers."""
     arms = answers.effects.contrasts[0].require_arms("This figure")
     samples = {
-        name: arms.chance[1][member > 0]
+        name: arms.propensity[1][member > 0]
         for name, member in zip(arms.names, arms.member, strict=True)
     }
     _histograms(ax, samples, f"chance of {arms.names[1]}")

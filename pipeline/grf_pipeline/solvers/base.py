@@ -42,8 +42,9 @@ class Solution:
 
     @classmethod
     def of(cls, estimate: Floats) -> "Solution":
-        """Estimates (q, k) without standard errors."""
-        return cls(estimate, np.full(len(estimate), Status.OK, np.uint8))
+        """Estimates (q, k) without standard errors. NaN marks a query without neighbours."""
+        status = np.where(np.isnan(estimate[:, 0]), Status.NO_NEIGHBOURS, Status.OK)
+        return cls(estimate, status.astype(np.uint8))
 
     def bounds(self) -> tuple[Floats, Floats, Floats]:
         """Standard errors and the ends of 95% intervals, each (q, k)."""
@@ -51,6 +52,18 @@ class Solution:
         if self.interval is None:
             return error, self.estimate - Z_95 * error, self.estimate + Z_95 * error
         return error, self.interval[..., 0], self.interval[..., 1]
+
+    def clip_interval(self, lowest: Floats | float, highest: Floats) -> None:
+        """Set the intervals to estimate ± z × std_error, within these limits."""
+        if self.std_error is not None:
+            ends = (self.estimate + sign * Z_95 * self.std_error for sign in (-1, 1))
+            self.interval = np.stack([end.clip(lowest, highest) for end in ends], axis=-1)
+
+    def blank(self, where: Any) -> None:
+        """Withdraw these estimates, with their errors and intervals."""
+        for part in (self.estimate, self.std_error, self.interval):
+            if part is not None:
+                part[where] = np.nan
 
     def _combine(self, pick: Callable[[Callable[["Solution"], Any]], Any]) -> "Solution":
         return Solution(
@@ -97,7 +110,7 @@ class Solvable(Shared, ABC):
     """Σᵢ αᵢ(x) sᵢ ψ_θ(Oᵢ) = 0 for one sample, ready to be solved under any weighting."""
 
     uses_points = False  # whether the solve needs the queries' covariates
-    instrumented = False  # whether the errors come with a first-stage F
+    diagnoses = False  # whether asking for errors also gives diagnostics, which may change a status
     sufficient: Products | None = None  # if the solve needs α only for these statistics' means
 
     @abstractmethod
@@ -129,14 +142,16 @@ class Equations(Solvable):
 def standardise(columns: Floats) -> tuple[Floats, Floats, Floats]:
     """Centre and scale each column; return them, C-contiguous, with the means and scales."""
     out, (means, scales) = np.empty(columns.shape), np.empty((2, columns.shape[1]))
-    line, squares = np.empty((2, len(columns)))  # contiguous, so that NumPy sums pairwise
+    centred, squares = np.empty((2, len(columns)))  # contiguous, so that NumPy sums pairwise
     for index, column in enumerate(columns.T):
-        line[:] = column
-        means[index] = line.mean()
-        line -= means[index]
-        peak = max(line.max(), -line.min()) or 1.0  # so that squares cannot overflow
-        drift = np.divide(line, peak, out=squares).mean()  # a constant's mean may be off by a bit
+        centred[:] = column
+        means[index] = centred.mean()
+        centred -= means[index]
+        peak = max(centred.max(), -centred.min()) or 1.0  # so that squares cannot overflow
+        drift = np.divide(
+            centred, peak, out=squares
+        ).mean()  # a constant's mean may be off by a bit
         variance = np.square(squares, out=squares).mean() - drift**2
         scales[index] = peak * np.sqrt(max(variance, 0.0)) or 1.0
-        np.divide(line, scales[index], out=out[:, index])
+        np.divide(centred, scales[index], out=out[:, index])
     return out, means, scales

@@ -8,14 +8,7 @@ import numpy as np
 
 from grf_kernels.arrays import Counts, Floats
 from grf_kernels.moments import linear, scalar
-from grf_pipeline.solvers.base import (
-    Callbacks,
-    Equations,
-    Solution,
-    Splitting,
-    Status,
-    standardise,
-)
+from grf_pipeline.solvers.base import Callbacks, Equations, Solution, Splitting, Status, standardise
 from grf_pipeline.solvers.local_fit import LocalFit, LocalMoments, form
 from grf_pipeline.solvers.neighbourhoods import Influence, Neighbourhoods, Products
 
@@ -85,7 +78,7 @@ class LinearEquations(Equations):
         self.w, self.raw_w = self.z, self.raw_z = layout.add(regressors, keep_raw=True)
         self.targets = len(self.w) if targets is None else targets
         self.reported = self.targets if reported is None else reported
-        self.instrumented = instruments is not None
+        self.instrumented = self.diagnoses = instruments is not None
         if instruments is not None:
             centred, raw = layout.add(instruments, keep_raw=True)
             self.z = np.append(centred, self.w[self.targets :])
@@ -93,9 +86,8 @@ class LinearEquations(Equations):
         self.intercept, self.weight_matrix = intercept, weight_matrix
         columns, self.shift, self.scale = layout.finish()
         squares = ((raw, raw) for raw in (self.w, self.raw_w, self.raw_z))
-        self.products = Products.of(
-            columns, weights, (self.z, [*self.y, *self.w, *self.z]), *squares
-        )
+        cross = self.z, [*self.y, *self.w, *self.z]
+        self.products = Products.of(columns, weights, cross, *squares)
         # Extra instruments need the moments' covariance, and so α itself.
         self.sufficient = self.products if len(self.z) == len(self.w) else None
 
@@ -127,9 +119,7 @@ class LinearEquations(Equations):
         # Centring can lend a column variation that the data lack here, as where nobody is treated.
         for raw in {tuple(self.raw_w), tuple(self.raw_z)} - {tuple(self.z)}:
             fit.solved &= moments.independent(np.array(raw))
-        diagnostics = {}
-        if len(self.z) > len(self.w):
-            diagnostics = self._reweigh(fit)
+        diagnostics = self._reweigh(fit) if len(self.z) > len(self.w) else {}
         estimates, variances = [], []
         for outcome in range(len(self.y)):
             for estimate, influence in self._parameters(fit, outcome):
@@ -172,11 +162,11 @@ class LinearEquations(Equations):
         """One outcome's estimates, in the user's units, each with its influence term."""
         unit = self.scale[self.y[outcome]] / self.scale[self.w]
         slopes = fit.theta[:, 1:, outcome] * unit
-        found = [
+        listed = [
             (slopes[:, k], fit.influence(outcome, fit.projection[:, k + 1] * unit[k]))
             for k in range(self.reported)
         ]
-        return [self._intercept(fit, outcome, slopes, unit), *found] if self.intercept else found
+        return [self._intercept(fit, outcome, slopes, unit), *listed] if self.intercept else listed
 
     def _intercept(
         self, fit: LocalFit, outcome: int, slopes: Floats, unit: Floats

@@ -104,9 +104,8 @@ class LocalFit:
         moments, theta, y = self.moments, self.theta[:, :, outcome], self.y[[outcome]]
         mix = mix / moments.mass[:, None]
         slopes = np.column_stack([np.ones(len(theta)), -theta[:, 1:]])
-        residual = moments.centred(
-            np.append(y, self.w), slopes, moments.means(y)[:, 0] - theta[:, 0]
-        )
+        offset = moments.means(y)[:, 0] - theta[:, 0]
+        residual = moments.centred(np.append(y, self.w), slopes, offset)
         return [(moments.centred(self.z, mix[:, 1:], mix[:, 0]), residual)]
 
     def weigh_efficiently(self) -> tuple[dict[str, Floats], Flags]:
@@ -128,10 +127,10 @@ class LocalFit:
         As in Sanderson and Windmeijer, v = δ′w is the treatment less its 2SLS fit on the others,
         and γ′z is v's first stage. F is the squared t statistic of Cov(γ′z, v), over L − K + 1.
         """
-        moments, own = self.moments, self._precision[:, treatment, treatment]
-        delta = self._precision[:, :, treatment] / own[:, None]
+        moments, diagonal = self.moments, self._precision[:, treatment, treatment]
+        delta = self._precision[:, :, treatment] / diagonal[:, None]
         gamma = (self._first_stage * delta[:, None, :]).sum(axis=2)
         fitted = moments.centred(self.z, gamma / moments.mass[:, None])
         residual = moments.centred(np.append(self.w, self.z), np.hstack([delta, -gamma]))
         variance = moments.variance([(fitted, residual)], len(self.z) + 1)
-        return 1 / (own**2 * variance * (len(self.z) - len(self.w) + 1))
+        return 1 / (diagonal**2 * variance * (len(self.z) - len(self.w) + 1))

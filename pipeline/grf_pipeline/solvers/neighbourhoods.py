@@ -89,10 +89,6 @@ class Neighbourhoods:
         rows = alpha.indices.astype(np.uint32)
         return Sparse(alpha.indptr.astype(np.int64), rows, alpha.data)
 
-    def per_entry(self, values: Floats) -> Floats:
-        """Repeat each query's value for each of its entries."""
-        return np.repeat(values, np.diff(self.sparse.starts))
-
     def means(self, products: Products) -> Floats:
         """α·statistics, (q, s); zeros for a query without neighbours."""
         out = np.zeros((len(self.points), len(products.pairs)))
@@ -104,9 +100,9 @@ class Neighbourhoods:
     def expand(self, products: Products, influences: list[Influence]) -> Floats:
         """Evaluate influence terms at every entry: (k, entries)."""
         out = np.zeros((len(influences), len(self.sparse.rows)))
-        for line, influence in zip(out, influences, strict=True):
+        for values, influence in zip(out, influences, strict=True):
             for forms in influence:
-                entries.add_product(self.sparse, products.columns, products.weights, forms, line)
+                entries.add_product(self.sparse, products.columns, products.weights, forms, values)
         return out
 
     def sandwich(self, influence: Floats) -> tuple[Floats, Floats]:
@@ -118,12 +114,12 @@ class Neighbourhoods:
         return out, counts
 
     def variance(self, influence: Floats, fitted: int) -> Floats:
-        """The variance of Σ αᵢuᵢ for each line of `influence`: (q, k).
+        """The variance of Σ αᵢuᵢ for each of the k terms in `influence`: (q, k).
 
         The small-sample factor is G/(G − 1) × (m − 1)/(m − fitted), for G clusters, `fitted`
         coefficients and an effective m = 1/Σα² rows.
         """
-        parts = [self.sandwich(line[None]) for line in influence]
+        parts = [self.sandwich(term[None]) for term in influence]
         variance = np.column_stack([covariance[:, 0, 0] for covariance, _ in parts])
         rows = 1 / self.alpha.power(2).sum(axis=1)
         clusters = np.minimum(parts[0][1], rows * (1 + 1e-12))
@@ -136,7 +132,7 @@ class Neighbourhoods:
         return self.variance(self.expand(products, [influence]), fitted)[:, 0]
 
 
-def split_by_entries(counts: Floats, most: int) -> list[slice]:
+def cut_by_entries(counts: Floats, most: int) -> list[slice]:
     """Cut queries, with these many entries of α each, into runs of about `most`."""
     block = (np.cumsum(counts) - counts) // most
     edges = [0, *(np.flatnonzero(np.diff(block)) + 1).tolist(), len(counts)]

@@ -6,15 +6,7 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_kernels.moments import distribution, quantile
-from grf_pipeline.solvers.base import (
-    Z_95,
-    Callbacks,
-    Equations,
-    Solution,
-    Splitting,
-    Status,
-    standardise,
-)
+from grf_pipeline.solvers.base import Z_95, Callbacks, Equations, Solution, Splitting, standardise
 from grf_pipeline.solvers.mean import split_on_means
 from grf_pipeline.solvers.neighbourhoods import Neighbourhoods
 
@@ -84,19 +76,17 @@ class QuantileEquations(Equations):
         """
         local, levels = local.unmerged(), np.tile(self.levels, (len(local.points), 1))
         estimate, ranks, shares = self._invert(local, levels)
-        status = np.where(np.isnan(estimate[:, 0]), Status.NO_NEIGHBOURS, Status.OK)
-        solution = Solution(estimate, status.astype(np.uint8))
+        solution = Solution.of(estimate)
         if errors:
-            influence = local.buffers.get(
-                "influence", float, len(self.levels), len(local.sparse.rows)
-            )
+            shape = len(self.levels), len(local.sparse.rows)
+            influence = local.buffers.get("influence", float, *shape)
             distribution.influence(local.sparse, self.outcomes, (ranks, shares), influence)
             margin = np.sqrt(local.variance(influence, fitted=1))
             shifted = [levels + multiple * margin for multiple in (-Z_95, -1, 1, Z_95)]
-            found = self._invert(local, np.hstack([*shifted, 0 * levels[:, :1]]))[0]
+            ends = self._invert(local, np.hstack([*shifted, 0 * levels[:, :1]]))[0]
             # F̂ is 1 at the largest neighbour whatever the sample, so its spread says nothing there.
-            blank = np.where((shares == 1) & (estimate > found[:, -1:]), np.nan, 1.0)
-            low, below, above, high = (part * blank for part in np.hsplit(found[:, :-1], 4))
+            blank = np.where((shares == 1) & (estimate > ends[:, -1:]), np.nan, 1.0)
+            low, below, above, high = (part * blank for part in np.hsplit(ends[:, :-1], 4))
             # Within a run of ties F̂⁻¹ is flat, though the next value on either side is plausible.
             places = np.nan_to_num(ranks).astype(int)
             before, after = (self.distinct.take(places + step, mode="clip") for step in (-1, 1))

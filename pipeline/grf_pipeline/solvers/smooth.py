@@ -11,20 +11,13 @@ from grf_kernels.alpha import Sparse
 from grf_kernels.arrays import Floats
 from grf_kernels.moments import smooth
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.solvers.base import (
-    Callbacks,
-    Equations,
-    Solution,
-    Splitting,
-    Status,
-)
+from grf_pipeline.solvers.base import Callbacks, Equations, Solution, Splitting, Status
 from grf_pipeline.solvers.neighbourhoods import Neighbourhoods
 
 CALIBRATION_ROUNDS = 3
 MOST_HALVINGS = 20
-_STATUS = np.array(
-    [Status.OK, Status.NO_NEIGHBOURS, Status.SINGULAR, Status.NOT_CONVERGED], np.uint8
-)
+# In the order of the kernel's own codes.
+_STATUSES = Status.OK, Status.NO_NEIGHBOURS, Status.SINGULAR, Status.NOT_CONVERGED
 
 
 @dataclass(frozen=True)
@@ -98,31 +91,29 @@ class SmoothEquations(Equations):
 
     def _solve_everyone(self) -> tuple[Floats, Floats]:
         """The whole-sample solution, and each row's influence on it."""
-        rows = len(self.weights)
-        alpha = Sparse(
-            np.array([0, rows]), np.arange(rows, dtype=np.uint32), np.full(rows, 1 / rows)
-        )
-        found = self._run(alpha, np.eye(len(self.start)), errors=True)
-        if found.status[0] == smooth.SINGULAR:
+        n = len(self.weights)
+        alpha = Sparse(np.array([0, n]), np.arange(n, dtype=np.uint32), np.full(n, 1 / n))
+        result = self._run(alpha, np.eye(len(self.start)), errors=True)
+        if result.status[0] == smooth.SINGULAR:
             raise InputError(
                 "The moment's Jacobian is singular on the whole sample. Drop collinear columns; "
                 "a moment of your own must be smooth in every parameter at its start values."
             )
-        if found.status[0] != smooth.SOLVED:
+        if result.status[0] != smooth.SOLVED:
             raise InputError(
                 "The moment equations did not converge on the whole sample. They may have no "
                 "solution, as when a regressor predicts the outcome perfectly; a moment of your "
                 "own may need other start values."
             )
-        return found.estimate[0], found.influence
+        return result.estimate[0], result.influence
 
     def _settings(self, readout: Floats) -> tuple[Floats, tuple[int, int]]:
         """The packed settings, and the scratch that they need."""
         theta, equations = self._theta(), self.score.equations
         width = max(smooth.LEAST_WIDTH, len(theta), equations)
         sizes = smooth.Sizes(width, len(self.start), equations, len(readout), self.score.analytic)
-        lines = [np.array(sizes), theta, self.scale, *self.whitening, *readout]
-        packed = np.concatenate([np.pad(line, (0, width - len(line))) for line in lines])
+        parts = [np.array(sizes), theta, self.scale, *self.whitening, *readout]
+        packed = np.concatenate([np.pad(part, (0, width - len(part))) for part in parts])
         return packed, smooth.work_size(sizes)
 
     def _run(self, alpha: Sparse, readout: Floats, errors: bool) -> smooth.Results:
@@ -148,30 +139,30 @@ class SmoothEquations(Equations):
     def pilot(self) -> tuple[Floats, Floats]:
         """The pseudo-outcomes of the whole sample: θ(x) ≈ θ + E[ρ | x]."""
         influence = self._targets @ self._solve_everyone()[1]
-        pseudo = np.divide(
-            influence, self.weights, np.zeros_like(influence), where=self.weights > 0
-        )
+        pseudo = np.zeros_like(influence)
+        np.divide(influence, self.weights, out=pseudo, where=self.weights > 0)
         return pseudo.T, np.empty((len(self.weights), 0))
 
     def _sharpen(self, alpha: Sparse) -> Floats:
         """Halve the smoothing while the solve converges. Standard errors keep the smooth slope."""
         sharper = copy.copy(self)
         for halvings in range(1, MOST_HALVINGS):
-            sharper.score = replace(
-                self.score, constants=(*self.score.constants[:-1], 0.5**halvings)
-            )
-            found = sharper._run(alpha, np.eye(len(self.start)), errors=False)
-            if found.status[0] != smooth.SOLVED:
+            constants = (*self.score.constants[:-1], 0.5**halvings)
+            sharper.score = replace(self.score, constants=constants)
+            result = sharper._run(alpha, np.eye(len(self.start)), errors=False)
+            if result.status[0] != smooth.SOLVED:
                 break
-            sharper.start = found.estimate[0]
+            sharper.start = result.estimate[0]
         return self.readout @ sharper.start
 
     def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
-        found = self._run(local.sparse, self.readout, errors)
-        solution = Solution(found.estimate + self.offset, _STATUS[found.status])
+        result = self._run(local.sparse, self.readout, errors)
+        solution = Solution(
+            result.estimate + self.offset, np.array(_STATUSES, np.uint8)[result.status]
+        )
         if self.score.kinked and local.whole_sample:
             solution.estimate[:] = self._sharpen(local.sparse) + self.offset
         if errors:
-            spread = np.sqrt(local.variance(found.influence, fitted=len(self.start)))
-            solution.std_error = np.where(np.isnan(found.estimate), np.nan, spread)
+            spread = np.sqrt(local.variance(result.influence, fitted=len(self.start)))
+            solution.std_error = np.where(np.isnan(result.estimate), np.nan, spread)
         return solution

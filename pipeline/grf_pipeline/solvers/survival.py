@@ -5,7 +5,7 @@ import numpy as np
 from grf_kernels import alpha
 from grf_kernels.arrays import Floats
 from grf_kernels.moments import survival
-from grf_pipeline.solvers.base import Z_95, Callbacks, Equations, Solution, Splitting, Status
+from grf_pipeline.solvers.base import Callbacks, Equations, Solution, Splitting
 from grf_pipeline.solvers.neighbourhoods import Neighbourhoods
 
 
@@ -48,8 +48,8 @@ class SurvivalEquations(Equations):
     def _errors(self, local: Neighbourhoods, table: alpha.Sparse, estimate: Floats) -> Floats:
         by_slot, influence = np.zeros(2 * len(self.data.times)), np.empty((1, len(table.rows)))
         variances, sparse = [], (local.sparse, table)
-        for target, own in zip(zip(*self.targets, strict=True), estimate.T.copy(), strict=True):
-            survival.influence(sparse, self.data, target, own, by_slot, influence[0])
+        for target, values in zip(zip(*self.targets, strict=True), estimate.T.copy(), strict=True):
+            survival.influence(sparse, self.data, target, values, by_slot, influence[0])
             variances.append(local.variance(influence, fitted=1))
         return np.sqrt(np.hstack(variances))
 
@@ -60,14 +60,11 @@ class SurvivalEquations(Equations):
         table.starts[0] = 0
         survival.tabulate(local.sparse, self.data, local.tally(2 * len(self.data.times)), table)
         order = np.argsort(self.targets.times, kind="stable")
-        found = np.full((len(local.points), len(order)), np.nan)
+        curves = np.full((len(local.points), len(order)), np.nan)
         ascending = survival.Targets(self.targets.times[order], self.targets.areas[order])
-        survival.read_curves(table, self.data, ascending, found)
-        status = np.where(np.isnan(found[:, 0]), Status.NO_NEIGHBOURS, Status.OK)
-        solution = Solution(found[:, np.argsort(order)], status.astype(np.uint8))
+        survival.read_curves(table, self.data, ascending, curves)
+        solution = Solution.of(curves[:, np.argsort(order)])
         if errors:
-            solution.std_error = error = self._errors(local, table, solution.estimate)
-            highest = np.where(self.targets.areas, self.targets.times, 1.0)
-            ends = (solution.estimate + sign * Z_95 * error for sign in (-1, 1))
-            solution.interval = np.stack([end.clip(0, highest) for end in ends], axis=-1)
+            solution.std_error = self._errors(local, table, solution.estimate)
+            solution.clip_interval(0, np.where(self.targets.areas, self.targets.times, 1.0))
         return solution

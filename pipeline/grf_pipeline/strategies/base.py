@@ -20,7 +20,7 @@ from grf_pipeline.strategies.design.guards import Guards
 from grf_pipeline.strategies.design.overlap import Overlap, find_overlap
 from grf_pipeline.strategies.design.strata import Strata
 from grf_pipeline.strategies.scores.contrast import Contrast
-from grf_pipeline.strategies.scores.intervals import Row
+from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.known_nuisances import contradiction
@@ -63,7 +63,8 @@ class Strategy(ABC):
     context: Context
 
     def __init_subclass__(cls) -> None:
-        STRATEGIES[cls.name] = cls
+        if "name" in vars(cls):  # one that inherits its name must not displace its parent
+            STRATEGIES[cls.name] = cls
 
     @classmethod
     def prepare(
@@ -89,14 +90,11 @@ class Strategy(ABC):
     ) -> tuple[Overlap, Sample]:
         """The overlap of a centred sample; and that sample, with any strata absorbed."""
         role, known = moment.assigned, moment.assigned not in estimated
-        overlap = find_overlap(
-            nuisances, role, sample.nuisances[role], strata, known=known, any_dose=cls.any_dose
-        )
+        overlap = find_overlap(nuisances, role, sample.nuisances[role], strata, known, cls.any_dose)
         sample = strata.adjust(sample, estimated)
         inflation = strata.inflation(sample.residuals(role)[:, -1])
-        return replace(
-            overlap, lacking=overlap.lacking | overlap.decided, inflation=inflation
-        ), sample
+        off_support = overlap.off_support | overlap.decided
+        return replace(overlap, off_support=off_support, inflation=inflation), sample
 
     @classmethod
     def centre(
@@ -147,8 +145,8 @@ class Strategy(ABC):
 
     @cached_property
     def population(self) -> Population:
-        everyone = Population.of(self.forest.target_weights, self.sample.cluster)
-        return replace(everyone, inflation=self.overlap.inflation)
+        weights = self.forest.target_weights
+        return Population.of(weights, self.sample.cluster, self.overlap.inflation)
 
     def contrasts(self, estimates: Floats, parameters: list[str]) -> list[Contrast]:
         """One for each effect, from held-out `estimates` (n, parameters)."""
@@ -156,13 +154,12 @@ class Strategy(ABC):
         if self.overlap.known and (fault := contradiction(sample, moment.assigned)):
             raise InputError(f"{fault} An average needs the true chances. Correct or remove it.")
         limits, bounded = moment.largest_effects(sample), sample.is_discrete("treatment")
-        return [
-            replace(contrast, largest=limits[outcome] if bounded else np.inf)
-            for outcome, columns in enumerate(moment.effect_columns(sample, len(parameters)))
-            for contrast in self.contrasts_on(
-                outcome, estimates[:, columns], [parameters[k] for k in columns]
-            )
-        ]
+        contrasts = []
+        for outcome, columns in enumerate(moment.effect_columns(sample, len(parameters))):
+            names = [parameters[k] for k in columns]
+            for contrast in self.contrasts_on(outcome, estimates[:, columns], names):
+                contrasts.append(replace(contrast, largest=limits[outcome] if bounded else np.inf))
+        return contrasts
 
     def residuals_by_treatment(
         self, outcome: int, effects: Floats, names: list[str]
@@ -170,18 +167,16 @@ class Strategy(ABC):
         """The fields of each treatment's `Contrast` that the local regression alone gives."""
         y, w = self.sample.residuals("outcome")[:, outcome], self.sample.residuals("treatment")
         shared = {"outcome": y, "residual": y - (effects * w).sum(axis=1), "overlap": self.overlap}
-        given = self.sample.roles["treatment"].values
-        for k, name in enumerate(names):
-            yield dict(
-                shared, name=name, effect=effects[:, k], treatment=w[:, k], given=given[:, k]
-            )
+        raw = self.sample.roles["treatment"].values
+        for name, effect, centred, uncentred in zip(names, effects.T, w.T, raw.T, strict=True):
+            yield dict(shared, name=name, effect=effect, treatment=centred, uncentred=uncentred)
 
     @abstractmethod
     def contrasts_on(self, outcome: int, effects: Floats, names: list[str]) -> Sequence[Contrast]:
         """Those of one outcome, whose held-out `effects` (n, k) have these names."""
 
     @abstractmethod
-    def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[Row]:
+    def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[SummaryRow]:
         """What ignoring the covariates gives. `sample` is uncentred, with the averages' weights."""
 
     def checks(self) -> Iterator[Check]:

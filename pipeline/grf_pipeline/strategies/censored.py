@@ -9,6 +9,7 @@ It is unbiased if either curve is right. Both come out of bag from survival fore
 covariates, controls and treatment, on a grid of times and for a block of rows at a time.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -37,15 +38,15 @@ RARELY_OBSERVED = 0.05
 
 
 def robust_outcome(
-    own: tuple[Counts, Flags, Floats], curves: tuple[Floats, Floats], payoffs: Floats
+    observed: tuple[Counts, Flags, Floats], curves: tuple[Floats, Floats], payoffs: Floats
 ) -> tuple[Floats, Floats]:
     """The outcome, and each row's chance of staying uncensored for as long as it did.
 
-    `own` is each row's step of the grid, whether it was censored there, and its g. `curves` are
-    the event and censoring survival after each step, (rows, steps). `payoffs` (steps + 1) is g
+    `observed` is each row's step of the grid, whether it was censored there, and its g. `curves`
+    are the event and censoring survival after each step, (rows, steps). `payoffs` (steps + 1) is g
     for an event in each step, or after the last. Within a step, events come first.
     """
-    (steps, censored, value), (alive, staying) = own, curves
+    (steps, censored, value), (alive, staying) = observed, curves
     falls = -np.diff(alive, axis=1, append=0.0)
     later = np.cumsum((falls * payoffs[1:])[:, ::-1], axis=1)[:, ::-1]
     expected = np.where(alive > 0, later / np.where(alive > 0, alive, 1), payoffs[1:])
@@ -79,25 +80,18 @@ def _transform(moment: CausalSurvival, nuisances: Nuisances) -> dict[str, Floats
     payoffs[-1] = horizon if restricted else 1.0
     payoffs[counts == 0] = payoffs[-1]
     targets = Targets(np.arange(len(grid), dtype=float) + 0.5, np.zeros(len(grid), np.int64))
-    models = {
-        "survival": SurvivalEquations(
-            (steps + 0.0, ~censored & ~beyond), sample.weights, targets, False
-        ),
-        "censoring": SurvivalEquations(
-            (steps + 0.25 * censored, censored), sample.weights, targets, False
-        ),
-    }
-    grown = {
-        name: nuisances.grower.grow(own, nuisances.settings, name, context)
-        for name, own in models.items()
-    }
+    curves = []
+    for name, follow_up in (
+        ("survival", (steps + 0.0, ~censored & ~beyond)),
+        ("censoring", (steps + 0.25 * censored, censored)),
+    ):
+        equations = SurvivalEquations(follow_up, sample.weights, targets, product_limit=False)
+        forest = nuisances.grower.grow(equations, nuisances.settings, name, context)
+        curves.append(functools.partial(forest.solve, equations))
     for rows in np.array_split(np.arange(len(sample)), -(-len(sample) // ROWS_PER_BLOCK)):
-        alive, staying = (
-            grown[name].solve(own, Queries(rows=rows), context).estimate
-            for name, own in models.items()
-        )
-        own = steps[rows], censored[rows], value[rows]
-        outcome[rows], followed[rows] = robust_outcome(own, (alive, staying), payoffs)
+        alive, staying = (curve(Queries(rows=rows), context).estimate for curve in curves)
+        observed = steps[rows], censored[rows], value[rows]
+        outcome[rows], followed[rows] = robust_outcome(observed, (alive, staying), payoffs)
     return {"outcome": outcome, "followed": followed}
 
 
@@ -109,18 +103,16 @@ class Censored(Unconfounded):
         cls, sample: Sample, moment: Any, settings: ForestSettings, seed: int, context: Context
     ) -> Sample:
         treatment = as_frame(pd.DataFrame(sample.roles["treatment"].values), "treatment")
-        given = Covariates.encode(treatment, context)
-        wider = replace(
-            sample, controls=sample.controls.beside(given) if sample.controls else given
-        )
+        encoded = Covariates.encode(treatment, context)
+        controls = sample.controls.beside(encoded) if sample.controls else encoded
         trees = min(settings.n_estimators, MOST_TREES)
         settings = replace(settings, min_node_size=NODE_SIZE, n_estimators=trees)
-        nuisances = Nuisances(wider, settings, seed, context)
+        nuisances = Nuisances(replace(sample, controls=controls), settings, seed, context)
         inputs = moment.horizon, moment.target, times_and_events(sample)
         uncensored = nuisances.remember(lambda: _transform(moment, nuisances), *inputs)
-        if lacking := int((~np.isfinite(uncensored["outcome"])).sum()):
+        if count := int((~np.isfinite(uncensored["outcome"])).sum()):
             raise InputError(
-                f"{lacking:,} row(s) have no out-of-bag censoring curve. Raise n_estimators."
+                f"{count:,} row(s) have no out-of-bag censoring curve. Raise n_estimators."
             )
         if rare := int((uncensored["followed"] < RARELY_OBSERVED).sum()):
             context.warn(

@@ -17,9 +17,8 @@ from grf_pipeline.strategies.design.checks import Check
 from grf_pipeline.strategies.design.overlap import by_arm
 from grf_pipeline.strategies.scores.comparison import arm_contrasts
 from grf_pipeline.strategies.scores.compliers import Instrument
-from grf_pipeline.strategies.scores.contrast import NO_VARIATION, Contrast
-from grf_pipeline.strategies.scores.identification import ARM_OF, cause, trimmed
-from grf_pipeline.strategies.scores.intervals import Row, row
+from grf_pipeline.strategies.scores.contrast import ARM_OF, NO_VARIATION, Contrast
+from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
@@ -28,7 +27,7 @@ COMPLIANCE_GROUPS = 5, 20  # the fewest and the most in which the first stage mu
 
 
 @dataclass(frozen=True, kw_only=True)
-class Complied(Contrast):
+class ComplierContrast(Contrast):
     """An effect that an instrument identifies. Its scores describe compliers.
 
     Its `debias` leads to the average over everyone instead, and fails if that is not identified.
@@ -42,19 +41,19 @@ class Complied(Contrast):
     @cached_property
     def _terms(self) -> Floats:
         """Each row's reduced form and first stage, both over the mean first stage."""
-        inside = self.everyone.tilt(self.identified)
+        inside = self.everyone.reweight(self.has_score)
         ratio = self.instrument.ratio(inside, np.arange(len(self.effect)))
         terms = np.array([ratio.numerator, ratio.denominator]) / inside.average(ratio.denominator)
-        return np.where(self.identified, terms, np.nan)
+        return np.where(self.has_score, terms, np.nan)
 
     @cached_property
     def scores(self) -> Floats:
         """Their mean is the effect on compliers. They divide by no row's own compliance."""
-        late = self.everyone.tilt(self.identified).average(self._terms[0])
+        late = self.everyone.reweight(self.has_score).average(self._terms[0])
         return late + self.net(np.array(late))
 
     @property
-    def identified(self) -> Flags:
+    def has_score(self) -> Flags:
         return ~self.overlap.outside
 
     def net(self, cost: Floats) -> Floats:
@@ -63,7 +62,7 @@ class Complied(Contrast):
 
     def require_variation(self, population: Population) -> None:
         super().require_variation(population)
-        if not np.ptp(self.instrument.given[population.rows], axis=0).any():
+        if not np.ptp(self.instrument.uncentred[population.rows], axis=0).any():
             raise InputError(f"The instrument does not vary in these rows, {NO_VARIATION}")
 
     def require_strength(self, population: Population) -> None:
@@ -77,27 +76,27 @@ class Complied(Contrast):
         self.require_variation(population)
         return "compliers"
 
-    def average_within(self, population: Population, quantity: str, term: str) -> Row:
+    def average_within(self, population: Population, quantity: str, term: str) -> SummaryRow:
         self.require_variation(population)
         return self.instrument.ratio(population, population.rows).solve(population, quantity, term)
 
-    def average(self, population: Population, target: str, term: str) -> Row:
+    def average(self, population: Population, target: str, term: str) -> SummaryRow:
         if target in ARM_OF:
             self.require_arms("This target")
-        inside, ending = trimmed(self, population)
+        inside, ending = self.trim(population)
         if target == "overlap":
             return self.instrument.two_stage(inside, "ato", term)
         if target != "all":
             return self.average_within(inside, f"late{ending}", term)
         if ending:
-            raise InputError(f"{cause(self, population)} Leave the target out.")
+            raise InputError(f"{self.why_unidentified(population)} Leave the target out.")
         weights = self.debias()
         scores = self.effect + weights * self.residual
         if not np.isfinite(scores[inside.rows]).all():
             raise InputError(
                 "Some rows have no first stage. Leave the target out, for the compliers."
             )
-        return row("average_clate", term, *inside.mean(scores, weights, self.residual))
+        return inside.mean(scores, weights, self.residual).row("average_clate", term)
 
     def calibration_outcome(self) -> Floats:
         raise InputError("With an instrument, test heterogeneity by rank_average_effect().")
@@ -128,24 +127,27 @@ class Instrumented(Strategy):
         z, everyone = variables(sample, "instrument"), Queries.training(sample)
         reduced = LinearEquations(variables(sample, *roles), z, sample.weights)
         local = self.forest.first(AUXILIARY_TREES).solve(reduced, everyone, self.context)
-        arms, found = (by_arm(z.values), by_arm(sample.nuisances["instrument"])), []
+        arms, contrasts = (by_arm(z.values), by_arm(sample.nuisances["instrument"])), []
         for role, effect in zip(roles, local.estimate.T, strict=True):
             effect = np.nan_to_num(effect, nan=np.nanmean(effect))[:, None]
-            own = sample.roles[role].values[:, 0], sample.nuisances[role][:, 0]
-            found += arm_contrasts(own, arms, self.overlap, effect, ([role], ["0", "1"]))
-        return np.array([found[0].scores, found[1].scores, found[0].debias()])
+            outcome = sample.roles[role].values[:, 0], sample.nuisances[role][:, 0]
+            contrasts += arm_contrasts(outcome, arms, self.overlap, effect, ([role], ["0", "1"]))
+        return np.array([contrasts[0].scores, contrasts[1].scores, contrasts[0].debias()])
 
     def _instrument(self, treatment: int) -> Instrument:
-        sample, found = self.sample, Instrument.of(self.sample, treatment)
+        sample, instrument = self.sample, Instrument.of(self.sample, treatment)
         binary = all(sample.is_discrete(role) for role in ("treatment", "instrument"))
         if binary and "regressors" not in sample.roles:
-            return replace(found, robust=lambda: self._robust_scores)
-        return found
+            return replace(instrument, robust=lambda: self._robust_scores)
+        return instrument
 
     @cached_property
     def _everyones_weights(self) -> Floats:
         """γ that divides by the compliance, which is its mean in groups ranked by a forest."""
-        inside, everyone = self.population.tilt(~self.overlap.outside), np.arange(len(self.sample))
+        inside, everyone = (
+            self.population.reweight(~self.overlap.outside),
+            np.arange(len(self.sample)),
+        )
         ratio = self._instrument(0).ratio(inside, everyone)
         first, remedy = np.nan_to_num(ratio.denominator), "Leave the target out, for the compliers."
         if not ratio.alone:
@@ -155,18 +157,18 @@ class Instrumented(Strategy):
         count = int(np.clip(strength / (5 * WEAK_FIRST_STAGE), *COMPLIANCE_GROUPS))
         compliance = np.full(len(first), np.nan)
         for positions in np.array_split(np.argsort(ranked, kind="stable"), count):
-            found = inside.take(positions).mean(first)
-            if not found.estimate**2 >= WEAK_FIRST_STAGE * found.error**2:
+            group = inside.take(positions).mean(first)
+            if not group.value**2 >= WEAK_FIRST_STAGE * group.error**2:
                 raise InputError(
                     f"The instrument shows no clear effect on the treatment in {len(positions):,} "
                     f"rows, so the average over everyone is not identified. {remedy}"
                 )
-            compliance[inside.rows[positions]] = found.estimate
+            compliance[inside.rows[positions]] = group.value
         return ratio.loading / compliance
 
     def contrasts_on(self, outcome: int, effects: Floats, names: list[str]) -> Sequence[Contrast]:
         return [
-            Complied(
+            ComplierContrast(
                 **parts,
                 debias=lambda: self._everyones_weights,
                 instrument=self._instrument(treatment),
@@ -190,7 +192,7 @@ class Instrumented(Strategy):
             weak = strength < WEAK_FIRST_STAGE
             yield Check(f"overall first-stage F{which}", strength, concern * weak)
 
-    def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[Row]:
+    def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[SummaryRow]:
         for treatment, contrast in enumerate(contrasts):
             yield Instrument.of(sample, treatment).two_stage(self.population, "2sls", contrast.name)
 
@@ -202,4 +204,4 @@ class Instrumented(Strategy):
             everyone = Population.of(sample.weights, sample.cluster)
             for treatment, column in enumerate(effects[0]):
                 summary = Instrument.of(sample, treatment).two_stage(everyone, "", "")
-                solution.interval[:, column] = summary[4:6]
+                solution.interval[:, column] = summary.ci_low, summary.ci_high

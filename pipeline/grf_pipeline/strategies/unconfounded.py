@@ -16,7 +16,7 @@ from grf_pipeline.strategies.design.checks import Check, arm_names
 from grf_pipeline.strategies.design.overlap import by_arm
 from grf_pipeline.strategies.scores.comparison import Comparison, arm_contrasts
 from grf_pipeline.strategies.scores.contrast import Contrast
-from grf_pipeline.strategies.scores.intervals import Row, row
+from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.uniform import UniformWeighting
@@ -33,27 +33,18 @@ class Unconfounded(Strategy):
         if (baseline := self.moment.baseline_of(sample)) is not None:
             order = np.argsort([name != baseline for name in names], kind="stable")
             return order, [names[arm] for arm in order]
-        return (
-            (np.arange(2), arm_names(self.overlap, names))
-            if sample.is_discrete("treatment")
-            else None
-        )
+        binary = sample.is_discrete("treatment")
+        return (np.arange(2), arm_names(self.overlap, names)) if binary else None
 
     def contrasts_on(self, outcome: int, effects: Floats, names: list[str]) -> Sequence[Contrast]:
         if not (arms := self._arms()):
             return self._of_doses(outcome, effects, names)
         (order, labels), sample, outcomes = arms, self.sample, self.sample.roles["outcome"]
-        assert self.overlap.chance is not None
-        member, centring, lacking, chance = (
-            by_arm(columns)[:, order]
-            for columns in (
-                sample.roles["treatment"].values,
-                sample.nuisances["treatment"],
-                self.overlap.lacking,
-                self.overlap.chance,
-            )
-        )
-        overlap = replace(self.overlap, lacking=lacking, chance=chance)
+        member = by_arm(sample.roles["treatment"].values)[:, order]
+        centring = by_arm(sample.nuisances["treatment"])[:, order]
+        off_support, propensity = self.overlap.off_support[:, order], self.overlap.propensity
+        assert propensity is not None
+        overlap = replace(self.overlap, off_support=off_support, propensity=propensity[:, order])
         lead = f"{outcomes.names[outcome]}:" * (len(outcomes.names) > 1)
         observed = outcomes.values[:, outcome], sample.nuisances["outcome"][:, outcome]
         labels = [lead + label for label in labels]
@@ -86,27 +77,28 @@ class Unconfounded(Strategy):
 
     def checks(self) -> Iterator[Check]:
         overlap, counted = self.overlap, self.sample.weights > 0
-        if overlap.chance is not None and not overlap.decided:
+        if overlap.propensity is not None and not overlap.decided:
             names = arm_names(overlap, self.sample.names("treatment"))
-            for name, chance in zip(names, overlap.chance.T, strict=True):
-                yield Check(f"least chance of {name}", chance[counted].min())
+            for name, propensity in zip(names, overlap.propensity.T, strict=True):
+                yield Check(f"least chance of {name}", propensity[counted].min())
         yield from super().checks()
 
-    def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[Row]:
+    def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[SummaryRow]:
         """The difference in means, or least squares."""
         population, anywhere = self.population, Queries(rows=np.zeros(1, int))
         everyone = UniformWeighting(sample, small_sample=True)
         pooled = everyone.solve(self.moment.equations(sample), anywhere, Context(), errors=True)
         outcomes = sample.roles["outcome"].values.T
         outcomes = outcomes.repeat(len(contrasts) // len(outcomes), 0)
-        for contrast, y, estimate, error in zip(
-            contrasts, outcomes, pooled.estimate[0], pooled.bounds()[0][0], strict=True
-        ):
+        fits = zip(pooled.estimate[0], pooled.bounds()[0][0], strict=True)
+        for contrast, y, (estimate, error) in zip(contrasts, outcomes, fits, strict=True):
             if contrast.arms is None:
-                yield row("least_squares", contrast.name, estimate, error, population.degrees)
+                yield Estimate(estimate, error, population.degrees).row(
+                    "least_squares", contrast.name
+                )
                 continue
             shares = np.array([population.average(member) for member in contrast.arms.member])
             baseline, other = contrast.arms.member[:, population.rows] / shares[:, None]
             residual = y[population.rows] - population.average(y)
-            judged = population.judge(estimate, error**2, other - baseline, residual)
-            yield row("difference_in_means", contrast.name, *judged)
+            difference = population.estimate(estimate, error**2, other - baseline, residual)
+            yield difference.row("difference_in_means", contrast.name)

@@ -22,7 +22,6 @@ from grf_pipeline.model.specification import Specification
 from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.strategies.scores.identification import members_of
 from grf_pipeline.studies.designs import truths
 
 NuisanceSource = Literal["estimated", "known", "none"]
@@ -165,8 +164,8 @@ def _of_headlines(answers: EffectAnswers, train: Mapping[str, Any]) -> Points:
     for contrast in (contrast for contrast in effects.contrasts if contrast.name in true_effects):
         with suppress(InputError):
             estimate, *bounds = average(contrast, everyone, None, "")[2:6]
-            members = members_of(contrast, contrast.widest(everyone)) * train.get("complier", 1)
-            truth = everyone.tilt(np.asarray(members)).average(true_effects[contrast.name])
+            members = contrast.members_of(contrast.widest(everyone)) * train.get("complier", 1)
+            truth = everyone.reweight(np.asarray(members)).average(true_effects[contrast.name])
             points[contrast.name] = [np.array([value]) for value in (estimate, truth, *bounds)]
     return points
 

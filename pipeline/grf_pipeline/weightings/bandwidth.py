@@ -41,9 +41,8 @@ def cross_validate(
     """
     outcomes, regressors = equations.pilot()
     weights = pilot.sample.weights
-    regression = LinearEquations(
-        Variables(outcomes), Variables(regressors), weights, intercept=True
-    )
+    y, w = Variables(outcomes), Variables(regressors)
+    regression = LinearEquations(y, w, weights, intercept=True)
     counted = np.flatnonzero(weights)
     rows = np.sort(np.random.default_rng(seed).permutation(counted)[:HELD_OUT_ROWS])
     design = np.column_stack([np.ones(len(rows)), regressors[rows]])
@@ -51,11 +50,10 @@ def cross_validate(
     fallback = outcomes[rows] - np.average(outcomes, axis=0, weights=weights)
 
     def loss(candidate: DistanceWeighting) -> float:
-        found = candidate.solve(regression, Queries(rows=rows), context, label="Cross-validating")
-        coefficients = found.estimate.reshape(len(rows), outcomes.shape[1], -1)
+        fit = candidate.solve(regression, Queries(rows=rows), context, label="Cross-validating")
+        coefficients = fit.estimate.reshape(len(rows), outcomes.shape[1], -1)
         errors = outcomes[rows] - (coefficients * design[:, None, :]).sum(axis=2)
-        return float(
-            (weights[rows, None] * np.where(np.isnan(errors), fallback, errors) ** 2).sum()
-        )
+        errors = np.where(np.isnan(errors), fallback, errors)
+        return float((weights[rows, None] * errors**2).sum())
 
     return min(_candidates(pilot, rows, 10 * design.shape[1]), key=loss)

@@ -44,10 +44,8 @@ class Queries:
         return slice(int(rows[0]), int(rows[-1]) + 1)
 
     def __getitem__(self, span: Any) -> "Queries":
-        points, rows = self.points, self.rows
-        return Queries(
-            None if points is None else points[span], None if rows is None else rows[span]
-        )
+        points = None if self.points is None else self.points[span]
+        return Queries(points, None if self.rows is None else self.rows[span])
 
 
 Finder = Callable[..., Iterator[Neighbourhoods]]  # (queries, *shared) to consecutive blocks

@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_pipeline.runtime.backend import Backend, Shared
 from grf_pipeline.runtime.buffers import Buffers
-from grf_pipeline.solvers.neighbourhoods import Neighbourhoods, Products, split_by_entries
+from grf_pipeline.solvers.neighbourhoods import Neighbourhoods, Products, cut_by_entries
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
 
@@ -53,19 +53,22 @@ class _Space(Shared):
         return GAUSSIAN_REACH if self.kernel == "gaussian" else 1.0
 
 
-def _within_reach(space: _Space, points: Floats, own: Indices | None) -> tuple[Any, ...]:
-    """(query, training row, distance) for every pair inside the kernel's support."""
+def _within_reach(space: _Space, points: Floats, skip: Indices | None) -> tuple[Any, ...]:
+    """(query, training row, distance) for every pair inside the kernel's support.
+
+    `skip` has the unit that each query leaves out.
+    """
     pairs = KDTree(points).sparse_distance_matrix(space.tree, space.reach, output_type="ndarray")
     query, rows = pairs["i"], space.counted[pairs["j"]]
-    keep = slice(None) if own is None else space.units[rows] != own[query]
+    keep = slice(None) if skip is None else space.units[rows] != skip[query]
     return query[keep], rows[keep], pairs["v"][keep]
 
 
-def _nearest(space: _Space, points: Floats, own: Indices | None, asked: int) -> tuple[Any, ...]:
+def _nearest(space: _Space, points: Floats, skip: Indices | None, asked: int) -> tuple[Any, ...]:
     """Likewise for the k nearest, with distances relative to the k-th, as in LOESS."""
-    distance, found = (part.reshape(-1, asked) for part in space.tree.query(points, asked))
-    rows = space.counted[found]
-    keep = np.ones(rows.shape, bool) if own is None else space.units[rows] != own[:, None]
+    distance, nearest = (part.reshape(-1, asked) for part in space.tree.query(points, asked))
+    rows = space.counted[nearest]
+    keep = np.ones(rows.shape, bool) if skip is None else space.units[rows] != skip[:, None]
     keep &= keep.cumsum(axis=1) <= space.neighbors
     radius = np.where(keep, distance, 0).max(axis=1, keepdims=True, initial=0)
     relative = distance / np.where(radius > 0, radius, 1)
@@ -74,16 +77,16 @@ def _nearest(space: _Space, points: Floats, own: Indices | None, asked: int) -> 
 
 def _find(queries: Queries, space: _Space) -> Iterator[Neighbourhoods]:
     points = space.points[queries.rows] if queries.points is None else queries.points
-    own = None if queries.rows is None else space.units[queries.rows]
+    skip = None if queries.rows is None else space.units[queries.rows]
     scaled, asked, buffers = space.scaled(points), 0, Buffers()
     if space.neighbors is None:
         counts = space.tree.query_ball_point(scaled, space.reach, return_length=True)
     else:
-        spare = 0 if own is None else int(np.bincount(space.units).max())
+        spare = 0 if skip is None else int(np.bincount(space.units).max())
         asked = min(space.neighbors + spare, len(space.counted))
         counts = np.full(len(points), asked)
-    for span in split_by_entries(counts, ENTRIES_PER_BLOCK):
-        arguments = space, scaled[span], None if own is None else own[span]
+    for span in cut_by_entries(counts, ENTRIES_PER_BLOCK):
+        arguments = space, scaled[span], None if skip is None else skip[span]
         query, rows, distance = _nearest(*arguments, asked) if asked else _within_reach(*arguments)
         shape = (len(points[span]), len(space.units))
         alpha = _by_query(query, rows, _height(space.kernel, distance), shape)
@@ -129,12 +132,9 @@ class DistanceWeighting(Weighting):
         self.sample.covariates.require_complete(points)
 
     def describe(self) -> tuple[str, dict[str, Any]]:
-        size = (
-            {"n_neighbors": self.neighbors}
-            if self.neighbors
-            else {"bandwidth": self.scale.tolist()}
-        )
-        return "model", {"kernel": self.kernel, **size}
+        if self.neighbors:
+            return "model", {"kernel": self.kernel, "n_neighbors": self.neighbors}
+        return "model", {"kernel": self.kernel, "bandwidth": self.scale.tolist()}
 
     def state(self) -> dict[str, Any]:
         return {"kernel": self.kernel, "scale": self.scale, "neighbors": self.neighbors}

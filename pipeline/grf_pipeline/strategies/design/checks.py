@@ -14,45 +14,45 @@ DESCRIBED_ROWS = 20_000
 
 
 class Check(NamedTuple):
-    check: str
+    name: str
     value: float
     concern: str = ""
 
 
 def _most_telling(marked: Flags, sample: Sample) -> str:
-    """Words for the column in which the marked rows differ most from the others."""
-    rows, found = sample.spaced_rows(DESCRIBED_ROWS), [(0.0, "")]
+    """A sentence on the column in which the marked rows differ most from the others."""
+    rows, gaps = sample.spaced_rows(DESCRIBED_ROWS), [(0.0, "")]
     for name, column in numeric_columns(sample.confounders, rows):
         seen = np.isfinite(column)
-        own, others = column[seen & marked[rows]], column[seen & ~marked[rows]]
-        if len(own) and len(others) and (spread := column[seen].std()):
-            words = (
-                f" They differ most in {name}, whose mean is {own.mean():.4g} among them and "
+        among, others = column[seen & marked[rows]], column[seen & ~marked[rows]]
+        if len(among) and len(others) and (spread := column[seen].std()):
+            sentence = (
+                f" They differ most in {name}, whose mean is {among.mean():.4g} among them and "
                 f"{others.mean():.4g} among the others."
             )
-            found.append((abs(own.mean() - others.mean()) / spread, words))
-    return max(found)[1]
+            gaps.append((abs(among.mean() - others.mean()) / spread, sentence))
+    return max(gaps)[1]
 
 
 def arm_names(overlap: Overlap, names: list[str]) -> list[str]:
     """Of the overlap's arms or doses, given those of the role's columns."""
-    binary = overlap.chance is not None and len(names) == 1
+    binary = overlap.propensity is not None and len(names) == 1
     return [f"{names[0]} = {value}" for value in (0, 1)] if binary else names
 
 
-def check_overlap(found: Overlap, sample: Sample, role: str) -> Iterator[Check]:
+def check_overlap(overlap: Overlap, sample: Sample, role: str) -> Iterator[Check]:
     """The rows that lack each arm, or where each dose does not vary."""
-    names, counted = arm_names(found, sample.names(role)), sample.weights > 0
-    if found.decided:
+    names, counted = arm_names(overlap, sample.names(role)), sample.weights > 0
+    if overlap.decided:
         yield Check("rows outside the overlap", counted.sum(), why_decided(role))
         return
-    for name, lacking in zip(names, found.lacking.T, strict=False):
-        if count := int((lacking & counted).sum()):
+    for name, off_support in zip(names, overlap.off_support.T, strict=False):
+        if count := int((off_support & counted).sum()):
             reason = f"resemble no row with {name}"
-            reason = f"lie where {name} does not vary" if found.chance is None else reason
+            reason = f"lie where {name} does not vary" if overlap.propensity is None else reason
             concern = (
                 f"Poor overlap: {count:,} of {counted.sum():,} rows {reason}, so the data do not "
-                f"identify their effect.{_most_telling(lacking, sample)}"
+                f"identify their effect.{_most_telling(off_support, sample)}"
             )
             yield Check(f"rows outside the overlap of {name}", count, concern)
 

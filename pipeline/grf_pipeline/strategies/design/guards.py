@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Counts, Flags, Floats
+from grf_kernels.arrays import Counts, Flags
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
-from grf_pipeline.solvers.base import Z_95, Solution, Status
+from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.strategies.design.overlap import Overlap
 from grf_pipeline.strategies.design.segments import Region, constant_rows, studied_part
 from grf_pipeline.tables.sample import Sample
@@ -35,12 +35,9 @@ class Guards:
         """On a centred sample. Grow the forest on the result's own sample."""
         rows, part = studied_part(sample)
         grower, outside = Grower(part, seed), overlap.outside[rows] & (not overlap.decided)
-        flat = [
-            Region.learn(
-                grower, constant_rows(grower, outcome, "outcome", context), "flat", context
-            )
-            for outcome in part.roles["outcome"].values.T
-        ]
+        outcomes = part.roles["outcome"].values.T
+        constant = (constant_rows(grower, outcome, "outcome", context) for outcome in outcomes)
+        flat = [Region.learn(grower, marked, "flat", context) for marked in constant]
         learnt = {
             "overlap": overlap.state(),
             "outside": Region.learn(grower, outside, "outside", context),
@@ -65,14 +62,15 @@ class Guards:
 
     @cached_property
     def _flat(self) -> list[Region | None]:
-        return [own and Region.restore(self.sample, own) for own in self.learnt["flat"]]
+        return [state and Region.restore(self.sample, state) for state in self.learnt["flat"]]
 
     def _place(self, queries: Queries, context: Context) -> tuple[Flags, Flags]:
         """Which queries lie outside the overlap; and, by outcome, which where it never varies."""
         flat = np.zeros((len(queries), len(self._flat)), bool)
         if queries.rows is not None:
-            own = flat if self.sample.flat is None else self.sample.flat[queries.rows]
-            return self.overlap.outside[queries.rows], own
+            if self.sample.flat is not None:
+                flat = self.sample.flat[queries.rows]
+            return self.overlap.outside[queries.rows], flat
         assert queries.points is not None
         outside = np.full(len(queries), self.overlap.decided)
         for marks, region in ((outside, self._outside), *zip(flat.T, self._flat, strict=True)):
@@ -85,21 +83,13 @@ class Guards:
     ) -> None:
         """`effects` (outcomes, k) numbers the parameters that are effects on each outcome."""
         outside, flat = self._place(queries, context)
-        for columns, own in zip(effects, flat.T, strict=True):
-            solution.estimate[np.ix_(own, columns)] *= 0
+        for columns, rows in zip(effects, flat.T, strict=True):
+            solution.estimate[np.ix_(rows, columns)] *= 0
         if self.learnt["limits"] is not None:
             limits = np.full(solution.estimate.shape[1], np.inf)
             limits[effects] = self.learnt["limits"][:, None]
-            _confine(solution, limits)
+            solution.estimate = solution.estimate.clip(-limits, limits) + 0.0  # never −0
+            solution.clip_interval(-limits, limits)
         solution.status[outside & (solution.status != Status.NO_NEIGHBOURS)] = Status.NO_OVERLAP
         if self.overlap.decided:  # there is not even a neighbour to extrapolate from
-            for part in (solution.estimate, solution.std_error, solution.interval):
-                if part is not None:
-                    part[:] = np.nan
-
-
-def _confine(solution: Solution, limits: Floats) -> None:
-    solution.estimate = solution.estimate.clip(-limits, limits) + 0.0  # never −0
-    if solution.std_error is not None:
-        ends = (solution.estimate + sign * Z_95 * solution.std_error for sign in (-1, 1))
-        solution.interval = np.stack([end.clip(-limits, limits) for end in ends], axis=-1)
+            solution.blank(slice(None))

@@ -9,18 +9,18 @@ import numpy as np
 from grf_kernels.arrays import Flags, Floats
 from grf_pipeline.learners.nuisances import Nuisances
 from grf_pipeline.solvers.base import standardise
-from grf_pipeline.strategies.design import propensity
-from grf_pipeline.strategies.design.propensity import Arm
+from grf_pipeline.strategies.design.propensity import Arm, fit_propensity, is_decided
 from grf_pipeline.strategies.design.segments import Region, constant_rows, studied_part
 from grf_pipeline.strategies.design.strata import Strata
 from grf_pipeline.tables.features import numeric_columns
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.forest.growth import Grower
 
-ROUNDING = 1e-14  # what arithmetic makes of a chance of 0
+ROUNDING = 1e-14  # what arithmetic makes of a propensity of 0
 UNEXPLAINED = 0.01  # of a dose's variance; less is only the error of our own fit
 UNEXPLAINED_IF_EXACT = 1e-6  # where the centring is known, or by fixed effects
 FORMULA_ROWS, MOST_FORMULA_COLUMNS, MOST_TIERS = 2000, 10, 6
+STORED = ("lacking", "chance", "known", "decided", "inflation")  # in a model's file
 
 
 def by_arm(values: Any) -> Any:
@@ -28,77 +28,70 @@ def by_arm(values: Any) -> Any:
     return np.hstack([1 - values, values]) if values.shape[1] == 1 else values
 
 
+def overlap_weights(propensity: Floats) -> Floats:
+    """From two arms' propensities (2, n). If there are no other arms, that is p(1 − p)."""
+    return propensity.prod(axis=0) / (propensity.sum(axis=0) + 1e-300)
+
+
 @dataclass(frozen=True)
 class Overlap:
     """Of the assigned role. Arrays have a column for each arm, or for each dose."""
 
-    lacking: Flags  # no row of that arm resembles this one; or that dose does not vary here
-    chance: Floats | None = None  # of each arm, as the averages use it
-    known: bool = False  # whether the user gave the chances
+    off_support: Flags  # no row of that arm resembles this one; or that dose does not vary here
+    propensity: Floats | None = None  # of each arm, as the averages use it
+    known: bool = False  # whether the user gave the propensities
     decided: bool = False  # whether the covariates decide the role, so that nothing is identified
     inflation: float = 1.0  # of clustered variances, for the levels that were absorbed
 
     def state(self) -> dict[str, Any]:
-        arrays = {"lacking": self.lacking, "chance": self.chance}
-        return arrays | {"known": self.known, "decided": self.decided, "inflation": self.inflation}
+        fields = self.off_support, self.propensity, self.known, self.decided, self.inflation
+        return dict(zip(STORED, fields, strict=True))
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Overlap":
-        return cls(*(state[key] for key in ("lacking", "chance", "known", "decided", "inflation")))
+        return cls(*(state[key] for key in STORED))
 
     @cached_property
     def outside(self) -> Flags:
-        return np.any(self.lacking, axis=1)
-
-
-def _look_at(arm: Arm, nuisances: Nuisances) -> tuple[Floats, Flags, Flags]:
-    """The arm's chances, the rows that lack its members, and those that have only its members."""
-    nobody = np.zeros(len(arm.member), bool)
-    if not arm.predictable:
-        return arm.shrunken(), nobody, nobody
-    if arm.found_throughout and arm.rest.found_throughout:  # so a closer look would be wasted
-        return propensity.calibrate(arm, arm.fitted, ~nobody), nobody, nobody
-    score = propensity.rank_rows(arm, nuisances)
-    none, only = propensity.lacking(arm, score), propensity.lacking(arm.rest, -score)
-    return propensity.calibrate(arm, score, ~none & ~only), none, only
+        return np.any(self.off_support, axis=1)
 
 
 def _of_arms(nuisances: Nuisances, role: str, fitted: Floats, strata: Strata) -> Overlap:
     members = nuisances.sample.roles[role].values
-    chances, lacks, decided = np.empty(members.shape), [], []
+    fits, by_column, decided = np.empty(members.shape), [], []
     for column in range(members.shape[1]):
         arm = Arm(members[:, column], fitted[:, column], nuisances.sample)
-        chance, none, only = _look_at(arm, nuisances)
-        chances[:, [column]] = strata.absorb_chances(arm.member[:, None], chance[:, None])
+        propensity, none, only = fit_propensity(arm, nuisances)
+        fits[:, [column]] = strata.absorb_propensity(arm.member[:, None], propensity[:, None])
         constant = strata.constant_rows(arm.member)
         levels = (constant & (arm.member == value) for value in (0, 1))
-        without, within = (own & (own.sum() > 1.5 * np.sqrt(len(own))) for own in levels)
+        without, within = (rows & (rows.sum() > 1.5 * np.sqrt(len(rows))) for rows in levels)
         none, only = none | without, only | within
-        lacks += [only, none] if members.shape[1] == 1 else [none]
-        decided.append(propensity.is_decided(arm, chances[:, column], ~none & ~only))
-    found = np.column_stack(lacks)
+        by_column += [only, none] if members.shape[1] == 1 else [none]
+        decided.append(is_decided(arm, fits[:, column], ~none & ~only))
+    off_support = np.column_stack(by_column)
     if len(decided) > 1:  # one arm may follow a rule while the others are drawn by lot
-        found[:, decided] = True
-    return Overlap(found, by_arm(chances), decided=all(decided))
+        off_support[:, decided] = True
+    return Overlap(off_support, by_arm(fits), decided=all(decided))
 
 
 def _follows_tiers(dose: Floats, fitted: Floats, nuisances: Nuisances) -> bool:
     """Whether a dose has few values, and the covariates decide every step between them."""
 
-    def is_decided(low: float, high: float) -> bool:
+    def step_is_decided(low: float, high: float) -> bool:
         above = (dose > low).astype(float)
         arm = Arm(above, ((fitted - low) / (high - low)).clip(0, 1), nuisances.sample)
-        chance, none, only = _look_at(arm, nuisances)
-        return propensity.is_decided(arm, chance, ~none & ~only)
+        propensity, none, only = fit_propensity(arm, nuisances)
+        return is_decided(arm, propensity, ~none & ~only)
 
     tiers = np.unique(dose)
-    return len(tiers) <= MOST_TIERS and all(map(is_decided, tiers[:-1], tiers[1:]))
+    return len(tiers) <= MOST_TIERS and all(map(step_is_decided, tiers[:-1], tiers[1:]))
 
 
 def _unexplained(dose: Floats, fitted: Floats, sample: Sample) -> float:
     """The share of its variance that the centring fit and a quadratic in the covariates leave."""
     rows = sample.spaced_rows(FORMULA_ROWS)
-    columns = np.column_stack([own for _, own in numeric_columns(sample.covariates, rows)])
+    columns = np.column_stack([values for _, values in numeric_columns(sample.covariates, rows)])
     columns, dose = standardise(np.nan_to_num(columns, posinf=0, neginf=0))[0], dose[rows]
     if not np.ptp(dose):
         return 1.0
@@ -119,21 +112,20 @@ def _of_doses(
     least = UNEXPLAINED_IF_EXACT if known or strata.levels else UNEXPLAINED
     sample, context = nuisances.sample, nuisances.context
     doses, (rows, part) = sample.roles[role].values, studied_part(sample)
-    grower, found = Grower(part, nuisances.seed), np.zeros(doses.shape, bool)
+    grower, constant = Grower(part, nuisances.seed), np.zeros(doses.shape, bool)
     fitted, decided = strata.absorb(doses, fitted), []
     for column, (dose, fit) in enumerate(zip(doses.T, fitted.T, strict=True)):
-        found[:, column] = strata.constant_rows(dose)
-        if region := Region.learn(
-            grower, constant_rows(grower, dose[rows], role, context), role, context
-        ):
-            found[:, column] |= Region.restore(sample, region).training_rows(sample, context)
+        constant[:, column] = strata.constant_rows(dose)
+        marked = constant_rows(grower, dose[rows], role, context)
+        if region := Region.learn(grower, marked, role, context):
+            constant[:, column] |= Region.restore(sample, region).training_rows(sample, context)
         formula = _unexplained(dose, fit, sample) < least
         decided.append(formula or _follows_tiers(dose, fit, nuisances))
-    return found, decided
+    return constant, decided
 
 
 def find_overlap(
-    nuisances: Nuisances, role: str, fitted: Floats, strata: Strata, *, known: bool, any_dose: bool
+    nuisances: Nuisances, role: str, fitted: Floats, strata: Strata, known: bool, any_dose: bool
 ) -> Overlap:
     """For a role with this nuisance fit. With `any_dose`, one column that varies is enough."""
 
@@ -147,8 +139,9 @@ def find_overlap(
 
     if known and nuisances.sample.is_discrete(role):
         # A constant 0 only switches the centring off. Averages refuse it.
-        lacking = (by_arm(fitted) <= ROUNDING) & np.ptp(by_arm(fitted), axis=0).astype(bool)
-        sharp = bool((by_arm(fitted).max(axis=1) >= 1 - ROUNDING).all() and lacking.any())
-        return Overlap(lacking, by_arm(fitted), known=True, decided=sharp)
+        propensity = by_arm(fitted)
+        off_support = (propensity <= ROUNDING) & np.ptp(propensity, axis=0).astype(bool)
+        sharp = bool((propensity.max(axis=1) >= 1 - ROUNDING).all() and off_support.any())
+        return Overlap(off_support, propensity, known=True, decided=sharp)
     inputs = nuisances.sample.roles[role].values, fitted, strata.levels, known, any_dose
     return Overlap.restore(nuisances.remember(lambda: search().state(), "overlap", *inputs))

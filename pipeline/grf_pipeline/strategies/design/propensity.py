@@ -1,8 +1,8 @@
 """Propensities for averages: sharp enough to reveal a rule, and calibrated to the arms' shares.
 
-A centring forest ranks the rows fairly well, but pulls their chances towards the middle. So its
-ranking is combined with that of a logistic regression, which sees a rule on a score, and of deep
-trees, which see boxes. Isotonic regression then turns the ranks into observed shares.
+A centring forest ranks the rows fairly well, but pulls their propensities towards the middle. So
+its ranking is combined with that of a logistic regression, which sees a rule on a score, and of
+deep trees, which see boxes. Isotonic regression then turns the ranks into observed shares.
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ import scipy.optimize
 import scipy.special
 
 from grf_kernels.arrays import Flags, Floats
+from grf_pipeline.learners.base import shuffled_units
 from grf_pipeline.learners.nuisances import Nuisances
 from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.strategies.design.segments import deep_trees
@@ -26,12 +27,12 @@ MOST_LOGISTIC_ROWS, MOST_LOGISTIC_CELLS, MOST_LOGISTIC_COLUMNS = 10_000, 2_000_0
 FEWEST_EXPECTED = 20  # members that an even chance would have put among rows that have none
 CLIFF = 15  # members among the next rows, which show that an empty stretch is no smooth tail
 FEWEST_IN_TAIL = 3  # members that share the largest inverse weight
-RARE = 0.1  # of an arm's share: a chance of 0.05 with even arms
+RARE = 0.1  # of an arm's share: a propensity of 0.05 with even arms
 
 
 @dataclass(frozen=True)
 class Arm:
-    """Who is in one arm, and the centring fit's chance of that."""
+    """Who is in one arm, and the centring fit's propensity."""
 
     member: Floats
     fitted: Floats
@@ -67,7 +68,7 @@ class Arm:
 
     @cached_property
     def found_throughout(self) -> bool:
-        """Whether members are common even among the rows with the lowest fitted chances."""
+        """Whether members are common even among the rows with the lowest fitted propensities."""
         count = max(2 * CLIFF * self.rows_per_draw / self.share, len(self.member) / 200)
         lowest = np.argsort(self.fitted, kind="stable")[: int(count)]
         weights = self.weights[lowest]
@@ -77,12 +78,12 @@ class Arm:
         """The fit, pulled towards the arm's share as far as it fails to predict."""
         spread = (self.weights * self._deviation**2).sum()
         slope = (self.weights * self._deviation * self.member).sum() / (spread or 1.0)
-        chance = self.share + np.clip(slope, 0, 1) * self._deviation
-        return chance.clip(RARE * self.share, 1 - RARE * (1 - self.share))
+        propensity = self.share + np.clip(slope, 0, 1) * self._deviation
+        return propensity.clip(RARE * self.share, 1 - RARE * (1 - self.share))
 
-    def log_odds(self, chance: Floats) -> Floats:
+    def log_odds(self, propensity: Floats) -> Floats:
         least = 0.01 * min(self.share, 1 - self.share)
-        return scipy.special.logit(np.nan_to_num(chance, nan=self.share).clip(least, 1 - least))
+        return scipy.special.logit(np.nan_to_num(propensity, nan=self.share).clip(least, 1 - least))
 
 
 def _logistic(columns: Floats, member: Floats, weights: Floats) -> Floats:
@@ -90,9 +91,9 @@ def _logistic(columns: Floats, member: Floats, weights: Floats) -> Floats:
     design = np.column_stack([np.ones(len(columns)), columns])
     ridge, coefficients = 0.01 * np.eye(design.shape[1]), np.zeros(design.shape[1])
     for _ in range(25):
-        chance = scipy.special.expit(design @ coefficients)
-        gradient = (weights * (member - chance)) @ design - ridge @ coefficients
-        curvature = design.T * (weights * chance * (1 - chance)) @ design + ridge
+        fitted = scipy.special.expit(design @ coefficients)
+        gradient = (weights * (member - fitted)) @ design - ridge @ coefficients
+        curvature = design.T * (weights * fitted * (1 - fitted)) @ design + ridge
         step = np.linalg.solve(curvature, gradient)
         coefficients += step
         if step @ gradient < 0.01:
@@ -110,31 +111,29 @@ def _linear_index(arm: Arm, seed: int) -> Floats:
     table = np.where(seen, table - centres, 0)
     scales = np.where(table.std(axis=0) > 0, table.std(axis=0), np.inf)
     table /= scales
-    order = np.random.default_rng([seed, FOLDS, 2]).permutation(int(sample.units.max()) + 1)
-    folds, coefficients = order[sample.units] % FOLDS, np.zeros((1 + len(scales), FOLDS))
+    folds = shuffled_units(sample, seed, FOLDS, 2) % FOLDS
+    coefficients = np.zeros((1 + len(scales), FOLDS))
     most = min(MOST_LOGISTIC_COLUMNS, 1 + len(rows) // 20)
     for fold in range(FOLDS):
         member, weights = arm.member[rows], arm.weights[rows] * (folds[rows] != fold)
         chosen = np.argsort(-abs((weights * (member - arm.share)) @ table), kind="stable")[:most]
         coefficients[np.append(0, 1 + chosen), fold] = _logistic(table[:, chosen], member, weights)
     index = coefficients[0, folds]
-    for (_, values), centre, scale, slopes in zip(
-        numeric_columns(covariates, slice(None)), centres, scales, coefficients[1:], strict=True
-    ):
-        if slopes.any():
-            index += slopes[folds] * np.where(np.isfinite(values), values - centre, 0) / scale
+    for k, (_, values) in enumerate(numeric_columns(covariates, slice(None))):
+        if (slopes := coefficients[1 + k]).any():
+            centred = np.where(np.isfinite(values), values - centres[k], 0)
+            index += slopes[folds] * centred / scales[k]
     return index
 
 
-def rank_rows(arm: Arm, nuisances: Nuisances) -> Floats:
+def _rank_rows(arm: Arm, nuisances: Nuisances) -> Floats:
     """Held-out log odds of the arm."""
     equations = MeanEquations(arm.member[:, None], arm.weights)
     rarer = min(arm.share, 1 - arm.share)
     trees = deep_trees(nuisances.grower, equations, rarer, DEEP_TREES, "overlap", nuisances.context)
     boxes = trees.solve(equations, Queries.training(arm.sample), nuisances.context).estimate[:, 0]
-    scores = np.column_stack(
-        [arm.log_odds(arm.fitted), arm.log_odds(boxes), _linear_index(arm, nuisances.seed)]
-    )
+    linear = _linear_index(arm, nuisances.seed)
+    scores = np.column_stack([arm.log_odds(arm.fitted), arm.log_odds(boxes), linear])
     rows = arm.sample.spaced_rows(5 * MOST_LOGISTIC_ROWS)
     # A held-out fit leans against its own row, so a negative slope would only undo the holding out.
     while True:
@@ -152,21 +151,19 @@ def _isotonic(score: Floats, member: Floats, weights: Floats) -> Floats:
     return scipy.optimize.isotonic_regression(shares, weights=sizes).x[places]
 
 
-def lacking(arm: Arm, score: Floats) -> Flags:
+def _off_support(arm: Arm, score: Floats) -> Flags:
     """The rows for which no member of the arm can stand.
 
     Any sample has a few low-ranked rows without a member. They count if they are enough to move
-    an average by about its standard error, and their fitted chances do not pass that off as luck;
+    an average by about its standard error, and their propensities do not pass that off as luck;
     or if members are common right next to them.
     """
     weights = arm.weights / arm.rows_per_draw
     shares = _isotonic(score, arm.member, weights)
     enough = max(FEWEST_EXPECTED, 1.5 * np.sqrt(arm.share * weights.sum()))
     empty = shares < arm.share / enough
-    even, fitted = (
-        arm.share * weights[empty].sum(),
-        (weights * scipy.special.expit(score))[empty].sum(),
-    )
+    even = arm.share * weights[empty].sum()
+    fitted = (weights * scipy.special.expit(score))[empty].sum()
     seen = (weights * arm.member)[empty].sum()
     luck = fitted > 2 * even / enough and scipy.special.pdtr(seen, fitted) > 1e-3
     if even > enough and not luck:
@@ -175,28 +172,40 @@ def lacking(arm: Arm, score: Floats) -> Flags:
     return empty & ((weights * arm.member)[following].sum() > CLIFF)
 
 
-def calibrate(arm: Arm, score: Floats, inside: Flags) -> Floats:
-    """Chances that match the arm's share at every rank. `inside` marks the overlap."""
-    chance = _isotonic(score, arm.member, arm.weights)
+def _calibrate(arm: Arm, score: Floats, inside: Flags) -> Floats:
+    """Propensities that match the arm's share at every rank. `inside` marks the overlap."""
+    propensity = _isotonic(score, arm.member, arm.weights)
     counted = inside & (arm.weights > 0)
     members, others = (np.sort(score[counted & (arm.member == value)]) for value in (1, 0))
     if min(len(members), len(others)) > FEWEST_IN_TAIL:
         low, high = members[FEWEST_IN_TAIL - 1], others[-FEWEST_IN_TAIL]
         merged = score[inside].clip(low, max(low, high))
-        chance[inside] = _isotonic(merged, arm.member[inside], arm.weights[inside])
-    return chance
+        propensity[inside] = _isotonic(merged, arm.member[inside], arm.weights[inside])
+    return propensity
 
 
-def is_decided(arm: Arm, chance: Floats, inside: Flags) -> bool:
+def fit_propensity(arm: Arm, nuisances: Nuisances) -> tuple[Floats, Flags, Flags]:
+    """The arm's propensity, the rows that lack its members, and those that have only members."""
+    nobody = np.zeros(len(arm.member), bool)
+    if not arm.predictable:
+        return arm.shrunken(), nobody, nobody
+    if arm.found_throughout and arm.rest.found_throughout:  # so a closer look would be wasted
+        return _calibrate(arm, arm.fitted, ~nobody), nobody, nobody
+    score = _rank_rows(arm, nuisances)
+    none, only = _off_support(arm, score), _off_support(arm.rest, -score)
+    return _calibrate(arm, score, ~none & ~only), none, only
+
+
+def is_decided(arm: Arm, propensity: Floats, inside: Flags) -> bool:
     """Whether the overlap is only the blur of our own fit along the edge of a rule.
 
-    A small segment that was really randomised differs from that: its chances are level.
+    A small segment that was really randomised differs from that: its propensities are level.
     """
     weights = arm.weights * inside / arm.rows_per_draw
-    mixing = (weights * chance * (1 - chance)).sum()
-    if mixing > 0.15 * arm.share * (1 - arm.share) * len(chance) / arm.rows_per_draw:
+    mixing = (weights * propensity * (1 - propensity)).sum()
+    if mixing > 0.15 * arm.share * (1 - arm.share) * len(propensity) / arm.rows_per_draw:
         return False
     if mixing < CLIFF:
         return True
-    share = np.average(chance, weights=weights)
+    share = np.average(propensity, weights=weights)
     return not inside.all() and bool(mixing < 0.8 * share * (1 - share) * weights.sum())

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Flags, Floats
+from grf_kernels.arrays import Counts, Flags, Floats
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.tables.sample import Sample
@@ -41,7 +41,7 @@ def deep_trees(
     return grower.grow(equations, resolve(settings, sample, False), stage, context)
 
 
-def studied_part(sample: Sample) -> tuple[Any, Sample]:
+def studied_part(sample: Sample) -> tuple[Counts, Sample]:
     """The rows from which segments are learnt, and their sample."""
     rows = sample.spaced_rows(MOST_STUDIED_ROWS)
     return rows, sample.take(rows)
@@ -60,23 +60,23 @@ def _always(grower: Grower, equal: Flags, stage: str, context: Context) -> Flags
     trees = deep_trees(grower, equations, share, VOTING_TREES, stage, context)
     for leaves in leaf_indices(trees, Queries.training(sample)).T:
         held_out = np.flatnonzero(leaves != NO_LEAF)
-        own = leaves[held_out]
+        leaf = leaves[held_out]
         votes[0, held_out] += 1
-        votes[1, held_out] += is_pure(np.bincount(own), np.bincount(own, differs[held_out]))[own]
-    found = (votes[1] > votes[0] / 2) & equal
+        votes[1, held_out] += is_pure(np.bincount(leaf), np.bincount(leaf, differs[held_out]))[leaf]
+    pure = (votes[1] > votes[0] / 2) & equal
     strays = (votes[1] > 0.75 * votes[0]) & ~equal
-    return found & is_pure(found.sum(), strays.sum())
+    return pure & is_pure(pure.sum(), strays.sum())
 
 
 def constant_rows(grower: Grower, column: Floats, stage: str, context: Context) -> Flags:
     """The rows of the grower's sample that lie in a segment where `column` has a single value."""
     values, counts = np.unique(column, return_counts=True)
-    found = np.zeros(len(column), bool)
+    constant = np.zeros(len(column), bool)
     for index in np.argsort(-counts, kind="stable")[:MOST_VALUES]:
         # Only a common value can fill a segment that is large enough to tell.
         if counts[index] * (1 - counts[index] / len(column)) >= 2 * FEWEST_EXPECTED:
-            found |= _always(grower, column == values[index], f"{stage} segment", context)
-    return found
+            constant |= _always(grower, column == values[index], f"{stage} segment", context)
+    return constant
 
 
 @dataclass(frozen=True)
@@ -110,4 +110,5 @@ class Region:
     def training_rows(self, sample: Sample, context: Context) -> Flags:
         step = max(1, CELLS_AT_A_TIME // len(sample.covariates.names))
         spans = (slice(start, start + step) for start in range(0, len(sample), step))
-        return np.concatenate([self.holds(sample.covariates.values(own), context) for own in spans])
+        blocks = map(sample.covariates.values, spans)
+        return np.concatenate([self.holds(points, context) for points in blocks])

@@ -39,7 +39,7 @@ class Strata:
         """Categories are absorbed; and numbers too, if the `role` varies within their values."""
         if sample.cluster is None or (clusters := int(sample.cluster.max()) + 1) == len(sample):
             return cls(sample)
-        table, counted, found = sample.confounders, sample.weights > 0, dict[int, Counts]()
+        table, counted, eligible = sample.confounders, sample.weights > 0, dict[int, Counts]()
         leaders = np.unique(sample.cluster, return_index=True)[1][sample.cluster]
         for column, (kind, ranks) in enumerate(zip(table.kinds, table.ranks, strict=True)):
             if not np.ptp(ranks) or (ranks != ranks[leaders]).any():
@@ -47,15 +47,15 @@ class Strata:
             levels = np.unique(ranks, return_inverse=True)[1]
             varies = _varies(levels, sample.roles[role].values, counted)
             if kind == "category" or varies[counted].mean() >= MOSTLY:
-                found[column] = levels
+                eligible[column] = levels
         finest: list[Counts] = []  # a region adds nothing to the stores within it
-        for levels in sorted(found.values(), key=lambda own: -own.max()):
+        for levels in sorted(eligible.values(), key=lambda codes: -codes.max()):
             # Many crossed levels would leave too few clusters to compare. Forests take the rest.
-            room = not finest or sum(own.max() for own in (*finest, levels)) <= clusters / 4
+            room = not finest or sum(codes.max() for codes in (*finest, levels)) <= clusters / 4
             if room and all(_varies(finer, levels[:, None], counted).any() for finer in finest):
                 finest.append(levels)
-        categories = (column for column in found if table.kinds[column] == "category")
-        small = [own for own in categories if clusters < FEW_CLUSTERS * (found[own].max() + 1)]
+        categories = (k for k in eligible if table.kinds[k] == "category")
+        small = [k for k in categories if clusters < FEW_CLUSTERS * (eligible[k].max() + 1)]
         return cls(sample, finest, small)
 
     def hidden(self) -> Sample:
@@ -74,9 +74,8 @@ class Strata:
     def _means(self, levels: Counts, values: Floats) -> Floats:
         weights = self.sample.weights
         sizes = np.bincount(levels, weights).clip(1e-300)
-        return np.column_stack([np.bincount(levels, weights * own) / sizes for own in values.T])[
-            levels
-        ]
+        means = [np.bincount(levels, weights * column) / sizes for column in values.T]
+        return np.column_stack(means)[levels]
 
     def absorb(self, values: Floats, fitted: Floats) -> Floats:
         """`fitted`, shifted so that it has the mean of `values` in every level."""
@@ -84,38 +83,38 @@ class Strata:
             fitted = fitted + self._means(levels, values - fitted)
         return fitted
 
-    def absorb_chances(self, members: Floats, chances: Floats) -> Floats:
-        """The same on the scale of log odds. A level without a member gets a chance of 0."""
+    def absorb_propensity(self, members: Floats, fitted: Floats) -> Floats:
+        """The same on the scale of log odds. A level without a member gets a propensity of 0."""
         if not self.levels:
-            return chances
+            return fitted
 
-        def log_odds(chance: Floats) -> Floats:
-            return scipy.special.logit(chance.clip(1e-9, 1 - 1e-9))
+        def log_odds(share: Floats) -> Floats:
+            return scipy.special.logit(share.clip(1e-9, 1 - 1e-9))
 
         shares = [self._means(levels, members) for levels in self.levels]
-        index = log_odds(chances.clip(1e-3, 1 - 1e-3))
+        index = log_odds(fitted.clip(1e-3, 1 - 1e-3))
         for levels, share in list(zip(self.levels, shares, strict=True)) * SWEEPS:
             index += log_odds(share) - log_odds(self._means(levels, scipy.special.expit(index)))
-        chances = scipy.special.expit(index)
+        fitted = scipy.special.expit(index)
         for share in shares:
-            chances = np.where((share < 1e-9) | (share > 1 - 1e-9), share.round(), chances)
-        return chances
+            fitted = np.where((share < 1e-9) | (share > 1 - 1e-9), share.round(), fitted)
+        return fitted
 
     def adjust(self, sample: Sample, roles: Iterable[str]) -> Sample:
         """The centred sample, with the levels absorbed into the nuisance fits of these roles."""
         fits = {}
         for role in roles if self.levels else ():
             discrete = role != "outcome" and sample.is_discrete(role)
-            absorb = self.absorb_chances if discrete else self.absorb
+            absorb = self.absorb_propensity if discrete else self.absorb
             fits[role] = absorb(sample.roles[role].values, sample.nuisances[role])
         return replace(sample, nuisances=sample.nuisances | fits)
 
     def constant_rows(self, column: Floats) -> Flags:
         """The rows in a level where `column` has a single value."""
-        found, counted = np.zeros(len(column), bool), self.sample.weights > 0
+        constant, counted = np.zeros(len(column), bool), self.sample.weights > 0
         for levels in self.levels:
-            found |= ~_varies(levels, column[:, None], counted)
-        return found
+            constant |= ~_varies(levels, column[:, None], counted)
+        return constant
 
     def inflation(self, residual: Floats) -> float:
         """Absorbing shrinks a clustered variance, so far as the treatment varies between clusters.

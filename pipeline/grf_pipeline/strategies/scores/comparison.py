@@ -6,30 +6,22 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.strategies.design.overlap import Overlap
-from grf_pipeline.strategies.scores.contrast import Arms, Contrast
-from grf_pipeline.strategies.scores.identification import (
-    ARM_OF,
-    cause,
-    covers,
-    is_ample,
-    trimmed,
-    unmatched,
-)
-from grf_pipeline.strategies.scores.intervals import Found, Row, row
+from grf_pipeline.strategies.design.overlap import Overlap, overlap_weights
+from grf_pipeline.strategies.scores.contrast import ARM_OF, Arms, Contrast
+from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 
 MANY = 0.4  # of the rows. An overlap with fewer gives way to an arm that lies wholly in it
 
 
-def _on_arm(contrast: Contrast, population: Population, target: int) -> Found:
+def _on_arm(contrast: Contrast, population: Population, target: int) -> Estimate:
     """The mean τ̂ in the target arm, plus residuals weighted to resemble that arm."""
     arms, rows, omega = contrast.require_arms("This target"), population.rows, population.omega
-    member, chance = arms.member.take(rows, axis=1), arms.chance.take(rows, axis=1)
+    member, propensity = arms.member.take(rows, axis=1), arms.propensity.take(rows, axis=1)
     inside, effect = omega * member[target] / (omega @ member[target]), contrast.effect[rows]
     mean = np.sum(inside * effect, where=inside > 0)
     odds, other = member.astype(float), 1 - target
-    odds[other] *= chance[target] / np.where(chance[other] > 0, chance[other], np.inf)
+    odds[other] *= propensity[target] / np.where(propensity[other] > 0, propensity[other], np.inf)
     odds *= np.isfinite(contrast.residual[rows])
     if not odds.any(axis=1).all():
         raise InputError("None of these rows has a counterpart in the other arm.")
@@ -37,22 +29,20 @@ def _on_arm(contrast: Contrast, population: Population, target: int) -> Found:
     weight, residual = odds[1] - odds[0], np.nan_to_num(contrast.residual[rows])
     spread = np.sum((inside * (effect - mean)) ** 2, where=inside > 0)
     variance = spread + population.variance(weight * residual)
-    return population.judge(mean + (omega * weight * residual).sum(), variance, weight, residual)
+    return population.estimate(mean + (omega * weight * residual).sum(), variance, weight, residual)
 
 
-def _overlap(contrast: "Comparison", population: Population) -> Found:
+def _overlap(contrast: "Comparison", population: Population) -> Estimate:
     """The effect weighted by how much the treatment varies at x. It divides by no propensity."""
     if not contrast.alone:
         if contrast.arms is None:
             raise InputError("The overlap target needs a single treatment and no regressors.")
-        chance = contrast.arms.chance.clip(0)
-        share = np.nan_to_num(chance.prod(axis=0) / (chance.sum(axis=0) + 1e-300))
-        return contrast.mean_score(population.tilt(share * contrast.identified))
+        share = np.nan_to_num(overlap_weights(contrast.arms.propensity.clip(0)))
+        return contrast.mean_score(population.reweight(share * contrast.has_score))
     if not contrast.arms:  # where a dose never varies, its centred value is only our own error
-        population = population.tilt(~contrast.overlap.outside)
-    y, w = (
-        v[population.rows] - population.average(v) for v in (contrast.outcome, contrast.treatment)
-    )
+        population = population.reweight(~contrast.overlap.outside)
+    y = contrast.outcome[population.rows] - population.average(contrast.outcome)
+    w = contrast.treatment[population.rows] - population.average(contrast.treatment)
     strength = (population.omega * w * w).sum()
     if strength == 0 or len(y) < 3:
         raise InputError("The treatment does not vary in these rows. Choose a larger group.")
@@ -62,13 +52,13 @@ def _overlap(contrast: "Comparison", population: Population) -> Found:
     else:
         design = np.column_stack([np.ones(len(contrast.outcome)), contrast.treatment])
         variance = population.regress(design, contrast.outcome)[1][1, 1]
-    return population.judge(slope, variance, w / strength, y - slope * w)
+    return population.estimate(slope, variance, w / strength, y - slope * w)
 
 
 def _well_matched(arms: Arms, population: Population) -> float:
     """The share of the rows that lie well inside the overlap, not just within its edge."""
     shares = np.array([population.average(member) for member in arms.member])
-    inside = ~arms.lacking & (arms.chance >= np.minimum(shares, 0.1)[:, None] / 2)
+    inside = ~arms.off_support & (arms.propensity >= np.minimum(shares, 0.1)[:, None] / 2)
     return population.average(np.all(inside, axis=0).astype(float))
 
 
@@ -78,44 +68,44 @@ class Comparison(Contrast):
 
     alone: bool = True  # whether the local regression has no other treatment or regressor
 
-    def mean_score(self, population: Population) -> Found:
+    def mean_score(self, population: Population) -> Estimate:
         return population.mean(self.scores, self.debias(), self.residual)
 
     def widest(self, population: Population) -> str:
         """Everyone, or else the overlap or a whole arm."""
         self.require_variation(population)
-        if covers(self, population, "all"):
+        if self.identifies(population, "all"):
             return "all"
         if self.arms and _well_matched(self.arms, population) < MANY:
             for target in ARM_OF:
-                if is_ample(self, population, self.identified) and covers(self, population, target):
+                if self.has_enough_scores(population) and self.identifies(population, target):
                     return target
         return "trimmed"
 
-    def average_within(self, population: Population, quantity: str, term: str) -> Row:
+    def average_within(self, population: Population, quantity: str, term: str) -> SummaryRow:
         self.require_variation(population)
-        return row(quantity, term, *self.mean_score(population))
+        return self.mean_score(population).row(quantity, term)
 
-    def average(self, population: Population, target: str, term: str) -> Row:
+    def average(self, population: Population, target: str, term: str) -> SummaryRow:
         if target == "compliers":
             raise InputError('target = "compliers" needs an instrument.')
         if target == "overlap":
             if self.overlap.outside.any():
-                trimmed(self, population)  # refuses an overlap of too few rows
-            return row("ato", term, *_overlap(self, population))
+                self.trim(population)  # refuses an overlap of too few rows
+            return _overlap(self, population).row("ato", term)
         if target == "trimmed":
-            inside, ending = trimmed(self, population)
+            inside, ending = self.trim(population)
             return self.average_within(inside, f"ate{ending}", term)
-        if not covers(self, population, target):
+        if not self.identifies(population, target):
             raise InputError(
-                f"{cause(self, population, target)} So neither is the average for "
+                f"{self.why_unidentified(population, target)} So neither is the average for "
                 f'target = "{target}". Leave the target out, for the widest one that is.'
             )
-        inside = population.tilt(~unmatched(self, target))
+        inside = population.reweight(~self.unmatched(target))
         if target == "all":
             return self.average_within(inside, "ate", term)
         quantity = "att" if target == "treated" else "atc"
-        return row(quantity, term, *_on_arm(self, inside, ARM_OF[target]))
+        return _on_arm(self, inside, ARM_OF[target]).row(quantity, term)
 
     def calibration_outcome(self) -> Floats:
         return self.outcome if self.alone else self.residual + self.effect * self.treatment
@@ -131,34 +121,33 @@ def arm_contrasts(
     """Each arm against the first. `names` are those of the contrasts, and of the arms.
 
     `outcome` is (Y, m̂), and `arms` the indicators and centring fits ê, (n, arms). The baseline's
-    level is m̂ − Σ êτ̂. With the overlap's chances p, γ = 1{arm}/p_arm − 1{baseline}/p_baseline.
+    level is m̂ − Σ êτ̂. With propensities p, γ = 1{arm}/p_arm − 1{baseline}/p_baseline.
     """
     (y, fitted), (member, centring), (terms, labels) = outcome, arms, names
-    assert overlap.chance is not None
-    chance, baseline = overlap.chance, fitted - (effects * centring[:, 1:]).sum(axis=1)
+    assert overlap.propensity is not None
+    propensity, baseline = overlap.propensity, fitted - (effects * centring[:, 1:]).sum(axis=1)
     residual = y - baseline - (effects * member[:, 1:]).sum(axis=1)
-    centred = y - fitted - (np.nan_to_num(effects) * (chance - centring)[:, 1:]).sum(axis=1)
+    centred = y - fitted - (np.nan_to_num(effects) * (propensity - centring)[:, 1:]).sum(axis=1)
 
     def against_first(arm: int) -> Comparison:
         effect, pair = effects[:, arm - 1], [0, arm]
-        levels = np.array([baseline, baseline + effect])
         both = Arms(
             (labels[0], labels[arm]),
             member.T[pair],
-            chance.T[pair],
-            levels,
-            overlap.lacking.T[pair],
+            propensity.T[pair],
+            np.array([baseline, baseline + effect]),
+            overlap.off_support.T[pair],
         )
         return Comparison(
-            terms[arm - 1],
-            effect,
-            residual,
-            centred,
-            member[:, arm] - chance[:, arm],
-            lambda: both.inverse_weights[1] - both.inverse_weights[0],
-            member[:, arm],
-            overlap,
-            both,
+            name=terms[arm - 1],
+            effect=effect,
+            residual=residual,
+            outcome=centred,
+            treatment=member[:, arm] - propensity[:, arm],
+            debias=lambda: both.inverse_weights[1] - both.inverse_weights[0],
+            uncentred=member[:, arm],
+            overlap=overlap,
+            arms=both,
             alone=len(labels) == 2,
         )
 

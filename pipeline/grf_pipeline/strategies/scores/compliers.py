@@ -10,7 +10,7 @@ import scipy.special
 
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.strategies.scores.intervals import Found, Row, row
+from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.sample import Sample
 
@@ -46,7 +46,7 @@ class Ratio:
         variance = population.variance(self.surprise - (population.omega * self.surprise).sum())
         return mean**2 / max(variance * self.spare, 1e-12 * mean**2, 1e-300)
 
-    def _wald(self, population: Population) -> Found:
+    def _wald(self, population: Population) -> Estimate:
         first_stage = (population.omega * self.denominator).sum()
         if first_stage == 0:
             raise InputError("The instrument does not move the treatment in these rows.")
@@ -54,12 +54,12 @@ class Ratio:
         noise = self.numerator - estimate * self.denominator
         residual = noise / np.where(self.loading == 0, np.inf, self.loading)
         variance = population.variance(noise / first_stage)
-        return population.judge(estimate, variance, self.loading / first_stage, residual)
+        return population.estimate(estimate, variance, self.loading / first_stage, residual)
 
-    def _test(self, population: Population, wald: Found) -> Callable[[Floats], Floats]:
+    def _test(self, population: Population, wald: Estimate) -> Callable[[Floats], Floats]:
         """The p-value of each β = estimate + error × tan(angle). ±π/2 tests the first stage."""
         count = len(self.mix)
-        terms = np.hstack([self.reduced - wald.estimate * self.first, -wald.error * self.first])
+        terms = np.hstack([self.reduced - wald.value * self.first, -wald.error * self.first])
         means = np.einsum("i,ik->k", population.omega, terms)
         covariance = population.covariance(terms - means).reshape(2, count, 2, count)
         # Whatever widened the usual interval, such as rare events, widens this one as much.
@@ -75,15 +75,15 @@ class Ratio:
 
         return p_values
 
-    def solve(self, population: Population, quantity: str, term: str) -> Row:
+    def solve(self, population: Population, quantity: str, term: str) -> SummaryRow:
         """With a weak instrument, the interval spans every β that the data do not reject."""
         wald = self._wald(population)
-        usual = row(quantity, term, *wald)
+        usual = wald.row(quantity, term)
         strong = STRONG if len(self.mix) == 1 else STRONG_TOGETHER
         if self.strength(population) >= strong or not wald.error > 0:
             return usual
         if not self.alone:  # another treatment's effect could absorb any value of this one
-            return (*usual[:4], -np.inf, np.inf, 1.0)
+            return usual._replace(ci_low=-np.inf, ci_high=np.inf, p_value=1.0)
         test = self._test(population, wald)
         accepted = np.flatnonzero(test(ANGLES) >= 0.05)
         if not len(accepted):  # the instruments disagree with each other, which Hansen's J reports
@@ -91,21 +91,19 @@ class Ratio:
         ends = np.array([-np.inf, np.inf])
         if accepted[0] > 0:
             for side, last in enumerate((accepted[0], accepted[-1] + 1)):
-                edge = scipy.optimize.brentq(
-                    lambda a: test(a)[0] - 0.05, *ANGLES[last - 1 : last + 1]
-                )
-                ends[side] = wald.estimate + wald.error * np.tan(edge)
-        p_value = test(np.arctan(-wald.estimate / wald.error))[0]
-        return (*usual[:4], ends[0], ends[1], p_value)
+                bracket = ANGLES[last - 1 : last + 1]
+                edge = scipy.optimize.brentq(lambda angle: test(angle)[0] - 0.05, *bracket)
+                ends[side] = wald.value + wald.error * np.tan(edge)
+        p_value = test(np.arctan(-wald.value / wald.error))[0]
+        return usual._replace(ci_low=ends[0], ci_high=ends[1], p_value=p_value)
 
 
 def _regress(design: Floats, targets: Floats, omega: Floats) -> Floats:
     """Weighted least squares, by sums whose order no thread count changes."""
     scale = np.sqrt(np.einsum("i,ia,ia->a", omega, design, design))
     design = design / (scale := np.where(scale > 0, scale, 1))
-    gram, cross = (
-        np.einsum("ia,ib->ab", omega[:, None] * design, own) for own in (design, targets)
-    )
+    gram = np.einsum("ia,ib->ab", weighted := omega[:, None] * design, design)
+    cross = np.einsum("ia,ib->ab", weighted, targets)
     return np.linalg.pinv(gram, 1e-12) @ cross / scale[:, None]
 
 
@@ -121,7 +119,7 @@ class Instrument:
     treatments: Floats  # (n, K): this one first
     instruments: Floats  # (n, L)
     regressors: Floats  # (n, R)
-    given: Floats  # (n, L): the instruments before centring
+    uncentred: Floats  # (n, L): the instruments before centring
     # If treatment and instrument are 0 or 1: doubly robust scores of the outcome and of the
     # treatment, and their inverse weights, (3, n).
     robust: Callable[[], Floats] | None = None
@@ -141,36 +139,34 @@ class Instrument:
         """The robust first-stage F within the population."""
         return self.partialled(population, population.rows).strength(population)
 
-    def two_stage(self, population: Population, quantity: str, term: str) -> Row:
+    def two_stage(self, population: Population, quantity: str, term: str) -> SummaryRow:
         """The partialled-out effect, with its interval."""
         return self.partialled(population, population.rows).solve(population, quantity, term)
 
     def partialled(self, population: Population, rows: Counts) -> Ratio:
         """Two-stage least squares within the population, with its terms at `rows`."""
-        own, omega, count = population.rows, population.omega, self.treatments.shape[1]
+        omega, count = population.omega, self.treatments.shape[1]
 
         def gather(at: Counts) -> tuple[Floats, Floats]:
+            design = np.column_stack([np.ones(len(at)), self.regressors[at]])
             columns = [self.outcome[at], self.treatments[at], self.instruments[at]]
-            return np.column_stack([np.ones(len(at)), self.regressors[at]]), np.column_stack(
-                columns
-            )
+            return design, np.column_stack(columns)
 
         def split(design: Floats, columns: Floats) -> list[Floats]:
             return np.hsplit(columns - _times(design, exogenous), [1, 1 + count])
 
-        exogenous = _regress(*(inside := gather(own)), omega)
+        exogenous = _regress(*(inside := gather(population.rows)), omega)
         y, w, z = split(*inside)
         stages = _regress(z, w, omega)
         fitted = _times(z, stages)
         others = _regress(fitted, y, omega)[1:, 0]
         apart = np.append(1, -_regress(fitted[:, 1:], fitted[:, :1], omega))
-        y, w, z = (y, w, z) if rows is own else split(*gather(rows))
+        y, w, z = (y, w, z) if rows is population.rows else split(*gather(rows))
         loading = _times(z, mix := stages @ apart)
         reduced = z * (y[:, 0] - _times(w[:, 1:], others))[:, None]
         surprise = loading * (_times(w, apart) - loading)
-        return Ratio(
-            reduced, z * w[:, :1], mix, loading, surprise, len(mix) - count + 1, count == 1
-        )
+        spare = len(mix) - count + 1
+        return Ratio(reduced, z * w[:, :1], mix, loading, surprise, spare, alone=count == 1)
 
     def ratio(self, population: Population, rows: Counts) -> Ratio:
         """The doubly robust form where there is one, and else the partialled-out form."""

@@ -1,4 +1,4 @@
-"""One effect's fitted values and its doubly robust scores, over all the training rows."""
+"""One effect's fitted values, its doubly robust scores, and the rows for which it is identified."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,13 +9,16 @@ from typing import ClassVar
 import numpy as np
 
 from grf_kernels.arrays import Flags, Floats
-from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.runtime.errors import InputError, Warn
 from grf_pipeline.strategies.design.checks import why_decided
 from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap
-from grf_pipeline.strategies.scores.intervals import Row
+from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 
 NO_VARIATION = "so no effect is identified in them. Choose a larger group."
+FEWEST_IN_ARM = 10
+STRAY_SHARE = 0.02
+ARM_OF = {"treated": 1, "control": 0}  # the targets that are one arm
 
 
 @dataclass(frozen=True)
@@ -24,15 +27,15 @@ class Arms:
 
     names: tuple[str, str]
     member: Floats
-    chance: Floats
+    propensity: Floats
     level: Floats  # the fitted outcome under each arm
-    lacking: Flags  # no member of the arm resembles the row
+    off_support: Flags  # no member of the arm resembles the row
 
     @cached_property
     def inverse_weights(self) -> Floats:
-        """1{in the arm}/chance. Never clipped, and NaN where the arm is lacking."""
-        weights = self.member / np.where(self.chance > ROUNDING, self.chance, np.inf)
-        return np.where(self.lacking, np.nan, weights)
+        """1{in the arm}/propensity. Never clipped, and NaN off the arm's support."""
+        weights = self.member / np.where(self.propensity > ROUNDING, self.propensity, np.inf)
+        return np.where(self.off_support, np.nan, weights)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Contrast(ABC):
     outcome: Floats  # Ỹ
     treatment: Floats  # W̃
     debias: Callable[[], Floats]  # γ, which may take a forest to find
-    given: Floats  # W before centring
+    uncentred: Floats  # W before centring
     overlap: Overlap
     arms: Arms | None = None
     largest: float = np.inf  # no effect can exceed it
@@ -59,7 +62,7 @@ class Contrast(ABC):
         return scores if self.arms else np.where(self.overlap.outside, np.nan, scores)
 
     @property
-    def identified(self) -> Flags:
+    def has_score(self) -> Flags:
         return np.isfinite(self.scores)
 
     def net(self, cost: Floats) -> Floats:
@@ -79,7 +82,7 @@ class Contrast(ABC):
             raise InputError(why_decided(self.role))
         if self.arms and not self.arms.member[:, population.rows].any(axis=1).all():
             raise InputError(f"These rows lack one of the arms {self.arms.names}, {NO_VARIATION}")
-        if not np.ptp(self.given[population.rows]):
+        if not np.ptp(self.uncentred[population.rows]):
             raise InputError(f"The treatment does not vary in these rows, {NO_VARIATION}")
 
     def require_strength(self, population: Population) -> None:  # noqa: B027
@@ -90,11 +93,11 @@ class Contrast(ABC):
         """The target of the headline: the widest population that the data identify."""
 
     @abstractmethod
-    def average(self, population: Population, target: str, term: str) -> Row:
+    def average(self, population: Population, target: str, term: str) -> SummaryRow:
         """The average for a target. One that is not identified raises `InputError`."""
 
     @abstractmethod
-    def average_within(self, population: Population, quantity: str, term: str) -> Row:
+    def average_within(self, population: Population, quantity: str, term: str) -> SummaryRow:
         """The average over rows that all have a score."""
 
     @abstractmethod
@@ -104,3 +107,75 @@ class Contrast(ABC):
     def project(self, population: Population, design: Floats) -> tuple[Floats, Floats, int]:
         """The effect's regression on `design`, as `Population.regress` gives it."""
         return population.regress(design, self.scores)
+
+    # Which populations the data can speak for, and who is left out of the widest.
+
+    def members_of(self, target: str) -> Flags:
+        """The rows that a target's average describes."""
+        if target in ARM_OF:
+            return self.require_arms("This target").member[ARM_OF[target]] > 0
+        return self.has_score
+
+    def unmatched(self, target: str) -> Flags:
+        """The rows of a target for which the data offer no comparison."""
+        if target not in ARM_OF:
+            return ~self.has_score
+        off_support = self.require_arms("This target").off_support[1 - ARM_OF[target]]
+        return self.members_of(target) & (off_support | ~np.isfinite(self.effect))
+
+    def identifies(self, population: Population, target: str) -> bool:
+        """An estimated edge of the overlap may stray by a few rows."""
+        omega = population.omega
+        if target in ARM_OF:
+            omega = omega * self.members_of(target)[population.rows]
+        missing, size = omega[self.unmatched(target)[population.rows]], np.count_nonzero(omega)
+        few = len(missing) <= np.sqrt(size) / 2 and missing.sum() <= STRAY_SHARE * omega.sum()
+        return not len(missing) or (few and not self.overlap.known)
+
+    def why_unidentified(self, population: Population, target: str = "all") -> str:
+        count = int(self.unmatched(target)[population.rows].sum())
+        reason = f"lie where the {self.role} does not vary"
+        if self.arms:
+            reason = "have no counterpart in one of the arms"
+        return (
+            f"Poor overlap: {count:,} of {len(population.rows):,} rows {reason}, so the effect of "
+            f"{self.name} is not identified for them."
+        )
+
+    def has_enough_scores(self, population: Population) -> bool:
+        """Whether the rows that have a score are enough to stand in for the population."""
+        rows = population.rows[self.has_score[population.rows]]
+        sizes = self.arms.member[:, rows].sum(axis=1) if self.arms else len(rows) / 2
+        return bool(np.min(sizes) >= FEWEST_IN_ARM)
+
+    def trim(self, population: Population) -> tuple[Population, str]:
+        """The rows that have a score; and the ending of a quantity's name, if that is not all."""
+        self.require_variation(population)
+        whole = self.identifies(population, "all")
+        if not whole and not self.has_enough_scores(population):
+            cause = self.why_unidentified(population)
+            raise InputError(f"{cause} Too few others remain for an average.")
+        return population.reweight(self.has_score), "_trimmed" * (not whole)
+
+    def scored_part(self, population: Population, warn: Warn) -> tuple[Population, str]:
+        """`trim`, for results built on scores. It warns if it leaves rows out."""
+        inside, ending = self.trim(population)
+        self.require_strength(inside)
+        if ending:
+            cause = self.why_unidentified(population)
+            warn(f"{cause} Results built on its scores describe the other rows.")
+        return inside, ending
+
+    def who_is_left_out(self, population: Population) -> str:
+        """A sentence on the rows that the headline does not describe; empty if there are none."""
+        target = self.widest(population)
+        if self.identifies(population, "all"):
+            return ""
+        if target not in ARM_OF:
+            return f"{self.why_unidentified(population)} The average leaves them out."
+        arm = self.require_arms("This target").names[ARM_OF[target]]
+        count = int(self.members_of(target)[population.rows].sum())
+        return (
+            f"{self.why_unidentified(population)} The average is for the {count:,} rows with "
+            f"{arm}, and leaves out the other {len(population.rows) - count:,}."
+        )

@@ -1,6 +1,6 @@
 """Weighted means and regressions over the training rows, with cluster-robust errors."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import scipy.sparse
 
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.strategies.scores.intervals import Found
+from grf_pipeline.strategies.scores.intervals import Estimate
 
 HEAVY_TAILS = 6.0  # a kurtosis; normal noise has 3
 FEW_EVENTS = 30
@@ -31,12 +31,12 @@ class Population:
     inflation: float = 1.0  # of variances, for any levels that were absorbed
 
     @classmethod
-    def of(cls, weights: Floats, cluster: Any, rows: Counts | None = None) -> "Population":
-        rows = np.arange(len(weights)) if rows is None else rows
-        return cls._weigh(rows, weights[rows], rows if cluster is None else cluster[rows])
+    def of(cls, weights: Floats, cluster: Any, inflation: float = 1.0) -> "Population":
+        rows = np.arange(len(weights))
+        return cls._weigh(rows, weights, rows if cluster is None else cluster, inflation)
 
     @classmethod
-    def _weigh(cls, rows: Counts, weights: Floats, units: Any) -> "Population":
+    def _weigh(cls, rows: Counts, weights: Floats, units: Any, inflation: float) -> "Population":
         counted = weights > 0
         distinct, units = np.unique(units[counted], return_inverse=True)
         if len(distinct) < 2:
@@ -44,16 +44,15 @@ class Population:
                 f"These rows come from {len(distinct)} cluster(s) or row(s) with weight, and a "
                 "standard error needs two or more. Choose a larger group."
             )
-        return cls(rows[counted], weights[counted] / weights.sum(), units, len(distinct))
+        return cls(rows[counted], weights[counted] / weights.sum(), units, len(distinct), inflation)
 
-    def tilt(self, factor: Any) -> "Population":
+    def reweight(self, factor: Any) -> "Population":
         """Multiply the weights by `factor`, which may be a mask."""
-        tilted = self._weigh(self.rows, self.omega * factor[self.rows], self.units)
-        return replace(tilted, inflation=self.inflation)
+        return self._weigh(self.rows, self.omega * factor[self.rows], self.units, self.inflation)
 
-    def take(self, positions: Counts) -> "Population":
-        part = self._weigh(self.rows[positions], self.omega[positions], self.units[positions])
-        return replace(part, inflation=self.inflation)
+    def take(self, at: Counts) -> "Population":
+        """The part at these positions among `rows`."""
+        return self._weigh(self.rows[at], self.omega[at], self.units[at], self.inflation)
 
     @property
     def clustered(self) -> bool:
@@ -66,17 +65,19 @@ class Population:
     def average(self, values: Floats) -> float:
         return float((self.omega * values[self.rows]).sum())
 
-    def covariance(self, own: Floats) -> Floats:
-        """G/(G − 1) × Σ_g (Σ_{i∈g} ωᵢcᵢ)(…)′, for `own` columns c of these rows only."""
-        sums = np.array([np.bincount(self.units, self.omega * column) for column in own.T])
+    def covariance(self, columns: Floats) -> Floats:
+        """G/(G − 1) × Σ_g (Σ_{i∈g} ωᵢcᵢ)(…)′, for columns c that hold these rows only."""
+        sums = np.array([np.bincount(self.units, self.omega * column) for column in columns.T])
         return np.einsum("ag,bg->ab", sums, sums) * self.inflation * self.count / (self.count - 1)
 
-    def variance(self, own: Floats) -> float:
+    def variance(self, column: Floats) -> float:
         """`covariance` for one column."""
-        return float(self.covariance(own[:, None])[0, 0])
+        return float(self.covariance(column[:, None])[0, 0])
 
-    def judge(self, estimate: float, variance: float, loadings: Floats, residual: Floats) -> Found:
-        """For an estimate whose noise is Σ ω × loading × residual, over these rows only.
+    def estimate(
+        self, value: float, variance: float, loadings: Floats, residual: Floats
+    ) -> Estimate:
+        """For a value whose noise is Σ ω × loading × residual, over these rows only.
 
         Its degrees of freedom count the clusters that really carry that sum. If the residuals
         are mostly a few events, an arm that happened to get none shows no variance; so the
@@ -84,7 +85,7 @@ class Population:
         """
         reach = self.omega * abs(loadings)
         if not reach.any():
-            return Found(estimate, np.sqrt(variance), self.degrees)
+            return Estimate(value, np.sqrt(variance), self.degrees)
         reach = reach / (unit := reach.max())
         clusters = max(_effective_count(np.bincount(self.units, reach) ** 2), 2.0)
         stretch = np.sqrt(clusters / (clusters - 1) * (self.count - 1) / self.count)
@@ -93,13 +94,13 @@ class Population:
             floor = unit**2 * (reach**2).sum() * (self.omega * squares).sum()
             if _effective_count(reach**2) < FEW_EVENTS * kurtosis:
                 variance = max(variance, floor)
-        return Found(estimate, np.sqrt(variance), clusters - 1, stretch)
+        return Estimate(value, np.sqrt(variance), clusters - 1, stretch)
 
-    def mean(self, values: Floats, *noise: Floats) -> Found:
+    def mean(self, values: Floats, *noise: Floats) -> Estimate:
         """The mean of scores. `noise` is their loadings and residuals, if they have such parts."""
-        mean, own = self.average(values), values[self.rows]
-        parts = [part[self.rows] for part in noise] or [np.ones(len(own)), own - mean]
-        return self.judge(mean, self.variance(own - mean), *parts)
+        mean, scores = self.average(values), values[self.rows]
+        parts = [part[self.rows] for part in noise] or [np.ones(len(scores)), scores - mean]
+        return self.estimate(mean, self.variance(scores - mean), *parts)
 
     def regress(self, design: Floats, outcome: Floats) -> tuple[Floats, Floats, int]:
         """Least squares with clustered HC3: coefficients, their covariance, degrees of freedom.
@@ -136,9 +137,9 @@ class Population:
         size, omega = len(design), self.omega[:, None]
         add = scipy.sparse.csr_array((np.ones(size), (self.units, np.arange(size))))
         plain = np.stack([add @ (design * column[:, None]) for column in design.T], axis=1)
-        own = np.stack([add @ (omega * design * column[:, None]) for column in design.T], axis=1)
-        self._spare(np.linalg.eigvalsh(gram - own)[:, 0])
-        correction = plain @ np.linalg.solve(gram - own, (add @ (omega * scores))[:, :, None])
+        inside = np.stack([add @ (omega * design * column[:, None]) for column in design.T], axis=1)
+        self._spare(np.linalg.eigvalsh(gram - inside)[:, 0])
+        correction = plain @ np.linalg.solve(gram - inside, (add @ (omega * scores))[:, :, None])
         return add @ scores + correction[:, :, 0]
 
     def folds(self, count: int, random: np.random.Generator) -> Counts:

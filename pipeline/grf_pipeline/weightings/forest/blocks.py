@@ -33,9 +33,8 @@ class TreeBlock(Bulky):
         rows, span = queries.rows, queries.span
         assert rows is not None
         if span is None:
-            return np.ascontiguousarray(
-                self.sampled[:, rows >> 3] & (128 >> rows % 8).astype(np.uint8)
-            )
+            bits = (128 >> rows % 8).astype(np.uint8)
+            return np.ascontiguousarray(self.sampled[:, rows >> 3] & bits)
         flags = np.unpackbits(self.sampled[:, span.start // 8 : span.stop // 8 + 1], axis=1)
         return flags[:, span.start % 8 :][:, : len(rows)].copy()
 
@@ -77,55 +76,45 @@ def _draw_roles(recipe: Recipe, streams: Words, thinning: Words, buffers: Buffer
 
 
 def grow_block(
-    words: Words,
+    seeds: Words,
     covariates: SortedCovariates,
     splitting: Splitting,
     recipe: Recipe,
     scratch: Scratch,
     large: bool,
 ) -> TreeBlock:
-    """`words` has a line per bag: its own stream, then two for each of its trees."""
+    """`seeds` has a row for each bag: its own stream, then two for each of its trees."""
     with scratch.borrow() as buffers:
-        return _grow(words, covariates, splitting, recipe, buffers).spill(large)
-
-
-def _grow(
-    words: Words,
-    covariates: SortedCovariates,
-    splitting: Splitting,
-    recipe: Recipe,
-    buffers: Buffers,
-) -> TreeBlock:
-    thinning, streams = (words[:, first::2].reshape(-1, 1).copy() for first in (1, 2))
-    roles, trees = _draw_roles(recipe, words[:, :1].copy(), thinning, buffers), len(streams)
-    sampled, counts = np.packbits(roles, axis=1), np.empty((2, trees), np.int64)
-    if recipe.options.weighted:  # rows of weight 0 would only pose as evidence
-        roles &= ~np.where(recipe.weights > 0, 0, sampling.FILLS).astype(np.uint8)
-    sampling.count_roles(roles, counts)
-    growing, filling = counts.max(axis=1).tolist()
-    shard = Shard(
-        roots=np.empty(trees, np.uint32),
-        splits=buffers.get("splits", np.uint32, trees * growing, 4),
-        leaf_starts=buffers.get("leaf_starts", np.uint32, trees * growing + 3),
-        members=np.empty(counts[1].sum(), np.uint32),
-    )
-    places = np.ones((trees, covariates.spans[-1, 1]), np.uint32)
-    training, calls = covariates.training(splitting, recipe.weights), splitting.callbacks()
-    sizes = growing, filling, int(np.diff(covariates.spans).max())
-    count, leaves = grow.grow_trees(
-        calls.relabel,
-        calls.criterion,
-        calls.score,
-        training,
-        places if places.size else None,
-        recipe.options._replace(gradient=calls.criterion is grow.no_criterion),
-        (roles, streams),
-        arrange(buffers, training, splitting, sizes),
-        shard,
-    )
-    splits, starts = shard.splits[:count].copy(), shard.leaf_starts[: leaves + 1].copy()
-    if len(covariates.columns) < len(covariates.spans):
-        splits[:, COLUMN] = 2 * covariates.columns[splits[:, COLUMN] >> 1] + (splits[:, COLUMN] & 1)
-    return TreeBlock(
-        Shard(shard.roots, splits, starts, shard.members[: starts[-1]]), sampled, places
-    )
+        thinning, streams = (seeds[:, first::2].reshape(-1, 1).copy() for first in (1, 2))
+        roles, trees = _draw_roles(recipe, seeds[:, :1].copy(), thinning, buffers), len(streams)
+        sampled, counts = np.packbits(roles, axis=1), np.empty((2, trees), np.int64)
+        if recipe.options.weighted:  # rows of weight 0 would only pose as evidence
+            roles &= ~np.where(recipe.weights > 0, 0, sampling.FILLS).astype(np.uint8)
+        sampling.count_roles(roles, counts)
+        growing, filling = counts.max(axis=1).tolist()
+        shard = Shard(
+            roots=np.empty(trees, np.uint32),
+            splits=buffers.get("splits", np.uint32, trees * growing, 4),
+            leaf_starts=buffers.get("leaf_starts", np.uint32, trees * growing + 3),
+            members=np.empty(counts[1].sum(), np.uint32),
+        )
+        places = np.ones((trees, covariates.spans[-1, 1]), np.uint32)
+        training, calls = covariates.training(splitting, recipe.weights), splitting.callbacks()
+        sizes = growing, filling, int(np.diff(covariates.spans).max())
+        count, leaves = grow.grow_trees(
+            calls.relabel,
+            calls.criterion,
+            calls.score,
+            training,
+            places if places.size else None,
+            recipe.options._replace(gradient=calls.criterion is grow.no_criterion),
+            (roles, streams),
+            arrange(buffers, training, splitting, sizes),
+            shard,
+        )
+        splits, starts = shard.splits[:count].copy(), shard.leaf_starts[: leaves + 1].copy()
+        if len(covariates.columns) < len(covariates.spans):
+            packed = splits[:, COLUMN]
+            splits[:, COLUMN] = 2 * covariates.columns[packed >> 1] + (packed & 1)
+        trimmed = Shard(shard.roots, splits, starts, shard.members[: starts[-1]])
+        return TreeBlock(trimmed, sampled, places).spill(large)

@@ -88,18 +88,18 @@ class SortedCovariates(Bulky):
         ranks = covariates.ranks if whole else covariates.ranks[columns]
         counts, rows = covariates.level_counts[columns], ranks.shape[1]
         order = allocate((int(ordered.sum()), rows), np.uint32, covariates.large)
-        lines = dict(zip(np.flatnonzero(ordered).tolist(), order, strict=True))
+        orders = dict(zip(np.flatnonzero(ordered).tolist(), order, strict=True))
         # A tree may merge a category's levels.
         tied = (counts < rows) | covariates.is_category[columns]
 
         packed = _lay_out(covariates, columns, rows, by_row=True)
 
         def prepare(span: tuple[int, int]) -> None:
-            own = slice(*span)
-            find_ties(ranks[own], np.empty(counts[own].max() + 1, bool), tied[own])
+            part = slice(*span)
+            find_ties(ranks[part], np.empty(counts[part].max() + 1, bool), tied[part])
             pack_by_column(span, ranks, 0, packed)
-            for line in lines.keys() & range(*span):
-                sort_by_rank(ranks[line], np.zeros(counts[line] + 2, np.uint32), lines[line])
+            for column in orders.keys() & range(*span):
+                sort_by_rank(ranks[column], np.zeros(counts[column] + 2, np.uint32), orders[column])
 
         list(Threads(threads).map(prepare, divide(len(ranks), rows)))
         if packed.record:

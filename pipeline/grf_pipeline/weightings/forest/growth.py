@@ -19,15 +19,15 @@ from grf_pipeline.weightings.forest.blocks import Recipe, TreeBlock, grow_block
 from grf_pipeline.weightings.forest.covariates import SortedCovariates, count_bits, find_dummies
 from grf_pipeline.weightings.forest.settings import (
     ForestSettings,
+    block_edges,
     sampling_plan,
     sorts_on_demand,
-    task_edges,
 )
 from grf_pipeline.weightings.forest.weighting import ForestWeighting, is_large
 
 
-def random_words(seed: int, stage: str, count: int) -> Words:
-    """Word j is a hash of (seed, stage, j), whatever `count` is."""
+def random_seeds(seed: int, stage: str, count: int) -> Words:
+    """Seed j is a hash of (seed, stage, j), whatever `count` is."""
     digest = hashlib.sha256(f"{seed}/{stage}".encode()).digest()
     return np.random.Philox(key=int.from_bytes(digest[:16])).random_raw(count)
 
@@ -71,9 +71,8 @@ class Grower:
             weighted=plan.replace or bool(np.ptp(weights)),
             gradient=True,
         )
-        return Recipe(
-            plan, options, weights, self.sample.cluster, settings.equalize_cluster_weights
-        )
+        equalize = settings.equalize_cluster_weights
+        return Recipe(plan, options, weights, self.sample.cluster, equalize)
 
     def _covariates(self, recipe: Recipe, mtry: int | None, backend: Backend) -> SortedCovariates:
         """Filtering a forest-wide order costs a tree n steps; sorting, a few per bit and row."""
@@ -85,8 +84,10 @@ class Grower:
         dummy = find_dummies(covariates, self.allowed, mtry or len(self.allowed))
         ordered &= ~dummy
         if (key := ordered.tobytes() + dummy.tobytes()) not in self._sorted:
-            here = min(backend.workers, count_threads(None))
-            self._sorted[key] = SortedCovariates.of(covariates, self.allowed, ordered, dummy, here)
+            threads = min(backend.workers, count_threads(None))
+            self._sorted[key] = SortedCovariates.of(
+                covariates, self.allowed, ordered, dummy, threads
+            )
         return self._sorted[key]
 
     def grow(
@@ -96,23 +97,23 @@ class Grower:
         splitting, kept = equations.splitting(settings.criterion == "exact"), context.checkpoints
         recipe, large = self._recipe(splitting, settings), is_large(self.sample, settings)
         key = kept.key(self.sample.covariates, self.allowed, splitting, recipe, self.seed, stage)
-        size, edges = recipe.plan.bag_size, task_edges(settings, self.sample)
-        words = random_words(self.seed, stage, edges[-1] * (1 + 2 * size)).reshape(edges[-1], -1)
+        size, edges = recipe.plan.bag_size, block_edges(settings, self.sample, halve_last=True)
+        seeds = random_seeds(self.seed, stage, edges[-1] * (1 + 2 * size)).reshape(edges[-1], -1)
 
-        blocks, lacking = dict[int, TreeBlock](), list[tuple[int, int]]()
+        blocks, ungrown = dict[int, TreeBlock](), list[tuple[int, int]]()
         for start, end in itertools.pairwise(edges):
             # A smaller forest may have left a shorter block here.
             while start < end and (state := kept.get(f"{key}-{start}")):
                 if (bags := len(state["roots"]) // size) > end - start:
                     break
                 blocks[start], start = TreeBlock.restore(state, large), start + bags
-            lacking += [(start, end)] * (start < end)
-        if lacking:
+            ungrown += [(start, end)] * (start < end)
+        if ungrown:
             covariates = self._covariates(recipe, settings.mtry, context.backend)
             shared = covariates, splitting, recipe, Scratch(), large
-            tasks = [words[start:end] for start, end in lacking]
+            tasks = [seeds[start:end] for start, end in ungrown]
             grown = context.map(grow_block, tasks, *shared, label=f"Growing the {stage} forest")
-            for (start, _), block in zip(lacking, grown, strict=True):
+            for (start, _), block in zip(ungrown, grown, strict=True):
                 stored = TreeBlock.restore(kept.put(f"{key}-{start}", block.state()), large)
                 block.__dict__.update(vars(stored))  # the cluster knows the block by its identity
                 blocks[start] = block

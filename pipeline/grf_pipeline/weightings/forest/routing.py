@@ -16,12 +16,7 @@ from grf_kernels.route import route
 from grf_pipeline.runtime.backend import Scratch, Shared, lazy_property
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.spill import Bulky
-from grf_pipeline.solvers.neighbourhoods import (
-    Influence,
-    Neighbourhoods,
-    Products,
-    split_by_entries,
-)
+from grf_pipeline.solvers.neighbourhoods import Influence, Neighbourhoods, Products, cut_by_entries
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.blocks import TreeBlock
@@ -56,11 +51,11 @@ def average_leaves(block: TreeBlock, products: Products) -> LeafMeans:
     return _average(block, every, products).spill(block.large)
 
 
-def _average_found(block: TreeBlock, leaves: Indices, products: Products) -> LeafMeans:
-    """For only the `leaves` that some queries found, which then number the table's lines."""
-    found = np.union1d(leaves, np.uint32(EMPTY_LEAF))
-    leaves[:] = found.searchsorted(leaves)
-    return _average(block, found, products)
+def _average_reached(block: TreeBlock, leaves: Indices, products: Products) -> LeafMeans:
+    """For only the `leaves` that queries reached, which are renumbered as the table's rows."""
+    reached = np.union1d(leaves, np.uint32(EMPTY_LEAF))
+    leaves[:] = reached.searchsorted(leaves)
+    return _average(block, reached, products)
 
 
 def find_leaves(
@@ -69,9 +64,8 @@ def find_leaves(
     """Q: for each block, the leaf of each query in each tree, (trees, queries)."""
     packed, size = rank_queries(covariates, queries), len(queries)
     counts = list(map(len, blocks))
-    leaves = np.split(
-        buffers.get("leaves", np.uint32, sum(counts), size), np.cumsum(counts[:-1], dtype=int)
-    )
+    by_tree = buffers.get("leaves", np.uint32, sum(counts), size)
+    leaves = np.split(by_tree, np.cumsum(counts[:-1], dtype=int))
     scratch = np.empty((2, size), np.uint32), np.empty((size + 1, 3), np.int64)
     nobody = np.zeros((1, size), np.uint8)
     for block, out in zip(blocks if size else [], leaves, strict=False):
@@ -141,8 +135,8 @@ class ForestNeighbourhoods(Neighbourhoods):
     def variance(self, influence: Floats, fitted: int) -> Floats:
         sums = np.zeros((len(influence), 3, len(self.points)))
         dense = self.buffers.get("influence by row", float, len(self.units))
-        for line, out in zip(influence, sums, strict=True):
-            alpha.add_entry_bags(self._spans, self.bag_size, self.sparse, line, dense, out)
+        for term, out in zip(influence, sums, strict=True):
+            alpha.add_entry_bags(self._spans, self.bag_size, self.sparse, term, dense, out)
         return np.column_stack([little_bags_variance(out, self.bag_size) for out in sums])
 
 
@@ -164,9 +158,8 @@ class FactoredNeighbourhoods(ForestNeighbourhoods):
         queries = len(self.points)
         slopes = np.zeros((queries, len(products.pairs)))
         for left, right in influence:
-            for (a, b), term in np.ndenumerate(
-                products.position[np.ix_(left.columns, right.columns)]
-            ):
+            positions = products.position[np.ix_(left.columns, right.columns)]
+            for (a, b), term in np.ndenumerate(positions):
                 slopes[:, term] += left.slopes[:, a] * right.slopes[:, b]
         sums, listed = np.zeros((3, queries)), np.empty(queries, np.uint32)
         for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
@@ -198,22 +191,15 @@ def find_neighbourhoods(
             leaves=leaves,
             bag_size=frame.bag_size,
         )
-        yield from _divide(whole, leaf_means)
-
-
-def _divide(
-    whole: ForestNeighbourhoods, leaf_means: list[LeafMeans] | Products
-) -> Iterator[Neighbourhoods]:
-    blocks, leaves, points = whole.blocks, whole.leaves, whole.points
-    if isinstance(leaf_means, Products):
-        pairs = zip(blocks, leaves, strict=True)
-        leaf_means = [_average_found(block, found, leaf_means) for block, found in pairs]
-    if leaf_means:
-        yield FactoredNeighbourhoods(**vars(whole), leaf_means=leaf_means)
-        return
-    members = np.zeros(len(points), np.int64)
-    for block, found in zip(blocks, leaves, strict=True):
-        alpha.count_members(block.shard, found, members)
-    trees = sum(map(len, leaves))
-    for span in split_by_entries(np.minimum(members, len(whole.units)) + trees, ENTRIES_PER_BLOCK):
-        yield replace(whole, points=points[span], first=span.start)
+        routed = list(zip(blocks, leaves, strict=True))
+        if isinstance(leaf_means, Products):
+            leaf_means = [_average_reached(block, reached, leaf_means) for block, reached in routed]
+        if leaf_means:
+            yield FactoredNeighbourhoods(**vars(whole), leaf_means=leaf_means)
+            return
+        members = np.zeros(len(points), np.int64)
+        for block, reached in routed:
+            alpha.count_members(block.shard, reached, members)
+        entries = np.minimum(members, len(frame.units)) + sum(map(len, leaves))
+        for span in cut_by_entries(entries, ENTRIES_PER_BLOCK):
+            yield replace(whole, points=points[span], first=span.start)

@@ -65,25 +65,12 @@ def sorts_on_demand(columns: int, mtry: int) -> bool:
     return columns > 3.3 * mtry
 
 
-def with_defaults(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
-    """Fill in the defaults that depend on other settings, on the sample or on the moment."""
-    bootstrap, columns = settings.sampling == "bootstrap", len(sample.covariates.names)
-    bag_size = settings.bag_size or (1 if bootstrap else 2)
-    return replace(
-        settings,
-        n_estimators=math.ceil(settings.n_estimators / bag_size) * bag_size,
-        sample_fraction=settings.sample_fraction or (1.0 if bootstrap else 0.5),
-        mtry=settings.mtry or default_mtry(columns),
-        stabilize_splits=stabilize
-        if settings.stabilize_splits is None
-        else settings.stabilize_splits,
-        bag_size=bag_size,
-    )
-
-
 def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
-    """`with_defaults`, after refusing what cannot work on this sample."""
-    resolved, columns = with_defaults(settings, sample, stabilize), len(sample.covariates.names)
+    """Refuse what cannot work on this sample, and fill in the defaults that were left as None.
+
+    `stabilize` is the moment's default for `stabilize_splits`.
+    """
+    bootstrap, columns = settings.sampling == "bootstrap", len(sample.covariates.names)
     if columns == 0:
         raise InputError("A forest needs at least one covariate, and there are none.")
     if len(sample) > MOST_ROWS:
@@ -94,7 +81,16 @@ def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> Forest
         raise InputError("equalize_cluster_weights needs a cluster column. Name one.")
     if settings.equalize_cluster_weights and sample.sample_weight is not None:
         raise InputError("equalize_cluster_weights and sample_weight exclude each other. Drop one.")
-    sampling_plan(resolved, sample)
+    bag_size, asked = settings.bag_size or (1 if bootstrap else 2), settings.stabilize_splits
+    resolved = replace(
+        settings,
+        n_estimators=math.ceil(settings.n_estimators / bag_size) * bag_size,
+        sample_fraction=settings.sample_fraction or (1.0 if bootstrap else 0.5),
+        mtry=settings.mtry or default_mtry(columns),
+        stabilize_splits=stabilize if asked is None else asked,
+        bag_size=bag_size,
+    )
+    sampling_plan(resolved, sample)  # refuses too few units
     return resolved
 
 
@@ -104,17 +100,16 @@ def sampling_plan(settings: ForestSettings, sample: Sample) -> Plan:
     assert fraction and bag_size, "the settings must be resolved"
     units, bootstrap = int(sample.units.max()) + 1, settings.sampling == "bootstrap"
     if bag_size > 1 and (bootstrap or fraction > 0.5):
-        cause = (
-            'sampling = "bootstrap"' if bootstrap else f"sample_fraction = {fraction} (over 0.5)"
-        )
+        too_large = f"sample_fraction = {fraction} (over 0.5)"
+        cause = 'sampling = "bootstrap"' if bootstrap else too_large
         raise InputError(
             f"{cause} rules out the half-samples that bag_size = {bag_size} needs. "
             "Change it, or set bag_size = 1 and go without standard errors."
         )
-    per_bag = units // 2 if bag_size > 1 else units
-    per_tree = (
-        math.ceil(2 * fraction * per_bag - 1e-9) if bag_size > 1 else int(fraction * units + 1e-9)
-    )
+    if bag_size > 1:
+        per_bag, per_tree = units // 2, math.ceil(2 * fraction * (units // 2) - 1e-9)
+    else:
+        per_bag, per_tree = units, int(fraction * units + 1e-9)
     growing = math.ceil(settings.honesty_fraction * per_tree - 1e-9)
     if growing < 1 or (settings.honesty and growing == per_tree):
         kind = "rows" if sample.cluster is None else "clusters"
@@ -127,57 +122,41 @@ def sampling_plan(settings: ForestSettings, sample: Sample) -> Plan:
     return Plan(bag_size, per_bag, per_tree, share, settings.honesty, bootstrap)
 
 
-def _cells_per_tree(settings: ForestSettings, sample: Sample) -> int:
-    columns = len(sample.covariates.names)
+def block_edges(settings: ForestSettings, sample: Sample, halve_last: bool = False) -> list[int]:
+    """Where blocks of bags start and end. More trees only add blocks at the end.
+
+    With `halve_last`, the last long blocks are cut in two, so that the workers finish together.
+    """
+    bag_size, columns = settings.bag_size or 1, len(sample.covariates.names)
     read = min(columns, 2 * (settings.mtry or columns))
-    return math.ceil(len(sample) * read * min(1.0, 2 * (settings.sample_fraction or 1)))
-
-
-def block_edges(settings: ForestSettings, sample: Sample) -> list[int]:
-    """Where blocks of bags start and end. More trees only add blocks at the end."""
-    bag_size, cells = settings.bag_size or 1, _cells_per_tree(settings, sample)
-    most = min(
-        max(CELLS_PER_BLOCK // cells, 16 if cells < LARGE_TREE else 8),
-        128,
-        MOST_ROWS_PER_BLOCK // len(sample),
-    )
+    cells = math.ceil(len(sample) * read * min(1.0, 2 * (settings.sample_fraction or 1)))
+    most = max(CELLS_PER_BLOCK // cells, 16 if cells < LARGE_TREE else 8)
+    most = min(most, 128, MOST_ROWS_PER_BLOCK // len(sample))
     edges, bags = [0], settings.n_estimators // bag_size
     while edges[-1] < bags:
         trees = min(most, max(SMALL_BLOCK // cells, 16, edges[-1] * bag_size // 4))
         edges.append(min(bags, edges[-1] + max(1, trees // bag_size)))
-    return edges
+    for start, end in itertools.pairwise(edges[-4:]):
+        if halve_last and (end - start) * bag_size * cells > CELLS_PER_BLOCK:
+            edges.append((start + end) // 2)
+    return sorted(set(edges))
 
 
-def task_edges(settings: ForestSettings, sample: Sample) -> list[int]:
-    """`block_edges`, with the last long blocks halved so that the workers finish together."""
-    edges, cells = block_edges(settings, sample), _cells_per_tree(settings, sample)
-    last = itertools.pairwise(edges[-4:])
-    long = [
-        span
-        for span in last
-        if (span[1] - span[0]) * (settings.bag_size or 1) * cells > CELLS_PER_BLOCK
-    ]
-    return sorted({*edges, *(sum(span) // 2 for span in long)})
+def unrefined(settings: ForestSettings) -> ForestSettings:
+    """Without the linear correction, boosting or tuning. An adaptive fit stays adaptive."""
+    return replace(settings, linear_correction=False, ridge=None, boost_steps=0, tune=False)
 
 
 def nuisance_settings(settings: ForestSettings, trees: int) -> ForestSettings:
     """The settings of the regression forests that centre a column."""
-    fraction = settings.sample_fraction or 0.5
+    largest = 1.0 if settings.sampling == "bootstrap" else LARGEST_NUISANCE_FRACTION
     return replace(
-        settings,
+        unrefined(settings),
         n_estimators=settings.nuisance_trees or max(50, trees),
-        sample_fraction=(
-            fraction
-            if settings.sampling == "bootstrap"
-            else min(fraction, LARGEST_NUISANCE_FRACTION)
-        ),
+        sample_fraction=min(settings.sample_fraction or 0.5, largest),
         min_node_size=5,
         honesty=True,
         honesty_fraction=0.5,
         bag_size=1,
         criterion="gradient",
-        linear_correction=False,
-        ridge=None,
-        boost_steps=0,
-        tune=False,
     )

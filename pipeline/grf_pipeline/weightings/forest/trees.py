@@ -1,7 +1,7 @@
 """Single trees for people to read: as a table, and as rules."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,14 +36,12 @@ def _first_leaves(shard: Shard) -> Any:
 
 def leaf_indices(forest: ForestWeighting, queries: Queries) -> Any:
     """(queries, trees): each query's leaf, counted from 0 within its tree, or NO_LEAF."""
-    found = find_leaves(queries, forest.sample.covariates, forest.blocks, Buffers())
-    return np.vstack(
-        [
-            np.where(leaves == EMPTY_LEAF, NO_LEAF, leaves - _first_leaves(block.shard)[:, None])
-            for block, leaves in zip(forest.blocks, found, strict=True)
-        ],
-        dtype=np.int32,
-    ).T
+    routed = find_leaves(queries, forest.sample.covariates, forest.blocks, Buffers())
+    by_block = [
+        np.where(leaves == EMPTY_LEAF, NO_LEAF, leaves - _first_leaves(block.shard)[:, None])
+        for block, leaves in zip(forest.blocks, routed, strict=True)
+    ]
+    return np.vstack(by_block, dtype=np.int32).T
 
 
 def _locate(forest: ForestWeighting, index: int) -> tuple[TreeBlock, int]:
@@ -63,9 +61,8 @@ def tree_table(forest: ForestWeighting, index: int) -> pd.DataFrame:
     (block, position), covariates = _locate(forest, index), forest.sample.covariates
     shard, spans = block.shard, level_spans(covariates)
     first, nodes = _first_leaves(shard)[position], list[dict[str, Any]]()
-    pending: list[tuple[int, dict[str, Any], str]] = [
-        (int(shard.roots[position]), {"depth": -1}, "")
-    ]
+    above_root: dict[str, Any] = {"depth": -1}
+    pending = [(int(shard.roots[position]), above_root, "")]
     while pending:
         code, parent, side = pending.pop()
         node: dict[str, Any] = {"node": len(nodes), "depth": parent["depth"] + 1}
@@ -95,17 +92,12 @@ def describe_split(
         missing_right = places[0] > rank
     elif rank:
         threshold = covariates.show(column, covariates.levels[column][rank - 1])
-    side = "right" if missing_right else "left"
-    return {
-        "covariate": covariates.names[column],
-        "threshold": threshold,
-        "levels": levels,
-        "missing": side,
-    }
+    name, side = covariates.names[column], "right" if missing_right else "left"
+    return {"covariate": name, "threshold": threshold, "levels": levels, "missing": side}
 
 
 def conditions(split: Mapping[str, Any]) -> tuple[str, str]:
-    """The words for going left and right."""
+    """The conditions, as text, for going left and right."""
     name, missing = split["covariate"], split["missing"]
     if isinstance(split["levels"], tuple):
         left, right = (f"{name} {sign} {sorted(split['levels'])}" for sign in ("in", "not in"))
@@ -116,16 +108,13 @@ def conditions(split: Mapping[str, Any]) -> tuple[str, str]:
     return left + " or missing" * (missing == "left"), right + " or missing" * (missing == "right")
 
 
-def _lines(table: pd.DataFrame) -> Iterator[str]:
-    entry: dict[int, str] = {}
-    for node in table.itertuples():
+def tree_rules(forest: ForestWeighting, index: int) -> str:
+    lines, entry = [], dict[int, str]()
+    for node in tree_table(forest, index).itertuples():
         if node.node in entry:
-            yield "  " * (node.depth - 1) + f"if {entry[node.node]}:"
+            lines.append("  " * (node.depth - 1) + f"if {entry[node.node]}:")
         if pd.isna(node.leaf):
             entry[node.left], entry[node.right] = conditions(node._asdict())
         else:
-            yield "  " * node.depth + f"leaf {node.leaf} ({node.size} rows)"
-
-
-def tree_rules(forest: ForestWeighting, index: int) -> str:
-    return "\n".join(_lines(tree_table(forest, index)))
+            lines.append("  " * node.depth + f"leaf {node.leaf} ({node.size} rows)")
+    return "\n".join(lines)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_kernels.records import LEAF
+from grf_kernels.records import COLUMN, LEAF, LEFT, RIGHT
 from grf_pipeline.runtime.backend import Backend, Scratch
 from grf_pipeline.runtime.errors import fields_of
 from grf_pipeline.runtime.spill import LARGE
@@ -20,6 +20,7 @@ from grf_pipeline.weightings.forest.settings import ForestSettings, block_edges
 LEAVES_PER_TASK = 32_000_000  # queries × trees
 RANKS_PER_TASK = 16_000_000  # queries × covariates
 FEW_QUERIES = 100
+IMPORTANT_DEPTHS = 4
 MOST_MEANS_ON_DEMAND = 20_000_000
 MOST_FACTORED_STATISTICS = 64  # past this, M·statistics outweighs the forest many times
 
@@ -37,8 +38,7 @@ class ForestWeighting(Weighting):
     _averaged: tuple[Products, Any, list[Any]] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        bag_size = self.settings.bag_size or 1
-        self._frame = ForestFrame(self.sample.units, bag_size)
+        self._frame = ForestFrame(self.sample.units, self.settings.bag_size or 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_averaged": None}
@@ -61,14 +61,8 @@ class ForestWeighting(Weighting):
         means = []
         if products is not None and len(products.pairs) <= MOST_FACTORED_STATISTICS:
             means = self._leaf_means(products, queries, backend)
-        return (
-            find_neighbourhoods,
-            self.sample.covariates,
-            self._frame,
-            self.blocks,
-            means,
-            Scratch(),
-        )
+        covariates = self.sample.covariates
+        return find_neighbourhoods, covariates, self._frame, self.blocks, means, Scratch()
 
     def entries_per_query(self) -> float:
         sizes = np.diff(self.blocks[0].shard.leaf_starts).astype(float)
@@ -91,9 +85,8 @@ class ForestWeighting(Weighting):
     def _cut(self, trees: float) -> int:
         """The number of blocks up to the edge nearest this many trees."""
         edges = np.array(block_edges(self.settings, self.sample)) * self._frame.bag_size
-        return int(
-            (np.cumsum(list(map(len, self.blocks))) <= edges[abs(edges - trees).argmin()]).sum()
-        )
+        nearest = edges[abs(edges - trees).argmin()]
+        return int((np.cumsum(list(map(len, self.blocks))) <= nearest).sum())
 
     def _part(self, span: slice) -> "ForestWeighting":
         """It shares any leaf means that are known."""
@@ -109,11 +102,8 @@ class ForestWeighting(Weighting):
     def halves(self) -> list["ForestWeighting"]:
         """Two forests of about half the trees, or none if there is only one block."""
         cut = self._cut(self.settings.n_estimators / 2)
-        return (
-            [self._part(slice(cut)), self._part(slice(cut, None))]
-            if 0 < cut < len(self.blocks)
-            else []
-        )
+        spans = [slice(cut), slice(cut, None)] if 0 < cut < len(self.blocks) else []
+        return [self._part(span) for span in spans]
 
     @property
     def target_weights(self) -> Floats:
@@ -121,6 +111,19 @@ class ForestWeighting(Weighting):
 
     def share_unsplit(self) -> float:
         return float(np.mean(np.concatenate([block.shard.roots for block in self.blocks]) >= LEAF))
+
+    def split_frequency(self) -> Floats:
+        """For each covariate, Σ_{d≤4} d⁻² × (its share of the splits at depth d) / Σ d⁻²."""
+        columns = len(self.sample.covariates.names)
+        counts = np.zeros((IMPORTANT_DEPTHS, columns))
+        for shard in (block.shard for block in self.blocks):
+            nodes = shard.roots
+            for at_depth in counts:
+                splits = shard.splits[nodes[nodes < LEAF]]
+                at_depth += np.bincount(splits[:, COLUMN] >> 1, minlength=columns)
+                nodes = splits[:, [LEFT, RIGHT]].ravel()
+        shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+        return np.average(shares, axis=0, weights=np.arange(1, IMPORTANT_DEPTHS + 1) ** -2.0)
 
     def describe(self) -> tuple[str, dict[str, Any]]:
         return "forest", fields_of(self.settings, ForestSettings)
@@ -133,4 +136,4 @@ class ForestWeighting(Weighting):
     def restore(cls, sample: Sample, state: dict[str, Any]) -> "ForestWeighting":
         settings = ForestSettings(**state["settings"])
         large = is_large(sample, settings)
-        return cls(sample, settings, [TreeBlock.restore(own, large) for own in state["blocks"]])
+        return cls(sample, settings, [TreeBlock.restore(part, large) for part in state["blocks"]])
