@@ -9,4 +9,6 @@ Indices = NDArray[np.uint32]  # unsigned, so Numba emits no check for negative p
 Counts = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 Flags = NDArray[np.bool_]
-Words = NDArray[np.uint64]
+Uint64s = NDArray[np.uint64]
+
+WIDTH, HALF = 16, 8  # lanes in a vector, and in half of one: the units of an array's padding

@@ -6,11 +6,10 @@ row are sorted as one key, and the rare values that differ only in later bits ar
 
 import numpy as np
 
-from grf_kernels.arrays import Counts, Flags, Floats, Indices, Words
-from grf_kernels.jit import kernel, step
+from grf_kernels.arrays import Counts, Flags, Floats, Indices, Uint64s
+from grf_kernels.compiler.jit import kernel, step
+from grf_kernels.compiler.views import bit_length
 from grf_kernels.records import MISSING
-from grf_kernels.sorting import sort_by_value
-from grf_kernels.views import bit_length
 
 
 @step
@@ -19,18 +18,32 @@ def _row_mask(rows: int) -> np.uint64:
 
 
 @kernel
-def make_keys(values: Floats, keys: Words) -> None:
+def make_keys(values: Floats, keys: Uint64s) -> None:
     """Flipping the sign bit, and all the others of a negative number, orders floats as integers."""
     mask = _row_mask(values.shape[1])
     for column in range(len(values)):
-        own, bits = values[column], values[column].view(np.int64)
-        for row in range(len(own)):
-            key = np.uint64(0 if np.isnan(own[row]) else bits[row] ^ (bits[row] >> 63 | -1 << 63))
-            keys[column, row] = key & ~mask | np.uint64(row)
+        numbers, bits = values[column], values[column].view(np.int64)
+        for row in range(len(numbers)):
+            key = 0 if np.isnan(numbers[row]) else bits[row] ^ (bits[row] >> 63 | -1 << 63)
+            keys[column, row] = np.uint64(key) & ~mask | np.uint64(row)
 
 
 @step
-def _finish_order(values: Floats, keys: Words, order: Indices) -> None:
+def sort_by_value(values: Floats, order: Indices) -> None:
+    """Shell's sort, for lists that are short or rare."""
+    gap = len(order)
+    while gap > 1:
+        gap = max(1, gap * 5 // 11)
+        for start in range(gap, len(order)):
+            item, position = order[start], start
+            while position >= gap and values[order[position - gap]] > values[item]:
+                order[position] = order[position - gap]
+                position -= gap
+            order[position] = item
+
+
+@step
+def _finish_order(values: Floats, keys: Uint64s, order: Indices) -> None:
     mask, start, ascending = _row_mask(len(keys)), 0, True
     for position in range(len(keys)):
         order[position] = keys[position] & mask
@@ -44,16 +57,18 @@ def _finish_order(values: Floats, keys: Words, order: Indices) -> None:
 
 
 @kernel
-def rank_densely(values: Floats, keys: Words, order: Indices, ranks: Indices, out: Counts) -> None:
+def rank_densely(
+    values: Floats, keys: Uint64s, order: Indices, ranks: Indices, out: Counts
+) -> None:
     """Rank from sorted `keys`, and write over them the distinct values, which `out` counts.
 
     `order` (rows) is scratch.
     """
     for column in range(len(values)):
-        own, levels, count, last = values[column], keys[column].view(np.float64), 0, np.nan
-        _finish_order(own, keys[column], order)
+        numbers, levels, count, last = values[column], keys[column].view(np.float64), 0, np.nan
+        _finish_order(numbers, keys[column], order)
         for row in order:
-            value = levels[np.uint32(count)] = own[row]
+            value = levels[np.uint32(count)] = numbers[row]
             count += (value != last) & (not np.isnan(value))
             ranks[column, row], last = MISSING if np.isnan(value) else count, value
         out[column] = count

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Bytes, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import kernel, step, word_sized
-from grf_kernels.records import Ranks
-from grf_kernels.views import line, part
+from grf_kernels.arrays import WIDTH, Bytes, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import as_int64, kernel, step
+from grf_kernels.compiler.views import copy, line, part
+from grf_kernels.records import COLUMN, MISSING, THRESHOLD, Ranks
 
 BYTES, BY_COLUMN, BY_ROW, FIRST_PLACE, PLACES = range(5)  # the fields of Ranks.layout
 SCATTERED = 32  # rows this far apart share no cache lines within a column
@@ -20,40 +19,38 @@ ROWS_PER_TILE = 128
 
 
 @step
-def _narrow(ranks: Indices, width: int, stride: int, cells: Bytes) -> None:
+def _narrow(ranks: Indices, width: int, cells: Bytes) -> None:
     for row in range(len(ranks)):
         for byte in range(width):
-            cells[np.uint64(row * stride + byte)] = ranks[row] >> 8 * byte
-
-
-@step
-def _pack(ranks: Indices, width: int, stride: int, cells: Bytes) -> None:
-    """A `stride` of 0 means `width`. Given as constants, the two let the loops be vectorised."""
-    one = word_sized(1)
-    if width == 1:
-        _narrow(ranks, one, stride or one, cells)
-    elif width == 2:
-        _narrow(ranks, 2 * one, stride or 2 * one, cells)
-    elif width == 3:
-        _narrow(ranks, 3 * one, stride or 3 * one, cells)
-    else:
-        _narrow(ranks, width, stride or width, cells)
+            cells[np.uint64(row * width + byte)] = ranks[row] >> 8 * byte
 
 
 @kernel
 def pack_by_column(columns: tuple[int, int], ranks: Indices, first_row: int, out: Ranks) -> None:
     """Fill this span of `out`'s columns from ranks[:, first_row:]."""
     for column in range(*columns):
-        own, source = out.layout[column], line(ranks, column, first_row, out.rows)
-        _pack(source, own[BYTES], word_sized(0), out.cells[own[BY_COLUMN] :])
+        source, width = line(ranks, column, first_row, out.rows), out.layout[column, BYTES]
+        cells = out.cells[out.layout[column, BY_COLUMN] :]
+        if width == 1:  # a constant width lets the loop be vectorised
+            _narrow(source, as_int64(1), cells)
+        elif width == 2:
+            _narrow(source, as_int64(2), cells)
+        elif width == 3:
+            _narrow(source, as_int64(3), cells)
+        else:
+            _narrow(source, width, cells)
 
 
 @kernel
 def pack_by_row(rows: tuple[int, int], ranks: Indices, out: Ranks) -> None:
+    """Fill this span of `out`'s rows."""
     for first in range(rows[0], rows[1], ROWS_PER_TILE):
-        for column, own in enumerate(out.layout):
+        for column, layout in enumerate(out.layout):
             source = line(ranks, column, first, min(ROWS_PER_TILE, rows[1] - first))
-            _pack(source, own[BYTES], out.record, out.cells[own[BY_ROW] + first * out.record :])
+            for byte in range(layout[BYTES]):
+                start = layout[BY_ROW] + first * out.record + byte
+                for row in range(len(source)):
+                    out.cells[np.uint64(start + row * out.record)] = source[row] >> 8 * byte
 
 
 class Column(NamedTuple):
@@ -68,17 +65,17 @@ class Column(NamedTuple):
 @step
 def find_column(ranks: Ranks, places: Indices, column: int, rows: int) -> Column:
     """In the layout that suits so many rows. By row, a subtree keeps meeting the same lines."""
-    own, by_row = ranks.layout[np.uint32(column)], ranks.record > 0
+    layout, by_row = ranks.layout[np.uint32(column)], ranks.record > 0
     by_row &= rows * SCATTERED < ranks.rows
-    start, stride = (own[BY_ROW], ranks.record) if by_row else (own[BY_COLUMN], own[BYTES])
-    cells, mask = part(ranks.cells, start, ranks.rows * own[BYTES]), (1 << 8 * own[BYTES]) - 1
-    return Column(cells, stride, mask, part(places, own[FIRST_PLACE], own[PLACES]))
+    start, stride = (layout[BY_ROW], ranks.record) if by_row else (layout[BY_COLUMN], layout[BYTES])
+    cells, mask = part(ranks.cells, start, ranks.rows * layout[BYTES]), (1 << 8 * layout[BYTES]) - 1
+    return Column(cells, stride, mask, part(places, layout[FIRST_PLACE], layout[PLACES]))
 
 
 @step
-def ranks_of(column: Column, rows: Any) -> Any:
-    codes = lanes.gather(column.cells, rows * lanes.integers(column.stride))
-    codes = codes & lanes.integers(column.mask)
+def _ranks_of(column: Column, rows: Any) -> Any:
+    codes = lanes.gather(column.cells, rows * column.stride)
+    codes = codes & column.mask
     return lanes.gather(column.places, codes) if len(column.places) else codes
 
 
@@ -87,10 +84,29 @@ def fetch(column: Column, rows: Indices, out: Indices) -> tuple[int, int]:
     """Write the ranks of `rows` to a padded array; return the lowest and the highest."""
     lowest, highest = lanes.integers(-1), lanes.integers(0)
     for start in range(0, len(rows), WIDTH):
-        own = lanes.where(
-            lanes.inside(rows, start), lanes.read(rows, start), lanes.integers(rows[0])
-        )
-        found = ranks_of(column, own)
-        lanes.write(out, start, found)
-        lowest, highest = lanes.smaller(found, lowest), lanes.larger(found, highest)
-    return word_sized(lanes.smallest(lowest)), word_sized(lanes.largest(highest))
+        chunk = lanes.where(lanes.inside(rows, start), lanes.read(rows, start), rows[0])
+        ranks = _ranks_of(column, chunk)
+        lanes.write(out, start, ranks)
+        lowest, highest = lanes.smaller(ranks, lowest), lanes.larger(ranks, highest)
+    return as_int64(lanes.smallest(lowest)), as_int64(lanes.largest(highest))
+
+
+@step
+def threshold_between(column: Column, lower: int, upper: int) -> int:
+    """Midway by rank between two training rows; MISSING parts missing from observed."""
+    first = lanes.counting(0) <= 0
+    ranks = _ranks_of(column, lanes.where(first, lanes.integers(lower), upper))
+    below, above = lanes.smallest(ranks), lanes.largest(ranks)
+    return MISSING if below == MISSING else (below + above) // 2
+
+
+@step
+def apply_split(split: Indices, column: Column, rows: Indices, spill: Indices) -> int:
+    """Stably move the `rows` that `split` sends left to the front; return their number."""
+    shift, threshold, ends = split[COLUMN] & 1, split[THRESHOLD], (as_int64(0), as_int64(0))
+    for start in range(0, len(rows), WIDTH):
+        chunk, inside = lanes.load(rows, start), lanes.inside(rows, start)
+        right = _ranks_of(column, chunk) - shift > threshold
+        ends = lanes.divide(chunk, right, inside, (rows, spill), ends)
+    copy(part(spill, 0, ends[1]), part(rows, ends[0], ends[1]))
+    return ends[0]

@@ -42,3 +42,5 @@ def client():
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore::grf_pipeline.EstimationWarning")
+    # An index out of bounds in a compiled callback is printed, not raised.
+    config.addinivalue_line("filterwarnings", "error::pytest.PytestUnraisableExceptionWarning")

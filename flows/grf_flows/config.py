@@ -20,7 +20,7 @@ from grf_pipeline.runtime.errors import InputError, blaming, checked
 from grf_pipeline.runtime.locations import anchor, is_url
 from grf_pipeline.runtime.user_code import is_reference, load_reference
 from grf_pipeline.studies.study import Study
-from grf_pipeline.tables.columns import column_names, spelling
+from grf_pipeline.tables.columns import column_names, normalised_name
 from grf_pipeline.tables.sample import ROLES
 
 Names = str | list[str] | None
@@ -58,9 +58,9 @@ class DataSection:
     def check(self) -> None:
         """An outcome or treatment that explains itself would ruin the fit unnoticed."""
         for role in ("outcome", "treatment", "instrument"):
-            in_role = set(map(spelling, self.names(role)))
+            in_role = set(map(normalised_name, self.names(role)))
             for key in ("covariates", "controls", *(ROLES[1:] if role == "outcome" else ())):
-                if shared := in_role & set(map(spelling, self.names(key))):
+                if shared := in_role & set(map(normalised_name, self.names(key))):
                     raise InputError(f"{shared.pop()!r} is both data.{role} and data.{key}.")
         check_id_name(self.id)
 

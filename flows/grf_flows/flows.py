@@ -53,7 +53,8 @@ def run(config: str, overrides: list[str] | None = None) -> list[str]:
 
     Examples
     --------
-    >>> run("conf/quickstart.toml", ["forest.n_estimators=200"])  # doctest: +SKIP
+    >>> run("conf/quickstart.toml", ["forest.n_estimators=100", "analysis={}"])[0]
+    'The average effect of tutored on score is ...'
     """
     return _execute(prepare_run, config, overrides=overrides)
 
@@ -84,7 +85,8 @@ def predict(
 
     Examples
     --------
-    >>> predict("runs/quickstart", "data/tutoring.csv", "runs/scored")  # doctest: +SKIP
+    >>> predict("runs/quickstart", "data/tutoring.csv", "runs/scored")[1]
+    'Estimated 3,000 rows (new rows).'
     """
     return _execute(prepare_prediction, model, data, out, moment, overrides=overrides)
 
@@ -107,6 +109,7 @@ def study(config: str, overrides: list[str] | None = None) -> list[str]:
 
     Examples
     --------
-    >>> study("conf/studies/least_squares.toml", ["replications=20"])  # doctest: +SKIP
+    >>> study("conf/studies/least_squares.toml", ["replications=2"])[1]
+    'Computed ... new fits.'
     """
     return _execute(prepare_study, config, overrides=overrides)

@@ -10,7 +10,7 @@ from grf_flows.config import PredictSection
 from grf_pipeline.publish.exports import Identities, check_id_name
 from grf_pipeline.runtime.errors import Warn, blaming
 from grf_pipeline.tables.cell_text import INTEGER, TEXT
-from grf_pipeline.tables.columns import select, spelling
+from grf_pipeline.tables.columns import normalised_name, select
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.reading.files import Source
 
@@ -43,7 +43,7 @@ class QueryFile:
         self._covariates, self._id_name = covariates, id_name
 
     def _ids(self, table: pd.DataFrame, integers: bool) -> pd.Series | None:
-        if self._id_name and spelling(self._id_name) in map(spelling, table.columns):
+        if self._id_name and normalised_name(self._id_name) in map(normalised_name, table.columns):
             return read_ids(table, self._id_name, integers)
         if self._id_name:
             name = Path(self.source.path).name

@@ -9,14 +9,14 @@ from grf_flows.config import DataSection, RunConfig
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.publish.needs import require_memory
 from grf_pipeline.runtime.errors import InputError, Warn, suggest
-from grf_pipeline.tables.cell_text import to_text
+from grf_pipeline.tables.cell_text import normalised_text
 from grf_pipeline.tables.columns import (
     blank_labels,
     column_names,
     find_column,
     finite_columns,
+    normalised_name,
     select,
-    spelling,
 )
 from grf_pipeline.tables.identifiers import default_covariates
 from grf_pipeline.tables.reading.files import Source
@@ -48,8 +48,8 @@ def choose_covariates(
     if data.covariates is not None:
         return data.names("covariates"), {}
     roles = [find_column(table, name) for name in data.names(*FIT_KEYS, "id")]
-    meant = set(map(spelling, data.names("categorical") + config.analysis.names("along")))
-    keep = [name for name in table if spelling(name) in meant] if meant else []
+    meant = set(map(normalised_name, data.names("categorical") + config.analysis.names("along")))
+    keep = [name for name in table if normalised_name(name) in meant] if meant else []
     names, left_out = default_covariates(table, roles, keep)
     if left_out:
         listed = ", ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
@@ -67,7 +67,7 @@ def drop_blank_rows(
     if not data.drop_blank:
         return table, []
     blank = [
-        column.isna() if column.dtype.kind in "biufmM" else to_text(column).isna()
+        column.isna() if column.dtype.kind in "biufmM" else normalised_text(column).isna()
         for _, column in select(table, data.names(*ROLES, "sample_weight")).items()
     ]
     blank += [blank_labels(labels) for _, labels in select(table, data.names("cluster")).items()]
@@ -99,10 +99,10 @@ def fit_arguments(
     X = select(table, covariates)
     select(X, config.analysis.names("along"))  # refuses one that is no covariate
     frames = [frame for frame in (X, given.get("controls")) if frame is not None]
-    owners = {spelling(column): (frame, column) for frame in frames for column in frame}
+    owners = {normalised_name(column): (frame, column) for frame in frames for column in frame}
     for name in config.data.names("categorical"):
-        if spelling(name) not in owners:
+        if normalised_name(name) not in owners:
             raise InputError(f"data.categorical: {name!r} is no covariate. {suggest(name, owners)}")
-        frame, column = owners[spelling(name)]
+        frame, column = owners[normalised_name(name)]
         frame[column] = frame[column].astype("category")
     return X, given

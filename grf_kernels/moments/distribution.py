@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import lanes
-from grf_kernels.alpha import Sparse, entries_of
-from grf_kernels.arrays import Bytes, Floats, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import kernel, step, word_sized
+from grf_kernels.alpha.assembly import Entries, Sparse, entries_of
+from grf_kernels.alpha.tally import Tally, add, drain
+from grf_kernels.arrays import WIDTH, Bytes, Floats, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import as_int64, kernel, step
+from grf_kernels.compiler.views import part
 from grf_kernels.records import TOLERANCE
-from grf_kernels.tally import Tally, add, drain
-from grf_kernels.views import part
 
 BANDS = 256
 
@@ -42,8 +41,8 @@ def _weight(outcomes: Outcomes, row: int) -> float:
 
 
 @step
-def _sum_bands(entries: tuple[Indices, Floats], outcomes: Outcomes, work: Work) -> None:
-    (rows, weights), sums, total = entries, part(work.below, 1, BANDS), 0.0
+def _sum_bands(entries: Entries, outcomes: Outcomes, work: Work) -> None:
+    (rows, weights, _), sums, total = entries, part(work.below, 1, BANDS), 0.0
     work.below.fill(0.0)
     for entry in range(len(rows)):
         band = work.listed[entry] = outcomes.bands[rows[entry]]
@@ -57,28 +56,27 @@ def _first_reaching(reached: Floats, level: float, total: float) -> int:
     """The first position whose weight is positive and reaches the level, or all the weight."""
     wanted, low, size = min(level * (1 - TOLERANCE), 1.0) * total, 0, len(reached)
     while size > 1:
-        own = reached[np.uint32(low + size // 2 - 1)]
-        low, size = low + size // 2 * ((own < wanted) | (own == 0)), size - size // 2
+        middle = reached[np.uint32(low + size // 2 - 1)]
+        low, size = low + size // 2 * ((middle < wanted) | (middle == 0)), size - size // 2
     return low
 
 
 @step
-def _sort_wanted(entries: tuple[Indices, Floats], outcomes: Outcomes, work: Work) -> int:
+def _sort_wanted(entries: Entries, outcomes: Outcomes, work: Work) -> int:
     """Fill `work.ranks` and `work.reached`, and return their length."""
-    (rows, weights), bands, count = entries, part(work.listed, 0, len(entries[0])), word_sized(0)
+    (rows, weights, _), bands, count = entries, part(work.listed, 0, len(entries.rows)), as_int64(0)
     for start in range(0, len(bands), WIDTH):
-        wanted = lanes.look_up(work.wanted, lanes.load(bands, start)) != lanes.integers(0)
-        count = lanes.append(
-            bands, count, lanes.counting(start), wanted & lanes.inside(bands, start)
-        )
-    for own in part(bands, 0, count):
-        amount = weights[own] * _weight(outcomes, rows[own])
+        wanted = lanes.look_up(work.wanted, lanes.load(bands, start)) != 0
+        wanted = wanted & lanes.inside(bands, start)
+        count = lanes.append(bands, count, lanes.counting(start), wanted)
+    for position in part(bands, 0, count):
+        amount = weights[position] * _weight(outcomes, rows[position])
         if amount > 0:
-            add(work.tally, outcomes.ranks[rows[own]], amount)
+            add(work.tally, outcomes.ranks[rows[position]], amount)
     count, reached, band, above = drain(work.tally, work.ranks, work.reached), work.reached, -1, 0.0
     # Counting down from each band's top makes the two passes agree there to the last bit.
     for entry in range(count - 1, -1, -1):
-        later, band = band, word_sized(work.ranks[entry]) >> outcomes.shift
+        later, band = band, as_int64(work.ranks[entry]) >> outcomes.shift
         above *= band == later
         amount, reached[entry] = reached[entry], max(work.below[band + 1] - above, work.below[band])
         above += amount
@@ -87,9 +85,9 @@ def _sort_wanted(entries: tuple[Indices, Floats], outcomes: Outcomes, work: Work
 
 @kernel
 def invert(
-    alpha: Sparse, outcomes: Outcomes, levels: Floats, work: Work, found: tuple[Floats, Floats]
+    alpha: Sparse, outcomes: Outcomes, levels: Floats, work: Work, out: tuple[Floats, Floats]
 ) -> None:
-    """`found` gets the lowest rank whose F̂ reaches each of `levels` (queries, k), and that F̂.
+    """`out` gets the lowest rank whose F̂ reaches each of `levels` (queries, k), and that F̂.
 
     It is left as it is for a query without neighbours or a level that is NaN.
     """
@@ -104,20 +102,22 @@ def invert(
         for index, level in enumerate(levels[query]):
             if total > 0 and not np.isnan(level):
                 entry = _first_reaching(reached, level, total)
-                found[0][query, index] = work.ranks[entry]
-                found[1][query, index] = reached[entry] / total
+                out[0][query, index] = work.ranks[entry]
+                out[1][query, index] = reached[entry] / total
 
 
 @kernel
-def influence(alpha: Sparse, outcomes: Outcomes, found: tuple[Floats, Floats], out: Floats) -> None:
-    """out[k, entry] = sᵢ(1{Yᵢ ≤ θₖ} − F̂(θₖ)) / Σαs, where `found` is what `invert` wrote."""
+def influence(
+    alpha: Sparse, outcomes: Outcomes, solved: tuple[Floats, Floats], out: Floats
+) -> None:
+    """out[k, entry] = sᵢ(1{Yᵢ ≤ θₖ} − F̂(θₖ)) / Σαs, where `solved` is what `invert` wrote."""
     for query in range(len(alpha.starts) - 1):
-        (rows, weights), total = entries_of(alpha, query), 0.0
+        (rows, weights, first), total = entries_of(alpha, query), 0.0
         for entry in range(len(rows)):
             total += weights[entry] * _weight(outcomes, rows[entry])
         for level in range(len(out)):
-            rank, share = found[0][query, level], found[1][query, level]
-            own = out[level, alpha.starts[query] :]
+            rank, share = solved[0][query, level], solved[1][query, level]
+            level_out = out[level, first:]
             for entry in range(len(rows)):
                 excess = (outcomes.ranks[rows[entry]] <= rank) - share
-                own[entry] = _weight(outcomes, rows[entry]) * excess * (1 / total)
+                level_out[entry] = _weight(outcomes, rows[entry]) * excess * (1 / total)

@@ -9,19 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Floats, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import kernel, step, word_sized
+from grf_kernels.arrays import WIDTH, Floats, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.callbacks import CRITERION, RELABEL
+from grf_kernels.compiler.jit import as_int64, callback, step
+from grf_kernels.compiler.views import line, shaped
 from grf_kernels.moments.matrices import multiply, pseudo_invert
 from grf_kernels.moments.scalar import ROUNDING, SINGULAR
 from grf_kernels.records import Labels
-from grf_kernels.views import line, shaped
 
-MATRICES = 11
-NODE, LEFT, RIGHT, COVARIANCE, BLOCK, INVERSE, FITTED, TRIANGLE, PROJECTION, THETA, KEPT = range(
-    MATRICES
-)
+NODE, LEFT, RIGHT, COVARIANCE, BLOCK, INVERSE, FITTED, TRIANGLE, PROJECTION, THETA, KEPT = range(11)
+MATRICES = KEPT + 1
 
 
 class Shape(NamedTuple):
@@ -52,14 +50,14 @@ def _shape(labels: Labels) -> Shape:
 def _carve(labels: Labels, columns: int, size: int) -> tuple[Floats, Floats]:
     """The scratch matrices, and two more lines than there are columns, in whole vectors."""
     fixed, length = MATRICES * (columns + 1) ** 2, (size + WIDTH - 1) & -WIDTH
-    matrices = shaped(labels.work, 0, (word_sized(MATRICES), columns + 1, columns + 1))
+    matrices = shaped(labels.work, 0, (as_int64(MATRICES), columns + 1, columns + 1))
     return matrices, shaped(labels.work, fixed, (columns + 2, length))
 
 
 @step
 def _add_multiple(target: Floats, factor: float, source: Floats) -> None:
     for start in range(0, len(target), WIDTH):
-        added = lanes.doubles(factor) * lanes.read(source, start)
+        added = factor * lanes.read(source, start)
         lanes.write(target, start, lanes.read(target, start) + added)
 
 
@@ -71,12 +69,12 @@ def _sum_node(labels: Labels, rows: Indices, shape: Shape, lines: Floats, sums: 
     """
     last, weights = shape.columns, lines[shape.columns + 1]
     for start in range(0, len(rows), WIDTH):
-        own, zero = lanes.load(rows, start), lanes.doubles(0)
+        chunk = lanes.load(rows, start)
         for column in range(last):
-            origin = lanes.doubles(labels.values[column, rows[0]])
-            lanes.write(lines[column], start, lanes.gather(labels.values[column], own) - origin)
+            origin = labels.values[column, rows[0]]
+            lanes.write(lines[column], start, lanes.gather(labels.values[column], chunk) - origin)
         lanes.write(lines[last], start, lanes.doubles(1))
-        weight = lanes.where(lanes.inside(rows, start), lanes.gather(labels.weights, own), zero)
+        weight = lanes.where(lanes.inside(rows, start), lanes.gather(labels.weights, chunk), 0)
         lanes.write(weights, start, weight)
     for first in range(shape.outcomes, last + 1):
         for second in range(first + 1):
@@ -107,8 +105,9 @@ def _solve(sums: Floats, shape: Shape, work: Floats) -> bool:
     else:
         multiply(covariance[outcomes:, z:], block, (regressors, instruments, instruments), fitted)
         multiply(fitted, covariance[z:, outcomes:], (regressors, instruments, regressors), block)
-        for own in range(regressors):
-            if not block[own, own] > SINGULAR**2 * covariance[outcomes + own, outcomes + own]:
+        for index in range(regressors):
+            variance = covariance[outcomes + index, outcomes + index]
+            if not block[index, index] > SINGULAR**2 * variance:
                 return False
         if not pseudo_invert(block, regressors, regressors, work[TRIANGLE], work[INVERSE]):
             return False
@@ -117,7 +116,7 @@ def _solve(sums: Floats, shape: Shape, work: Floats) -> bool:
     return True
 
 
-@kernel
+@callback(RELABEL)
 def relabel_linear(labels: Labels, rows: Indices, score: object) -> float:
     """ρᵢ stacks (Hzᵢ)ₖ × (yᵢ − θ′wᵢ) over outcomes and target coefficients k, centred."""
     shape, size = _shape(labels), len(rows)
@@ -127,35 +126,32 @@ def relabel_linear(labels: Labels, rows: Indices, score: object) -> float:
     if not _solve(work[NODE], shape, work):
         return 0.0
     for column in range(last):
-        _add_multiple(
-            lines[column], -work[NODE, last, column] / work[NODE, last, last], lines[last]
-        )
+        mean = work[NODE, last, column] / work[NODE, last, last]
+        _add_multiple(lines[column], -mean, lines[last])
     for outcome in range(outcomes):
         for regressor in range(regressors):
-            _add_multiple(
-                lines[outcome], -work[THETA, regressor, outcome], lines[outcomes + regressor]
-            )
+            slope = work[THETA, regressor, outcome]
+            _add_multiple(lines[outcome], -slope, lines[outcomes + regressor])
     leverage, energy, scale = lines[last], lanes.doubles(0), lanes.doubles(0)
     for target in range(targets):
         for start in range(0, size, WIDTH):
             lanes.write(leverage, start, lanes.doubles(0))
         for index in range(instruments):
-            _add_multiple(
-                leverage, work[PROJECTION, target, index], lines[last - instruments + index]
-            )
+            instrument = lines[last - instruments + index]
+            _add_multiple(leverage, work[PROJECTION, target, index], instrument)
         for outcome in range(outcomes):
             pseudo = line(labels.pseudo, target * outcomes + outcome, rows[0], size)
             values = line(labels.values, outcome, rows[0], size)
             for start in range(0, size, WIDTH):
                 pull = lanes.read(leverage, start) * lanes.read(lines[last + 1], start)
-                own = pull * lanes.read(lines[outcome], start)
+                influence = pull * lanes.read(lines[outcome], start)
                 raw = pull * lanes.read(values, start)
-                lanes.store(pseudo, start, own)
-                energy, scale = energy + own * own, scale + raw * raw
+                lanes.store(pseudo, start, influence)
+                energy, scale = energy + influence * influence, scale + raw * raw
     return lanes.total(energy) if lanes.total(energy) > ROUNDING * lanes.total(scale) else 0.0
 
 
-@kernel
+@callback(CRITERION)
 def exact_linear(labels: Labels, rows: Indices, gains: Floats, score: object) -> None:
     """W_L W_R / W × ‖θ_L − θ_R‖² over the targets, with both children solved from running sums."""
     shape = _shape(labels)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_kernels.jit import step
+from grf_kernels.compiler.jit import step
 
 DEPENDENT = 1e-10  # a column that keeps less of its length than this lies in the others' span
 

@@ -6,12 +6,12 @@ rows are numbered in its order.
 
 import numpy as np
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Floats, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import kernel, step, word_sized
+from grf_kernels.arrays import WIDTH, Floats, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.callbacks import CRITERION, RELABEL
+from grf_kernels.compiler.jit import as_int64, callback, step
+from grf_kernels.compiler.views import line, part, shaped
 from grf_kernels.records import TOLERANCE, Labels
-from grf_kernels.views import line, part, shaped
 
 VALUES, REACHED, LEFT, RIGHT, ASCENDING = range(LINES := 5)
 
@@ -25,8 +25,8 @@ def work_size(levels: int) -> tuple[int, int]:
 def _carve(labels: Labels) -> tuple[Floats, Floats]:
     """Two numbers for each level, and LINES for each row."""
     rows, levels = len(labels.weights), len(labels.settings)
-    lines = shaped(labels.work, 0, (word_sized(LINES), rows))
-    return shaped(labels.work, LINES * rows, (word_sized(2), levels)), lines
+    lines = shaped(labels.work, 0, (as_int64(LINES), rows))
+    return shaped(labels.work, LINES * rows, (as_int64(2), levels)), lines
 
 
 @step
@@ -37,21 +37,19 @@ def _find_quantiles(labels: Labels, rows: Indices, weights: Floats, out: Floats)
     """
     lines, reached, never = _carve(labels)[1], lanes.doubles(0), lanes.doubles(np.inf)
     for start in range(0, len(rows), WIDTH):
-        own, inside = lanes.load(rows, start), lanes.inside(rows, start)
-        weight = lanes.where(inside, lanes.gather(weights, own), lanes.doubles(0))
+        chunk, inside = lanes.load(rows, start), lanes.inside(rows, start)
+        weight = lanes.where(inside, lanes.gather(weights, chunk), 0)
         reached = lanes.running_sum(weight) + lanes.last(reached)
         lanes.write(lines[REACHED], start, reached)
-        lanes.write(
-            lines[VALUES], start, lanes.where(inside, lanes.gather(labels.values[0], own), never)
-        )
+        values = lanes.gather(labels.values[0], chunk)
+        lanes.write(lines[VALUES], start, lanes.where(inside, values, never))
     total = lanes.largest(reached)
     for level in range(len(labels.settings)):
-        wanted, lowest = lanes.doubles(labels.settings[level] * total * (1 - TOLERANCE)), never
+        wanted, lowest = labels.settings[level] * total * (1 - TOLERANCE), never
         for start in range(0, len(rows), WIDTH):
             enough = wanted <= lanes.read(lines[REACHED], start)
-            lowest = lanes.smaller(
-                lanes.where(enough, lanes.read(lines[VALUES], start), never), lowest
-            )
+            values = lanes.read(lines[VALUES], start)
+            lowest = lanes.smaller(lanes.where(enough, values, never), lowest)
         out[level] = lanes.smallest(lowest)
     return total
 
@@ -60,12 +58,12 @@ def _find_quantiles(labels: Labels, rows: Indices, weights: Floats, out: Floats)
 def _weight_up_to(lines: Floats, size: int, limit: float) -> float:
     most = lanes.doubles(0)
     for start in range(0, size, WIDTH):
-        within = lanes.read(lines[VALUES], start) <= lanes.doubles(limit)
+        within = lanes.read(lines[VALUES], start) <= limit
         most = lanes.where(within, lanes.read(lines[REACHED], start), most)
     return lanes.largest(most)
 
 
-@kernel
+@callback(RELABEL)
 def relabel_quantile(labels: Labels, rows: Indices, score: object) -> float:
     """ρ indicates which of the node's quantile bands holds Y, centred.
 
@@ -81,18 +79,18 @@ def relabel_quantile(labels: Labels, rows: Indices, score: object) -> float:
         below, through = through, _weight_up_to(lines, size, upper)
         unit = 1 / np.sqrt((level + 1.0) * (level + 2.0))
         mean = unit * (below - (level + 1) * (through - below)) / total
-        low, band = lanes.doubles(unit - mean), lanes.doubles(-unit * (level + 1) - mean)
+        low, band = unit - mean, lanes.doubles(-unit * (level + 1) - mean)
         for start in range(0, size, WIDTH):
             value = lanes.read(lines[VALUES], start)
-            contrast = lanes.where(value <= lanes.doubles(upper), band, lanes.doubles(-mean))
-            contrast = lanes.where(value <= lanes.doubles(lower), low, contrast)
+            contrast = lanes.where(value <= upper, band, -mean)
+            contrast = lanes.where(value <= lower, low, contrast)
             pseudo = lanes.load(weights, start) * contrast
             lanes.store(line(labels.pseudo, level, rows[0], size), start, pseudo)
             energy = energy + pseudo * pseudo
     return lanes.total(energy) if lanes.total(energy) > (TOLERANCE * total) ** 2 / size else 0.0
 
 
-@kernel
+@callback(CRITERION)
 def exact_quantile(labels: Labels, rows: Indices, gains: Floats, score: object) -> None:
     """W_L W_R / W × ‖θ_L − θ_R‖²."""
     cuts, lines = _carve(labels)

@@ -1,15 +1,17 @@
 """Scores of single-index regressions, ψ = x·h, for the solver in smooth.py.
 
-A line of the values is (y, 1, regressors…). The robust models also solve for a residual scale σ,
-as Huber's proposal 2 does: θ ends with log σ, and one constant follows it. Their kinks are
-smoothed over σ·m^(−2/5)·0.6 for m effective rows, times a second constant. That biases far less
-than sampling error does.
+An observation `obs` is a line of the values: (y, 1, regressors…).
+
+The robust models also solve for a residual scale σ, as Huber's proposal 2 does: θ ends with log σ,
+and one constant follows it. Their kinks are smoothed over σ·m^(−2/5)·0.6 for m effective rows,
+times a second constant. That biases far less than sampling error does.
 """
 
 import math
 
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.jit import kernel, step
+from grf_kernels.compiler.callbacks import SCORE
+from grf_kernels.compiler.jit import callback, step
 
 CLIP = 1.345
 CLIPPED_VARIANCE = (  # E[min(u², CLIP²)] for standard normal u
@@ -21,40 +23,40 @@ SMALLEST_SCALE = 1e-5  # of the standardised outcome: keeps σ finite where resi
 
 
 @step
-def _index(theta: Floats, line: Floats) -> float:
+def _index(theta: Floats, obs: Floats) -> float:
     total = 0.0
-    for column in range(len(line) - 1):
-        total += theta[column] * line[column + 1]
+    for column in range(len(obs) - 1):
+        total += theta[column] * obs[column + 1]
     return total
 
 
 @step
-def _emit(line: Floats, score: float, slope: float, psi: Floats, jacobian: Floats) -> None:
+def _emit(obs: Floats, score: float, slope: float, psi: Floats, jacobian: Floats) -> None:
     """Write x·score, and add slope × xx′ to the Jacobian if it is wanted."""
-    for first in range(len(line) - 1):
-        psi[first] = line[first + 1] * score
-        for second in range(len(line) - 1 if len(jacobian) else 0):
-            jacobian[first, second] += slope * line[first + 1] * line[second + 1]
+    for first in range(len(obs) - 1):
+        psi[first] = obs[first + 1] * score
+        for second in range(len(obs) - 1 if len(jacobian) else 0):
+            jacobian[first, second] += slope * obs[first + 1] * obs[second + 1]
 
 
 @step
 def _emit_scaled(
-    line: Floats,
+    obs: Floats,
     fit: tuple[float, float, float],
     score: tuple[float, float, float],
     psi: Floats,
     jacobian: Floats,
 ) -> None:
     """`fit` is (u = residual/σ, σ, weight); `score` is h and its derivatives by u and log σ."""
-    (residual, scale, weight), last = fit, len(line) - 1
-    _emit(line, score[0], -weight * score[1] / scale, psi, jacobian)
+    (residual, scale, weight), last = fit, len(obs) - 1
+    _emit(obs, score[0], -weight * score[1] / scale, psi, jacobian)
     floor = (SMALLEST_SCALE / scale) ** 2
     psi[last] = min(residual**2, CLIP**2) - CLIPPED_VARIANCE + floor
     if len(jacobian):
         slope = 2 * residual if abs(residual) < CLIP else 0.0
         for column in range(last):
-            jacobian[column, last] += weight * score[2] * line[column + 1]
-            jacobian[last, column] -= weight * slope / scale * line[column + 1]
+            jacobian[column, last] += weight * score[2] * obs[column + 1]
+            jacobian[last, column] -= weight * slope / scale * obs[column + 1]
         jacobian[last, last] -= weight * (slope * residual + 2 * floor)
 
 
@@ -73,45 +75,45 @@ def _smooth_step(distance: float, bandwidth: float) -> tuple[float, float]:
     return height, height * (1 - height) / bandwidth
 
 
-@kernel
+@callback(SCORE)
 def score_logistic(
     theta: Floats, values: Floats, rows: Indices, weights: Floats, psi: Floats, jacobian: Floats
 ) -> None:
     """h = y − logistic(x′θ)."""
     for position in range(len(rows)):
-        line = values[rows[position]]
-        odds = math.exp(min(_index(theta, line), 300.0))
-        chance, complement = odds / (1 + odds), 1 / (1 + odds)
-        residual = line[0] * complement - (1 - line[0]) * chance  # exact in both tails
-        _emit(line, residual, -weights[position] * chance * complement, psi[:, position], jacobian)
+        obs = values[rows[position]]
+        odds = math.exp(min(_index(theta, obs), 300.0))
+        mean, complement = odds / (1 + odds), 1 / (1 + odds)
+        residual = obs[0] * complement - (1 - obs[0]) * mean  # exact in both tails
+        _emit(obs, residual, -weights[position] * mean * complement, psi[:, position], jacobian)
 
 
-@kernel
+@callback(SCORE)
 def score_poisson(
     theta: Floats, values: Floats, rows: Indices, weights: Floats, psi: Floats, jacobian: Floats
 ) -> None:
     """h = y − exp(x′θ)."""
     for position in range(len(rows)):
-        line = values[rows[position]]
-        mean = math.exp(_index(theta, line))
-        _emit(line, line[0] - mean, -weights[position] * mean, psi[:, position], jacobian)
+        obs = values[rows[position]]
+        mean = math.exp(_index(theta, obs))
+        _emit(obs, obs[0] - mean, -weights[position] * mean, psi[:, position], jacobian)
 
 
-@kernel
+@callback(SCORE)
 def score_huber(
     theta: Floats, values: Floats, rows: Indices, weights: Floats, psi: Floats, jacobian: Floats
 ) -> None:
     """h = u, clipped at ± the constant."""
     scale, limit = math.exp(theta[len(psi) - 1]), theta[len(psi)]
     for position in range(len(rows)):
-        line = values[rows[position]]
-        residual = (line[0] - _index(theta, line)) / scale
+        obs = values[rows[position]]
+        residual = (obs[0] - _index(theta, obs)) / scale
         slope = 1.0 if abs(residual) < limit else 0.0
         score = (min(max(residual, -limit), limit), slope, -slope * residual)
-        _emit_scaled(line, (residual, scale, weights[position]), score, psi[:, position], jacobian)
+        _emit_scaled(obs, (residual, scale, weights[position]), score, psi[:, position], jacobian)
 
 
-@kernel
+@callback(SCORE)
 def score_quantile(
     theta: Floats, values: Floats, rows: Indices, weights: Floats, psi: Floats, jacobian: Floats
 ) -> None:
@@ -120,14 +122,14 @@ def score_quantile(
     level = theta[len(psi)]
     bandwidth = _bandwidth(weights, theta[len(psi) + 1])
     for position in range(len(rows)):
-        line = values[rows[position]]
-        residual = (line[0] - _index(theta, line)) / scale
+        obs = values[rows[position]]
+        residual = (obs[0] - _index(theta, obs)) / scale
         above, slope = _smooth_step(residual, bandwidth)
         score = (level - 1 + above, slope, -slope * residual)
-        _emit_scaled(line, (residual, scale, weights[position]), score, psi[:, position], jacobian)
+        _emit_scaled(obs, (residual, scale, weights[position]), score, psi[:, position], jacobian)
 
 
-@kernel
+@callback(SCORE)
 def score_insensitive(
     theta: Floats, values: Floats, rows: Indices, weights: Floats, psi: Floats, jacobian: Floats
 ) -> None:
@@ -135,10 +137,10 @@ def score_insensitive(
     scale, bandwidth = math.exp(theta[len(psi) - 1]), _bandwidth(weights, theta[len(psi) + 1])
     margin = theta[len(psi)] / scale
     for position in range(len(rows)):
-        line = values[rows[position]]
-        residual = (line[0] - _index(theta, line)) / scale
+        obs = values[rows[position]]
+        residual = (obs[0] - _index(theta, obs)) / scale
         above, upper = _smooth_step(residual - margin, bandwidth)
         below, lower = _smooth_step(-residual - margin, bandwidth)
         drift = -upper * (residual - margin) - lower * (residual + margin)
         score = (above - below, upper + lower, drift)
-        _emit_scaled(line, (residual, scale, weights[position]), score, psi[:, position], jacobian)
+        _emit_scaled(obs, (residual, scale, weights[position]), score, psi[:, position], jacobian)

@@ -8,18 +8,17 @@ The settings are a matrix with the lines named below; then the whitening matrix 
 ‖R·mean ψ‖ is minimised; then the readout, whose lines turn θ into the quantities wanted.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import records
-from grf_kernels.alpha import Sparse
+from grf_kernels.alpha.assembly import Sparse, entries_of
 from grf_kernels.arrays import Bytes, Floats, Indices
-from grf_kernels.jit import kernel, kernel_with_callbacks, step, word_sized
+from grf_kernels.compiler.callbacks import CRITERION, RELABEL, Score
+from grf_kernels.compiler.jit import as_int64, callback, kernel, step
+from grf_kernels.compiler.views import copy, shaped, sum_of
 from grf_kernels.moments.matrices import dot, multiply, pseudo_invert
 from grf_kernels.records import Labels
-from grf_kernels.views import shaped
 
 SIZES, START, SCALE, WHITENING = range(4)  # SCALE: each parameter's noise per observation
 MATRICES = 6
@@ -27,7 +26,6 @@ VECTORS, JACOBIAN, WHITENED, TRIANGLE, INVERSE, PROJECTION = range(MATRICES)
 THETA, TRIAL, STEP, MEAN, NUDGED = range(5)  # the lines of VECTORS
 LEAST_WIDTH = 5
 SOLVED, NO_WEIGHT, SINGULAR, NOT_CONVERGED = range(4)
-Score = Callable[..., None]
 
 
 class Sizes(NamedTuple):
@@ -71,15 +69,10 @@ def _pose(values: Floats, rows: Indices, settings: Floats, work: Floats) -> Prob
     width, equations, count = int(settings[0]), int(settings[2]), len(rows)
     sizes = Sizes(width, int(settings[1]), equations, int(settings[3]), int(settings[4]))
     fixed = MATRICES * width * width
-    return Problem(
-        values,
-        rows,
-        work[fixed : fixed + count],
-        shaped(work, fixed + count, (word_sized(2), equations, count)),
-        shaped(settings, 0, (len(settings) // width, width)),
-        shaped(work, 0, (word_sized(MATRICES), width, width)),
-        sizes,
-    )
+    matrices = shaped(work, 0, (as_int64(MATRICES), width, width))
+    psi = shaped(work, fixed + count, (as_int64(2), equations, count))
+    lines = shaped(settings, 0, (len(settings) // width, width))
+    return Problem(values, rows, work[fixed : fixed + count], psi, lines, matrices, sizes)
 
 
 @step
@@ -98,14 +91,13 @@ def _evaluate(score: Score, problem: Problem, theta: Floats, psi: Floats, mean: 
 def _linearise(score: Score, problem: Problem) -> bool:
     """Set PROJECTION to (RJ)⁺R at θ, or return False if the Jacobian J is singular."""
     work, vectors, whitening = problem.work, problem.work[VECTORS], problem.settings[WHITENING:]
-    width, parameters, equations, _, analytic = problem.sizes
+    _, parameters, equations, _, analytic = problem.sizes
     theta, jacobian, trial = vectors[THETA], work[JACOBIAN], vectors[TRIAL]
     jacobian.fill(0.0)
     if analytic:
         score(theta, problem.values, problem.rows, problem.weights, problem.psi[1], jacobian)
     for nudged in range(0 if analytic else parameters):
-        for index in range(width):
-            trial[index] = theta[index]
+        copy(theta, trial)
         trial[nudged] += 1e-6 * problem.settings[SCALE, nudged] + 1e-8 * abs(theta[nudged])
         _evaluate(score, problem, trial, problem.psi[1], vectors[NUDGED])
         for equation in range(equations):
@@ -140,8 +132,7 @@ def _descend(score: Score, problem: Problem, merit: float, share: float) -> floa
             vectors[TRIAL, index] = vectors[THETA, index] + share * vectors[STEP, index]
         tried = _evaluate(score, problem, vectors[TRIAL], problem.psi[0], vectors[MEAN])
         if tried <= merit * (1 + 1e-10):
-            for index in range(problem.sizes.width):
-                vectors[THETA, index] = vectors[TRIAL, index]
+            copy(vectors[TRIAL], vectors[THETA])
             return tried
         share /= 2
     return np.nan
@@ -150,9 +141,7 @@ def _descend(score: Score, problem: Problem, merit: float, share: float) -> floa
 @step
 def _solve(score: Score, problem: Problem, effort: Effort) -> int:
     """Solve from START with unnormalised weights. THETA, PROJECTION and psi[0] hold the result."""
-    vectors, weights, total = problem.work[VECTORS], problem.weights, 0.0
-    for weight in weights:
-        total += weight
+    vectors, weights, total = problem.work[VECTORS], problem.weights, sum_of(problem.weights)
     if not total > 0:
         return NO_WEIGHT
     for position in range(len(weights)):
@@ -212,13 +201,11 @@ def _pose_node(labels: Labels, rows: Indices) -> Problem:
 @step
 def _solve_node(score: Score, problem: Problem) -> float:
     """Solve roughly, which is all that splits need. Return the node's weight, or 0 on failure."""
-    total = 0.0
-    for weight in problem.weights:
-        total += weight
+    total = sum_of(problem.weights)
     return total if _solve(score, problem, Effort(1e-3, 25, False)) == SOLVED else 0.0
 
 
-@kernel
+@callback(RELABEL)
 def relabel_smooth(labels: Labels, rows: Indices, score: Score) -> float:
     """ρᵢ is row i's influence on each readout, centred."""
     problem, energy = _pose_node(labels, rows), 0.0
@@ -236,7 +223,7 @@ def relabel_smooth(labels: Labels, rows: Indices, score: Score) -> float:
     return energy if energy > 1e-12 * len(rows) else 0.0
 
 
-@kernel
+@callback(CRITERION)
 def exact_smooth(labels: Labels, rows: Indices, gains: Floats, score: Score) -> None:
     """W_L W_R / W × ‖θ_L − θ_R‖² over the readouts, solving both children of every cut."""
     kept = labels.work[-int(labels.settings[0]) :]
@@ -266,23 +253,20 @@ class Results(NamedTuple):
     influence: Floats  # (readouts or 0, entries): sᵢ × influence / Σαs
 
 
-@kernel_with_callbacks(records.SCORE)
+@kernel
 def solve_smooth(score: Score, data: Data, alpha: Sparse, out: Results) -> None:
     """Solve at each query."""
     for query in range(len(out.status)):
-        start, end = alpha.starts[query], alpha.starts[query + 1]
-        rows, total = alpha.rows[start:end], 0.0
+        rows, weights, first = entries_of(alpha, query)
         problem = _pose(data.values, rows, data.settings, data.work)
-        for position in range(len(rows)):
-            problem.weights[position] = (
-                alpha.weights[start + position] * data.weights[rows[position]]
-            )
-            total += problem.weights[position]
+        for position, row in enumerate(rows):
+            problem.weights[position] = weights[position] * data.weights[row]
+        total = sum_of(problem.weights)
         out.status[query] = _solve(score, problem, Effort(1e-8, 200, True))
         for readout in range(problem.sizes.readouts if out.status[query] == SOLVED else 0):
             out.estimate[query, readout] = _read(problem, readout, problem.work[VECTORS, THETA])
             if len(out.influence):
-                influence = out.influence[readout, start:end]
+                influence = out.influence[readout, first : first + len(rows)]
                 _influence(problem, readout, influence)
                 for position in range(len(rows)):
                     influence[position] *= data.weights[rows[position]] / total

@@ -7,25 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels.alpha import Sparse
+from grf_kernels.alpha.assembly import Sparse, entries_of
+from grf_kernels.alpha.tally import Tally, add, drain
 from grf_kernels.arrays import Counts, Floats, Indices
-from grf_kernels.jit import kernel, step
+from grf_kernels.compiler.callbacks import RELABEL
+from grf_kernels.compiler.jit import callback, kernel, step
+from grf_kernels.compiler.views import line, part, sum_of
 from grf_kernels.records import TOLERANCE, Labels
-from grf_kernels.tally import Tally, add, drain
-from grf_kernels.views import line, part
 
 TIME, EVENT = range(2)  # the columns of the values; the tree's rows are numbered in time order
 
 
-@kernel
+@callback(RELABEL)
 def relabel_survival(labels: Labels, rows: Indices, score: object) -> float:
     """ρᵢ = eventᵢ − Σ_{t ≤ timeᵢ} h(t), whose sum over a child is the log-rank numerator."""
     first, size = rows[0], len(rows)
     times, events = line(labels.values, TIME, first, size), line(labels.values, EVENT, first, size)
     weights, pseudo = part(labels.weights, first, size), line(labels.pseudo, 0, first, size)
-    total = 0.0
-    for weight in weights:
-        total += weight
+    total = sum_of(weights)
     at_risk, cumulative, failing, leaving, jumps = total, 0.0, 0.0, 0.0, 0
     for row in range(size):
         failing, leaving = failing + weights[row] * events[row], leaving + weights[row]
@@ -59,10 +58,10 @@ class Targets(NamedTuple):
 def tabulate(alpha: Sparse, data: Data, tally: Tally, out: Sparse) -> None:
     """Each query's occupied slots, ascending, with the weight αs in that slot or a later one."""
     for query in range(len(alpha.starts) - 1):
-        for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            row = alpha.rows[entry]
+        entries = entries_of(alpha, query)
+        for entry, row in enumerate(entries.rows):
             if data.weights[row] > 0:
-                add(tally, data.slots[row], alpha.weights[entry] * data.weights[row])
+                add(tally, data.slots[row], entries.weights[entry] * data.weights[row])
         start = out.starts[query]
         at_risk = out.weights[start:]
         count = drain(tally, out.rows[start:], at_risk)
@@ -95,9 +94,8 @@ def read_curves(table: Sparse, data: Data, targets: Targets, out: Floats) -> Non
                 area, reached = area + height * (time - reached), time
                 height *= _surviving(_hazard(table, entry, end), data)
                 entry += 1
-            out[query, target] = (
-                area + height * (limit - reached) if targets.areas[target] else height
-            )
+            area_to_limit = area + height * (limit - reached)
+            out[query, target] = area_to_limit if targets.areas[target] else height
 
 
 @kernel
@@ -127,6 +125,6 @@ def influence(
                     pull /= 1 - hazard if data.product_limit else 1.0
                 expected += pull * hazard
             by_slot[slot] = expected - pull
-        for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            row = alpha.rows[entry]
-            out[entry] = data.weights[row] * by_slot[data.slots[row]]
+        entries = entries_of(alpha, query)
+        for entry, row in enumerate(entries.rows):
+            out[entries.first + entry] = data.weights[row] * by_slot[data.slots[row]]

@@ -1,11 +1,12 @@
 """A stage needs only its settings and paths. The job's cache saves time, and changes nothing."""
 
+import doctest
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from grf_flows import predict, run
+from grf_flows import flows, predict, run
 from grf_pipeline import load
 from outputs import same_output
 
@@ -69,3 +70,12 @@ def test_the_sample_is_written_once_and_no_id_is_published_with_the_model(projec
     assert not list(OUT.rglob("*.arrow"))
     assert list(OUT.parent.iterdir()) == [OUT]
     assert len(load(OUT).predict()) == len(data)
+
+
+def test_the_examples_of_the_flows_run(project):
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for flow in (flows.run, flows.predict, flows.study):
+        example = doctest.DocTestParser().get_doctest(
+            flow.fn.__doc__, dict(vars(flows)), flow.name, None, 0
+        )
+        assert runner.run(example) == (0, 1)

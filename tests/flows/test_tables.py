@@ -114,8 +114,8 @@ def test_chances_by_arm_reach_fit_as_numbers_and_columns(project):
     config = read_run_config(
         Path("job.toml"), ['data.treatment_hat={ none = 0.8, email = "P email" }']
     )
-    table = training_source(config).read()
-    X, arguments = fit_arguments(table, choose_covariates(table, config)[0], config)
+    table = training_source(config, pytest.fail).read()
+    X, arguments = fit_arguments(table, choose_covariates(table, config, print)[0], config)
     given = arguments["treatment_hat"]
     assert (list(given), given["none"], list(X)) == (["none", "email"], 0.8, ["age"])
     np.testing.assert_array_equal(given["email"], chances)

@@ -11,7 +11,7 @@ from distributed import Client
 from sklearn.linear_model import LinearRegression
 
 from cases import trial
-from grf_kernels import alpha
+from grf_kernels.alpha import assembly
 from grf_pipeline import CausalForest, RegressionForest
 from grf_pipeline.runtime.backend import Scratch, Threads
 from grf_pipeline.runtime.cluster import Cluster
@@ -22,8 +22,8 @@ from grf_pipeline.weightings.forest import settings
 
 
 def test_threads_form_their_weights_at_the_same_time(monkeypatch):
-    meeting, assemble = threading.Barrier(2, timeout=30), alpha.assemble
-    monkeypatch.setattr(alpha, "assemble", lambda *given: (meeting.wait(), assemble(*given)))
+    meeting, assemble = threading.Barrier(2, timeout=30), assembly.assemble
+    monkeypatch.setattr(assembly, "assemble", lambda *given: (meeting.wait(), assemble(*given)))
     X = np.random.default_rng(0).random((400, 2))
     forest = RegressionForest(n_estimators=60, adaptive=False, n_jobs=2).fit(X, X[:, 0])
     np.testing.assert_allclose(forest.weights().sum(axis=1), 1)

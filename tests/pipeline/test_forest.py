@@ -9,7 +9,7 @@ from scipy.stats import norm
 from sklearn.tree import DecisionTreeClassifier
 
 from cases import trial
-from grf_kernels.sampling import FILLS, GROWS, SAMPLED
+from grf_kernels.grow.sampling import FILLS, GROWS, SAMPLED
 from grf_pipeline import (
     CausalForest,
     EstimationWarning,

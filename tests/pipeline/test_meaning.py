@@ -15,6 +15,7 @@ from grf_pipeline import (
     RegressionForest,
     load,
 )
+from grf_pipeline.inference import Effects
 
 CHANCES = {"none": 0.7, "email": 0.2, "coupon": 0.1}
 
@@ -157,3 +158,18 @@ def test_uniform_weights_adjust_for_categories_and_blanks():
     w = random.random(2000) < 0.2 + 0.3 * risk
     found = LocalGMM("causal").fit(X, 3 * risk + w + random.normal(size=2000), treatment=w)
     assert found.predict()[0] == pytest.approx(1, abs=0.15)
+
+
+def test_fitted_values_are_matched_by_their_index():
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.normal(size=(200, 2)), [f"r{i}" for i in range(200)], ["y", "fit"])
+    treated = pd.Series(random.integers(0, 2, 200), rows.index)
+
+    def scores(fit):
+        fits = {"outcome_hat": fit, "treatment_hat": 0.5, "effect": 0.0}
+        return Effects.from_fitted(rows.y, treated, **fits).scores()
+
+    pd.testing.assert_frame_equal(scores(rows.fit[::-1]), scores(rows.fit))
+    assert scores(rows.fit).index.equals(rows.index)
+    with pytest.raises(InputError, match="index of outcome_hat differs"):
+        scores(rows.fit.reset_index(drop=True))

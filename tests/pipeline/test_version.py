@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import grf_pipeline
-from grf_kernels.jit import source_hash
+from grf_kernels.compiler.cache import source_hash
 from grf_pipeline.runtime.version import code_version
 
 

@@ -24,7 +24,7 @@ from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import as_frame, as_numbers, finite_columns, to_codes
 from grf_pipeline.tables.features import as_terms
-from grf_pipeline.tables.row_labels import label_rows
+from grf_pipeline.tables.row_labels import align_inputs, label_rows
 from grf_pipeline.tables.sample import check_weights
 
 MOST_GROUPS, MOST_WARNINGS = 1000, 10
@@ -87,8 +87,8 @@ class Effects(Documented):
     ) -> "Effects":
         """Gather any method's held-out fits, for a treatment of 0 or 1.
 
-        A row's fits must not have seen that row's cluster. Rows are matched by position, and
-        not by index.
+        A row's fits must not have seen that row's cluster. pandas inputs are matched by their
+        index, and arrays by position.
 
         Parameters
         ----------
@@ -117,10 +117,12 @@ class Effects(Documented):
         >>> round(poor.average_effect().estimate)
         2
         """
-        given = np.broadcast_arrays(outcome, outcome_hat, treatment, treatment_hat, effect)
-        names = ["outcome", "outcome_hat", "treatment", "treatment_hat", "effect"]
-        frame = pd.DataFrame(dict(zip(names, given, strict=True)))
-        y, y_hat, w, w_hat, tau = finite_columns(frame, "argument").values.T
+        fits = {"outcome_hat": outcome_hat, "treatment_hat": treatment_hat, "effect": effect}
+        columns = {"outcome": outcome, "treatment": treatment, **fits}
+        given, index = align_inputs(columns | {"cluster": cluster, "sample_weight": sample_weight})
+        cluster, sample_weight = given.pop("cluster"), given.pop("sample_weight")
+        frame = pd.DataFrame(dict(zip(given, np.broadcast_arrays(*given.values()), strict=True)))
+        y, w, y_hat, w_hat, tau = finite_columns(frame, "argument").values.T
         if set(w) != {0, 1}:
             raise InputError("The treatment must hold both 0 and 1, and nothing else.")
         member, propensity = by_arm(w[:, None]), by_arm(w_hat[:, None])
@@ -129,7 +131,7 @@ class Effects(Documented):
         contrasts = arm_contrasts((y, y_hat), (member, propensity), overlap, tau[:, None], terms)
         weights = np.ones(len(y)) if sample_weight is None else check_weights(sample_weight)
         units = None if cluster is None else to_codes(as_frame(cluster, "cluster"), "cluster")[0]
-        return cls(contrasts, Population.of(weights, units), TrainingRows(len(y)))
+        return cls(contrasts, Population.of(weights, units), TrainingRows(len(y), index))
 
     def within(self, subset: Any) -> Population:
         """The population of the rows in the mask `subset`, or of all rows if it is None."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
-from grf_kernels.policy import raise_to_best_split
+from grf_kernels.learn.policy import raise_to_best_split
 from grf_kernels.records import MISSING, TOLERANCE
 from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.runtime.context import Context

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grf_kernels import backfit
 from grf_kernels.arrays import Floats
-from grf_kernels.backfit import Basis, Fit, Terms
+from grf_kernels.learn import backfit
+from grf_kernels.learn.backfit import Basis, Fit, Terms
 from grf_pipeline.learners.scalar_moment import ScalarMoment, total
-from grf_pipeline.tables.covariates import divide
+from grf_pipeline.tables.covariates import task_spans
 
 LEVELS = np.array([0.002, 0.02, *np.linspace(0.07, 0.93, 12), 0.98, 0.998])  # of the knots
 KNOTS = len(LEVELS)
@@ -60,7 +60,7 @@ def _standardised(knots: Floats, mass: Floats) -> Floats:
 def _noise_along(basis: Basis, values: Floats, scalar: ScalarMoment, scores: Floats) -> Floats:
     """The scores' noise in the direction of each term, were it to have these `values`."""
     noise = np.empty(len(values))
-    for start, end in divide(*basis.cells.shape):
+    for start, end in task_spans(*basis.cells.shape):
         directions = np.empty((end - start, len(scores)))
         part = Basis(basis.cells[start:end], basis.shares[start:end])
         backfit.read_terms(part, values[start:end], directions)

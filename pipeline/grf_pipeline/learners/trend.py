@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grf_kernels.arrays import Bytes, Counts, Floats
-from grf_kernels.backfit import Basis
+from grf_kernels.learn.backfit import Basis
 from grf_pipeline.learners.backfitting import Group, choose_knots, evaluate, fit_groups, make_basis
 from grf_pipeline.learners.base import shuffled_units
 from grf_pipeline.learners.scalar_moment import ScalarMoment

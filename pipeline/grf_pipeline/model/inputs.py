@@ -12,7 +12,6 @@ from grf_pipeline.tables.columns import as_frame, to_codes
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.known_nuisances import check_nuisance
 from grf_pipeline.tables.restatement import refuse_restatements
-from grf_pipeline.tables.row_labels import align, collected, labels_of
 from grf_pipeline.tables.sample import ROLES, Sample, check_weights
 
 
@@ -28,19 +27,6 @@ def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:
                 f"The {moment.name} moment has no use for {key}. Remove it, or choose a moment "
                 "that takes it."
             )
-
-
-def align_inputs(X: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any], pd.Index | None]:
-    """The arguments in the order of the first that has an index of the rows; and that index."""
-    inputs = {key: collected(value) for key, value in {"X": X, **given}.items()}
-    labels = [(key, labels_of(data)) for key, data in inputs.items() if not key.endswith("_hat")]
-    owner, index = next(((key, rows) for key, rows in labels if rows is not None), ("", None))
-    for key, data in inputs.items():
-        if key.endswith("_hat") and isinstance(data, Mapping):  # propensities by arm
-            inputs[key] = {arm: align(part, index, key, owner) for arm, part in data.items()}
-        else:
-            inputs[key] = align(data, index, key, owner)
-    return inputs.pop("X"), inputs, index
 
 
 def _frames(X: Any, given: Mapping[str, Any]) -> dict[str, pd.DataFrame]:

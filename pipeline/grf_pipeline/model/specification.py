@@ -15,7 +15,7 @@ from grf_pipeline.learners.local import LocalLearner, LocalSettings
 from grf_pipeline.learners.nuisances import Nuisances
 from grf_pipeline.learners.predictors import why_not_adaptive
 from grf_pipeline.model.fitted import Model
-from grf_pipeline.model.inputs import align_inputs, build_sample
+from grf_pipeline.model.inputs import build_sample
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError, suggest
@@ -23,6 +23,7 @@ from grf_pipeline.strategies.base import blend_of, estimated_roles, strategy_of
 from grf_pipeline.tables.columns import as_frame
 from grf_pipeline.tables.features import as_terms
 from grf_pipeline.tables.outliers import tame
+from grf_pipeline.tables.row_labels import align_inputs
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.forest.growth import Grower
 from grf_pipeline.weightings.forest.settings import ForestSettings, nuisance_settings, resolve
@@ -46,8 +47,10 @@ class Specification(ABC):
 
     def fit_tables(self, X: Any, given: Mapping[str, Any], context: Context) -> Model:
         """Both steps, on inputs whose rows are matched by their index."""
-        X, given, index = align_inputs(X, given)
-        return replace(self.fit(self.sample(X, given, context), context), index=index)
+        aligned, index = align_inputs({"X": X, **given})
+        return replace(
+            self.fit(self.sample(aligned.pop("X"), aligned, context), context), index=index
+        )
 
 
 def nuisance_learners(models: Any, moment: Moment) -> dict[str, Learner]:

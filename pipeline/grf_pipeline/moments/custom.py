@@ -12,7 +12,7 @@ import numpy as np
 from numba.core.errors import NumbaError
 
 from grf_kernels.arrays import Floats
-from grf_kernels.moments.user import compile_score
+from grf_kernels.compiler.user import compile_score
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.errors import InputError, fields_of, suggest
 from grf_pipeline.runtime.user_code import pack

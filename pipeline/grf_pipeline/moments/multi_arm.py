@@ -11,7 +11,7 @@ from grf_pipeline.moments.base import MOST_COLUMNS, Moment
 from grf_pipeline.moments.causal import Causal
 from grf_pipeline.runtime.errors import InputError, suggest
 from grf_pipeline.solvers.linear import LinearEquations
-from grf_pipeline.tables.columns import Columns, indicators, spelling
+from grf_pipeline.tables.columns import Columns, indicators, normalised_name
 from grf_pipeline.tables.known_nuisances import contradiction
 from grf_pipeline.tables.sample import Sample
 
@@ -43,7 +43,7 @@ class MultiArm(MultiArmOptions, Causal):
         if self.baseline is None:
             pairs = itertools.product(UNTREATED, enumerate(arms.names))
             return next(
-                (arm for word, (arm, name) in pairs if re.fullmatch(word, spelling(name))), 0
+                (arm for word, (arm, name) in pairs if re.fullmatch(word, normalised_name(name))), 0
             )
         for index, label in enumerate(arms.labels or []):
             if self.baseline == label or str(self.baseline) == str(label):

@@ -19,7 +19,13 @@ from grf_pipeline.model.specification import ForestSpecification, Specification
 from grf_pipeline.publish.exports import Identities, Overview, RowFiles
 from grf_pipeline.runtime.errors import InputError, Warn, field_names
 from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
-from grf_pipeline.tables.columns import as_numbers, column_names, finite_columns, select, spelling
+from grf_pipeline.tables.columns import (
+    as_numbers,
+    column_names,
+    finite_columns,
+    normalised_name,
+    select,
+)
 from grf_pipeline.tables.features import as_terms
 
 TABLES = ("importance", "refit importance", "along", "gain", "balance", "checks", "tuning")
@@ -129,8 +135,8 @@ class Analysis:
             self._attempt(f"by {name}", forest.average_effect, by=columns["by"][name])
         if settings.projection:
             confounders = forest.sample.confounders
-            categorical = {spelling(confounders.names[j]) for j in confounders.categorical}
-            names = [name for name in columns["projection"] if spelling(name) in categorical]
+            categorical = {normalised_name(confounders.names[j]) for j in confounders.categorical}
+            names = [name for name in columns["projection"] if normalised_name(name) in categorical]
             terms = columns["projection"].astype(dict.fromkeys(names, "category"))
             self._attempt("projection", lambda: forest.effects.best_linear_projection(terms))
         if settings.priority:
@@ -148,8 +154,8 @@ class Analysis:
         rows = []
         for first in self.estimates[self.estimates["row"] == 0].itertuples():
             wald = Estimate(first.estimate, first.std_error).row("coefficient", first.parameter)
-            wald_p_value = np.nan if first.status == "weak_instrument" else wald[6]
-            rows.append((*wald[:4], first.ci_low, first.ci_high, wald_p_value))
+            p_value = np.nan if first.status == "weak_instrument" else wald.p_value
+            rows.append(wald._replace(ci_low=first.ci_low, ci_high=first.ci_high, p_value=p_value))
         tests = self.answers.out_of_bag(errors=True).diagnostics
         for name, p in (("first_stage_f", [np.nan]), ("j_statistic", tests.get("j_p_value"))):
             if name in tests and p is not None:

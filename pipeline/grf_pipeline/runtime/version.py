@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 from pathlib import Path
 
-from grf_kernels.jit import source_hash
+from grf_kernels.compiler.cache import source_hash
 from grf_pipeline.runtime.errors import ClusterError
 
 

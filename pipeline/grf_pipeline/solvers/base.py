@@ -11,7 +11,7 @@ import scipy.special
 from numpy.typing import NDArray
 
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.grow import no_criterion, no_score
+from grf_kernels.compiler.callbacks import no_criterion, no_score
 from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.solvers.neighbourhoods import Neighbourhoods, Products
 
@@ -84,7 +84,7 @@ class Solution:
 
 @dataclass(frozen=True)
 class Callbacks:
-    """The compiled functions through which a moment enters the grower (see grf_kernels.records)."""
+    """The compiled functions through which a moment enters the grower (see callbacks.py)."""
 
     relabel: Callable[..., float]
     criterion: Callable[..., None] = no_criterion

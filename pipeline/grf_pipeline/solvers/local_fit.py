@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import scipy.special
 
+from grf_kernels.alpha.entries import Form
 from grf_kernels.arrays import Counts, Flags, Floats
-from grf_kernels.entries import Form
 from grf_pipeline.solvers.neighbourhoods import Influence, Neighbourhoods, Products
 
 SINGULAR = 1e-12  # for a variance relative to its second moment, or a correlation's eigenvalue

@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse
 
-from grf_kernels import entries
-from grf_kernels.alpha import Sparse
+from grf_kernels.alpha import entries
+from grf_kernels.alpha.assembly import Sparse
+from grf_kernels.alpha.entries import Form
+from grf_kernels.alpha.factored import Statistics
+from grf_kernels.alpha.tally import Tally
 from grf_kernels.arrays import Counts, Floats, Indices
-from grf_kernels.entries import Form
-from grf_kernels.factored import Statistics
-from grf_kernels.tally import Tally
 from grf_pipeline.runtime.backend import Shared, lazy_property
 from grf_pipeline.runtime.buffers import Buffers
 

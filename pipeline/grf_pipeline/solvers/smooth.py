@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grf_kernels.alpha import Sparse
+from grf_kernels.alpha.assembly import Sparse
 from grf_kernels.arrays import Floats
 from grf_kernels.moments import smooth
 from grf_pipeline.runtime.errors import InputError

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from grf_kernels import alpha
+from grf_kernels.alpha import assembly
 from grf_kernels.arrays import Floats
 from grf_kernels.moments import survival
 from grf_pipeline.solvers.base import Callbacks, Equations, Solution, Splitting
@@ -45,7 +45,7 @@ class SurvivalEquations(Equations):
         cumulative = np.cumsum(by_slot[::2] / np.where(at_risk > 0, at_risk, 1))
         return (1.0 - (slots & 1) - cumulative[slots >> 1])[:, None], np.empty((len(slots), 0))
 
-    def _errors(self, local: Neighbourhoods, table: alpha.Sparse, estimate: Floats) -> Floats:
+    def _errors(self, local: Neighbourhoods, table: assembly.Sparse, estimate: Floats) -> Floats:
         by_slot, influence = np.zeros(2 * len(self.data.times)), np.empty((1, len(table.rows)))
         variances, sparse = [], (local.sparse, table)
         for target, values in zip(zip(*self.targets, strict=True), estimate.T.copy(), strict=True):
@@ -56,7 +56,7 @@ class SurvivalEquations(Equations):
     def solve(self, local: Neighbourhoods, errors: bool) -> Solution:
         """Standard errors are from the curve's influence function. Intervals stay in range."""
         local = local.unmerged()
-        table = alpha.Sparse(*map(np.empty_like, local.sparse))
+        table = assembly.Sparse(*map(np.empty_like, local.sparse))
         table.starts[0] = 0
         survival.tabulate(local.sparse, self.data, local.tally(2 * len(self.data.times)), table)
         order = np.argsort(self.targets.times, kind="stable")

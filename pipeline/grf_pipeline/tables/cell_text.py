@@ -55,12 +55,12 @@ def as_text(column: pd.Series) -> pd.Series:
         raise InputError(f"Column {column.name!r} holds raw bytes. Leave it out.") from None
 
 
-def to_text(column: pd.Series) -> pd.Series:
+def normalised_text(column: pd.Series) -> pd.Series:
     """Text in which 5, 5.0 and "5" are the same, as are Unicode's twin spellings.
 
     Examples
     --------
-    >>> to_text(pd.Series([" Oslo", "5.0", "NA"])).tolist()
+    >>> normalised_text(pd.Series([" Oslo", "5.0", "NA"])).tolist()
     ['Oslo', '5', nan]
     """
     text = tidy(column)
@@ -68,7 +68,7 @@ def to_text(column: pd.Series) -> pd.Series:
 
 
 def tidy(column: pd.Series) -> pd.Series:
-    """`to_text`, but words such as NA stay words.
+    """`normalised_text`, but words such as NA stay words.
 
     Examples
     --------

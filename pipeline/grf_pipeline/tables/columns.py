@@ -22,7 +22,7 @@ from grf_pipeline.tables.cell_text import (
     TRUTH_WORDS,
     as_text,
     durations_in_days,
-    to_text,
+    normalised_text,
     two_way_coding,
 )
 from grf_pipeline.tables.row_labels import collected
@@ -83,7 +83,7 @@ def as_frame(data: Any, stem: str) -> pd.DataFrame:
     return frame
 
 
-def spelling(name: str) -> str:
+def normalised_name(name: str) -> str:
     """Names that differ only in letter case, spaces or underscores are the same name."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
@@ -99,7 +99,9 @@ def find_column(frame: pd.DataFrame, name: str) -> str:
     """The frame's own spelling of a name."""
     if name in frame.columns:
         return name
-    matches = [column for column in frame.columns if spelling(column) == spelling(name)]
+    matches = [
+        column for column in frame.columns if normalised_name(column) == normalised_name(name)
+    ]
     if len(matches) > 1:
         raise InputError(f"Column {name!r} could be any of {matches}. Spell it exactly.")
     if not matches:
@@ -188,7 +190,7 @@ def role_numbers(column: pd.Series, role: str) -> Floats:
     except InputError as error:
         if pd.api.types.is_complex_dtype(column):
             raise
-        text = to_text(column).str.lower()
+        text = normalised_text(column).str.lower()
         words = text.dropna().unique().tolist()
         if coding := two_way_coding(words, arms=role in ("treatment", "instrument")):
             return text.map(coding).astype("float64").to_numpy()

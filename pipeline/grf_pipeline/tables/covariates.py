@@ -30,7 +30,7 @@ CELLS_PER_TASK = 250_000
 FEW_LEVELS = 1000  # not worth a file
 
 
-def divide(count: int, length: int) -> list[tuple[int, int]]:
+def task_spans(count: int, length: int) -> list[tuple[int, int]]:
     """Spans of a table's columns or rows, each a task for a thread."""
     step = max(1, CELLS_PER_TASK // max(length, 1))
     return [(start, min(start + step, count)) for start in range(0, count, step)]
@@ -85,7 +85,7 @@ class Covariates(Bulky):
             raise InputError(f"There are over {MOST_COVARIATES:,} covariates. Choose fewer.")
         large, shape = frame.size > LARGE, (frame.shape[1], len(frame))
         ranks = allocate(shape, np.min_scalar_type(len(frame)), large)
-        parts = [(frame.iloc[:, start:end], ranks[start:end]) for start, end in divide(*shape)]
+        parts = [(frame.iloc[:, start:end], ranks[start:end]) for start, end in task_spans(*shape)]
         notes: list[str] = []  # the threads' warnings, to be passed on in a fixed order
         tasks = Threads(context.threads).map(_encode_columns, parts, Scratch(), large, notes.append)
         encoded = list(itertools.chain.from_iterable(tasks))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.runtime.errors import InputError, Warn, issue_warning
-from grf_pipeline.tables.cell_text import to_text
+from grf_pipeline.tables.cell_text import normalised_text
 
 YEAR = 365.25  # days
 _DAY, _EPOCH = np.timedelta64(1, "D"), np.datetime64(0, "us")
@@ -159,7 +159,7 @@ class DateReader:
         if pd.api.types.is_numeric_dtype(column) and column.notna().any():
             raise _unclear_dates(column.name, "must hold dates, but has numbers")
         positions, distinct = pd.factorize(column, use_na_sentinel=False)
-        text = to_text(pd.Series(distinct, name=column.name))
+        text = normalised_text(pd.Series(distinct, name=column.name))
         moments = self._read_text(text)
         if (bad := text.notna().to_numpy() & np.isnat(moments)).any():
             row = int(np.argmax(bad[positions]))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.runtime.errors import InputError, Warn
-from grf_pipeline.tables.cell_text import to_text
+from grf_pipeline.tables.cell_text import normalised_text
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.kinds import read_covariate
 
@@ -31,7 +31,7 @@ def _levels(column: pd.Series, codes: Any, labels: list[str]) -> dict[str, Any]:
     """An indicator for each level but the first: that of a pandas category, or in sorted order."""
     order = sorted(labels)
     if isinstance(column.dtype, pd.CategoricalDtype):
-        order = to_text(pd.Series(column.cat.categories)).dropna().unique().tolist()
+        order = normalised_text(pd.Series(column.cat.categories)).dropna().unique().tolist()
     present = [label for label in order if label in labels]
     if not 2 <= len(present) <= MOST_TERMS:
         raise InputError(

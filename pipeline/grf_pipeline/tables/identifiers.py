@@ -9,8 +9,8 @@ import pandas as pd
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.tables.cell_text import to_text
-from grf_pipeline.tables.columns import spelling, to_numbers
+from grf_pipeline.tables.cell_text import normalised_text
+from grf_pipeline.tables.columns import normalised_name, to_numbers
 from grf_pipeline.tables.kinds import kind_of_text
 
 SERIAL, ID, UNIQUE_TEXT = "a serial number", "an id", "text that differs in every row"
@@ -43,7 +43,7 @@ def name_words(name: str) -> str:
     >>> name_words("CustomerID"), name_words("row.no")
     ('customer id', 'row no')
     """
-    return spelling(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", name))
+    return normalised_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", name))
 
 
 def _numbers(column: pd.Series) -> Floats | None:
@@ -103,7 +103,7 @@ def why_identifier(column: pd.Series) -> str | None:
             return SERIAL  # which may start again in each part
         if not named:
             return SERIAL if _counts_rows(numbers, name) else None
-    cells = column.dropna() if column.dtype.kind in "iuf" else to_text(column).dropna()
+    cells = column.dropna() if column.dtype.kind in "iuf" else normalised_text(column).dropna()
     # A customer may have two rows. A store with many is a stratum, and so a real covariate.
     if len(cells) < (3 if named else FEWEST_ROWS):
         return None

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.runtime.errors import InputError, Warn, issue_warning
-from grf_pipeline.tables.cell_text import CLOCK, MISSING_WORDS, TEXT, as_text, tidy, to_text
+from grf_pipeline.tables.cell_text import CLOCK, MISSING_WORDS, TEXT, as_text, normalised_text, tidy
 from grf_pipeline.tables.columns import to_numbers
 from grf_pipeline.tables.dates import DATE, DateReader, to_days
 
@@ -47,7 +47,7 @@ def to_level_codes(column: pd.Series, labels: list[str]) -> Floats:
 
 def _levels(column: pd.Series) -> list[str]:
     """In order of appearance, which no spelling can change."""
-    labels = to_text(pd.Series(column.unique(), name=column.name)).dropna().unique()
+    labels = normalised_text(pd.Series(column.unique(), name=column.name)).dropna().unique()
     if len(labels) > MOST_LEVELS:
         raise InputError(
             f"Column {column.name!r} has {len(labels):,} categories; the limit is "
@@ -71,7 +71,7 @@ def kind_of_text(column: pd.Series) -> Kind:
     'number'
     """
     positions, distinct = pd.factorize(as_text(column))
-    text = to_text(pd.Series(distinct)).str.lower()
+    text = normalised_text(pd.Series(distinct)).str.lower()
     counts = np.bincount(positions[positions >= 0], minlength=len(text)) * text.notna().to_numpy()
     if 2 * counts[text.str.match(DATE, na=False)].sum() >= counts.sum() > 0:
         return "date"

@@ -9,7 +9,7 @@ import pandas as pd
 from grf_kernels.arrays import Floats
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.cell_text import two_way_coding
-from grf_pipeline.tables.columns import Columns, as_frame, finite_columns, spelling
+from grf_pipeline.tables.columns import Columns, as_frame, finite_columns, normalised_name
 from grf_pipeline.tables.sample import Sample
 
 CONTRADICTED = 5.0  # standard errors
@@ -17,7 +17,7 @@ SLACK = 0.1  # of an arm's share, which rows lost from a large trial may explain
 
 
 def _key(label: Any) -> str:
-    return spelling(str(int(label) if isinstance(label, bool) else label)).removesuffix(".0")
+    return normalised_name(str(int(label) if isinstance(label, bool) else label)).removesuffix(".0")
 
 
 def _by_arm(data: Any, arms: list[Any], key: str, rows: int) -> Any:

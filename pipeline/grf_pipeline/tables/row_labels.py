@@ -1,5 +1,6 @@
 """The index of pandas inputs: rows are matched by it, and results carry it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,19 @@ def align(data: Any, index: pd.Index | None, name: str, owner: str) -> Any:
     if isinstance(labels, pd.RangeIndex):  # it may be a new one, or come from a reversal
         raise InputError(f"{name} has the index of {owner} in another order. {remedy}")
     return data.reindex(index)
+
+
+def align_inputs(given: Mapping[str, Any]) -> tuple[dict[str, Any], pd.Index | None]:
+    """The arguments in the order of the first that has an index of the rows; and that index."""
+    inputs = {key: collected(value) for key, value in given.items()}
+    labels = [(key, labels_of(data)) for key, data in inputs.items() if not key.endswith("_hat")]
+    owner, index = next(((key, rows) for key, rows in labels if rows is not None), ("", None))
+    for key, data in inputs.items():
+        if key.endswith("_hat") and isinstance(data, Mapping):  # propensities by arm
+            inputs[key] = {arm: align(part, index, key, owner) for arm, part in data.items()}
+        else:
+            inputs[key] = align(data, index, key, owner)
+    return inputs, index
 
 
 def label_rows(table: pd.DataFrame, index: pd.Index | None) -> pd.DataFrame:

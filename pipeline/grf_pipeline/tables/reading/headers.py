@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow.compute as pc
 
 from grf_pipeline.tables.cell_text import MISSING_WORDS
-from grf_pipeline.tables.columns import repeated_column, spelling
+from grf_pipeline.tables.columns import normalised_name, repeated_column
 
 MOST_TITLE_ROWS = 100
 TEXT_MARK = {b"text": b""}  # the schema metadata of a table that has no types of its own
@@ -39,8 +39,10 @@ def find_header(rows: Sequence[Sequence[str]], names: Collection[str]) -> Header
     filled = [sum(map(bool, map(str.strip, cells))) for cells in rows]
     if not (widest := max(filled, default=0)):
         return None
-    spelt = set(map(spelling, names))
-    matches = [len(spelt.intersection(map(spelling, set(row)))) if spelt else 0 for row in rows]
+    spelt = set(map(normalised_name, names))
+    matches = [
+        len(spelt.intersection(map(normalised_name, set(row)))) if spelt else 0 for row in rows
+    ]
     fits = [(matched, 2 * count > widest) for matched, count in zip(matches, filled, strict=True)]
     best = max(fits)
     words = {row: _count_words(rows[row]) for row, fit in enumerate(fits) if fit == best}

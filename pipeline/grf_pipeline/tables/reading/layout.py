@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.tables.columns import repeated_column, spelling
+from grf_pipeline.tables.columns import normalised_name, repeated_column
 
 MOST_FILE_COLUMNS = 50_000
 _REMEDY = "Give every part the same columns, or list data.covariates without it."
@@ -93,8 +93,10 @@ class Layout:
     def _common_names(self, names: list[str]) -> list[str]:
         if all(name in self.types for name in names):
             return names
-        spelt = {spelling(name): name for name in self.types.keys() - set(names)}
-        return [name if name in self.types else spelt.pop(spelling(name), name) for name in names]
+        spelt = {normalised_name(name): name for name in self.types.keys() - set(names)}
+        return [
+            name if name in self.types else spelt.pop(normalised_name(name), name) for name in names
+        ]
 
     def admit(self, part: str, schema: Any, blank: Collection[str] = ()) -> None:
         """Widen the types for a part, or say which of its columns does not fit.

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from grf_pipeline.runtime.errors import Warn, issue_warning
 from grf_pipeline.runtime.locations import Location
-from grf_pipeline.tables.columns import spelling
+from grf_pipeline.tables.columns import normalised_name
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,19 @@ class Request:
 
     @cached_property
     def _names(self) -> set[str]:
-        return set(map(spelling, self.names))
+        return set(map(normalised_name, self.names))
 
     @cached_property
     def _labels(self) -> set[str]:
-        return set(map(spelling, self.labels))
+        return set(map(normalised_name, self.labels))
 
     def is_named(self, column: str) -> bool:
         """Whether a column is among `names`, however it is spelt."""
-        return spelling(column) in self._names
+        return normalised_name(column) in self._names
 
     def is_label(self, column: str) -> bool:
         """Whether a column is among `labels`, however it is spelt."""
-        return spelling(column) in self._labels
+        return normalised_name(column) in self._labels
 
     def needed(self, columns: Iterable[str]) -> list[str]:
         """The columns to read. If a name is absent that is all, so that an error can list them."""

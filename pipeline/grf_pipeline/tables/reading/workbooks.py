@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from grf_pipeline.runtime.errors import InputError, suggest
-from grf_pipeline.tables.columns import spelling
+from grf_pipeline.tables.columns import normalised_name
 from grf_pipeline.tables.reading import headers
 from grf_pipeline.tables.reading.decimals import Decimals
 from grf_pipeline.tables.reading.extras import import_extra
@@ -39,7 +39,7 @@ def _choose_sheet(book: Any, visible: list[str], request: Request) -> Any:
     """The one that was asked for, or else the only one that fits the names as well."""
     if request.sheet is not None:
         for name in book.sheet_names:
-            if spelling(name) == spelling(request.sheet):
+            if normalised_name(name) == normalised_name(request.sheet):
                 return book.get_sheet_by_name(name, load_merged_cells=False)
         raise InputError(
             f"There is no sheet {request.sheet!r}. {suggest(request.sheet, book.sheet_names)}"

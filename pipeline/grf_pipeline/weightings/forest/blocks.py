@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from grf_kernels import grow, sampling
-from grf_kernels.arrays import Bytes, Floats, Indices, Words
-from grf_kernels.records import COLUMN, Options, Shard
+from grf_kernels.arrays import Bytes, Floats, Indices, Uint64s
+from grf_kernels.compiler.callbacks import no_criterion
+from grf_kernels.grow import grower, sampling
+from grf_kernels.grow.state import Options
+from grf_kernels.records import COLUMN, TreeArrays
 from grf_pipeline.runtime.backend import Scratch, Shared
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.spill import Bulky
@@ -21,12 +23,12 @@ STORED = ("roots", "splits", "leaf_starts", "members", "sampled", "places")  # i
 
 @dataclass(frozen=True, eq=False)
 class TreeBlock(Bulky):
-    shard: Shard
+    arrays: TreeArrays
     sampled: Bytes  # (trees, ⌈n/8⌉): a bit for each row whose unit the tree drew
     places: Indices  # (trees, codes): the rank that stands for each level of each category
 
     def __len__(self) -> int:
-        return len(self.shard.roots)
+        return len(self.arrays.roots)
 
     def drew(self, queries: Queries) -> Bytes:
         """Whether each tree drew the unit of each of these training rows, (trees, rows)."""
@@ -39,12 +41,12 @@ class TreeBlock(Bulky):
         return flags[:, span.start % 8 :][:, : len(rows)].copy()
 
     def state(self) -> dict[str, Any]:
-        return dict(zip(STORED, (*self.shard, self.sampled, self.places), strict=True))
+        return dict(zip(STORED, (*self.arrays, self.sampled, self.places), strict=True))
 
     @classmethod
     def restore(cls, state: dict[str, Any], large: bool) -> "TreeBlock":
         *trees, sampled, places = (state[key] for key in STORED)
-        block = cls(Shard(*trees), sampled, places)
+        block = cls(TreeArrays(*trees), sampled, places)
         block.__dict__["large"] = large
         return block
 
@@ -58,7 +60,7 @@ class Recipe(Shared):
     equalize: bool
 
 
-def _draw_roles(recipe: Recipe, streams: Words, thinning: Words, buffers: Buffers) -> Bytes:
+def _draw_roles(recipe: Recipe, streams: Uint64s, thinning: Uint64s, buffers: Buffers) -> Bytes:
     """Each row's role in each tree, (trees, n)."""
     cluster = recipe.cluster
     units = len(recipe.weights) if cluster is None else int(cluster.max()) + 1
@@ -76,7 +78,7 @@ def _draw_roles(recipe: Recipe, streams: Words, thinning: Words, buffers: Buffer
 
 
 def grow_block(
-    seeds: Words,
+    seeds: Uint64s,
     covariates: SortedCovariates,
     splitting: Splitting,
     recipe: Recipe,
@@ -92,7 +94,7 @@ def grow_block(
             roles &= ~np.where(recipe.weights > 0, 0, sampling.FILLS).astype(np.uint8)
         sampling.count_roles(roles, counts)
         growing, filling = counts.max(axis=1).tolist()
-        shard = Shard(
+        arrays = TreeArrays(
             roots=np.empty(trees, np.uint32),
             splits=buffers.get("splits", np.uint32, trees * growing, 4),
             leaf_starts=buffers.get("leaf_starts", np.uint32, trees * growing + 3),
@@ -101,20 +103,20 @@ def grow_block(
         places = np.ones((trees, covariates.spans[-1, 1]), np.uint32)
         training, calls = covariates.training(splitting, recipe.weights), splitting.callbacks()
         sizes = growing, filling, int(np.diff(covariates.spans).max())
-        count, leaves = grow.grow_trees(
+        count, leaves = grower.grow_trees(
             calls.relabel,
             calls.criterion,
             calls.score,
             training,
             places if places.size else None,
-            recipe.options._replace(gradient=calls.criterion is grow.no_criterion),
+            recipe.options._replace(gradient=calls.criterion is no_criterion),
             (roles, streams),
             arrange(buffers, training, splitting, sizes),
-            shard,
+            arrays,
         )
-        splits, starts = shard.splits[:count].copy(), shard.leaf_starts[: leaves + 1].copy()
+        splits, starts = arrays.splits[:count].copy(), arrays.leaf_starts[: leaves + 1].copy()
         if len(covariates.columns) < len(covariates.spans):
             packed = splits[:, COLUMN]
             splits[:, COLUMN] = 2 * covariates.columns[packed >> 1] + (packed & 1)
-        trimmed = Shard(shard.roots, splits, starts, shard.members[: starts[-1]])
+        trimmed = TreeArrays(arrays.roots, splits, starts, arrays.members[: starts[-1]])
         return TreeBlock(trimmed, sampled, places).spill(large)

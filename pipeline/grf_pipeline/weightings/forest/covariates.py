@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
-from grf_kernels.dummies import PER_WORD, set_flags
 from grf_kernels.encode import find_ties
-from grf_kernels.presort import sort_by_rank
+from grf_kernels.grow.dummies import PER_WORD, set_flags
+from grf_kernels.grow.presort import sort_by_rank
+from grf_kernels.grow.state import Training
 from grf_kernels.ranks import pack_by_column, pack_by_row
-from grf_kernels.records import Ranks, Training
+from grf_kernels.records import Ranks
 from grf_pipeline.runtime.backend import Threads
 from grf_pipeline.runtime.spill import Bulky, allocate
 from grf_pipeline.solvers.base import Splitting
-from grf_pipeline.tables.covariates import Covariates, divide
+from grf_pipeline.tables.covariates import Covariates, task_spans
 from grf_pipeline.weightings.base import Queries
 
 MOST_BYTES_BY_ROW = 2**31  # vectors of positions have 32 bits
@@ -101,9 +102,9 @@ class SortedCovariates(Bulky):
             for column in orders.keys() & range(*span):
                 sort_by_rank(ranks[column], np.zeros(counts[column] + 2, np.uint32), orders[column])
 
-        list(Threads(threads).map(prepare, divide(len(ranks), rows)))
+        list(Threads(threads).map(prepare, task_spans(len(ranks), rows)))
         if packed.record:
-            list(Threads(threads).map(pack_by_row, divide(rows, len(ranks)), ranks, packed))
+            list(Threads(threads).map(pack_by_row, task_spans(rows, len(ranks)), ranks, packed))
         bits, words = np.where(dummy, dummy.cumsum() - 1, -1), -(-dummy.sum() // PER_WORD)
         flags = np.empty((words, rows), np.uint32)
         list(Threads(threads).map(set_flags, range(words), ranks, dummy.nonzero()[0], flags))

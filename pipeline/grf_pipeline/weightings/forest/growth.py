@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 import scipy.special
 
-from grf_kernels.arrays import Counts, Words
-from grf_kernels.records import Options
+from grf_kernels.arrays import Counts, Uint64s
+from grf_kernels.grow.state import Options
 from grf_pipeline.runtime.backend import Backend, Scratch, count_threads
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations, Splitting
@@ -26,7 +26,7 @@ from grf_pipeline.weightings.forest.settings import (
 from grf_pipeline.weightings.forest.weighting import ForestWeighting, is_large
 
 
-def random_seeds(seed: int, stage: str, count: int) -> Words:
+def random_seeds(seed: int, stage: str, count: int) -> Uint64s:
     """Seed j is a hash of (seed, stage, j), whatever `count` is."""
     digest = hashlib.sha256(f"{seed}/{stage}".encode()).digest()
     return np.random.Philox(key=int.from_bytes(digest[:16])).random_raw(count)

@@ -8,11 +8,10 @@ import numpy as np
 import scipy.sparse
 import scipy.special
 
-from grf_kernels import alpha, factored
-from grf_kernels.arrays import Floats, Indices
-from grf_kernels.emitter import HALF, WIDTH
+from grf_kernels.alpha import assembly, factored
+from grf_kernels.alpha.route import route
+from grf_kernels.arrays import HALF, WIDTH, Floats, Indices
 from grf_kernels.records import EMPTY_LEAF
-from grf_kernels.route import route
 from grf_pipeline.runtime.backend import Scratch, Shared, lazy_property
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.spill import Bulky
@@ -42,12 +41,12 @@ class LeafMeans(Bulky):
 
 def _average(block: TreeBlock, leaves: Indices, products: Products) -> LeafMeans:
     out = np.zeros((len(leaves), len(products.pairs)))
-    factored.average_leaves(block.shard, leaves, products.statistics, out)
+    factored.average_leaves(block.arrays, leaves, products.statistics, out)
     return LeafMeans(out)
 
 
 def average_leaves(block: TreeBlock, products: Products) -> LeafMeans:
-    every = np.arange(len(block.shard.leaf_starts) - 1, dtype=np.uint32)
+    every = np.arange(len(block.arrays.leaf_starts) - 1, dtype=np.uint32)
     return _average(block, every, products).spill(block.large)
 
 
@@ -71,7 +70,7 @@ def find_leaves(
     for block, out in zip(blocks if size else [], leaves, strict=False):
         out.fill(EMPTY_LEAF)
         skipped = nobody if queries.rows is None else block.drew(queries)
-        route(block.shard, packed, block.places, skipped, scratch, out)
+        route(block.arrays, packed, block.places, skipped, scratch, out)
     return leaves
 
 
@@ -105,26 +104,26 @@ class ForestNeighbourhoods(Neighbourhoods):
         return replace(self, merged=False)
 
     @lazy_property
-    def _spans(self) -> alpha.Spans:
+    def _spans(self) -> assembly.Spans:
         shape, tree = (len(self.points), sum(map(len, self.leaves))), 0
-        spans = alpha.Spans(
+        spans = assembly.Spans(
             **self.buffers.fill(address=(np.int64, *shape), size=(np.uint32, *shape))
         )
         for block, leaves in zip(self.blocks, self.leaves, strict=True):
-            alpha.locate(block.shard, leaves, self.first, tree, spans)
+            assembly.locate(block.arrays, leaves, self.first, tree, spans)
             tree += len(leaves)
         return spans
 
     @lazy_property
-    def sparse(self) -> alpha.Sparse:
+    def sparse(self) -> assembly.Sparse:
         rows, sizes, starts = len(self.units), self._spans.size, np.zeros(len(self.points) + 1, int)
         room = int(np.minimum(sizes.sum(axis=1), rows).sum())
-        room += alpha.TERMS_IN_CACHE + int(sizes.max(initial=0)) + WIDTH
-        out = alpha.Sparse(
+        room += assembly.TERMS_IN_CACHE + int(sizes.max(initial=0)) + WIDTH
+        out = assembly.Sparse(
             starts, **self.buffers.fill(rows=(np.uint32, room), weights=(float, room))
         )
-        alpha.assemble(self._spans, self.merged, self.tally(rows), out)
-        return alpha.Sparse(starts, out.rows[: starts[-1]], out.weights[: starts[-1]])
+        assembly.assemble(self._spans, self.merged, self.tally(rows), out)
+        return assembly.Sparse(starts, out.rows[: starts[-1]], out.weights[: starts[-1]])
 
     @property
     def alpha(self) -> scipy.sparse.csr_array:
@@ -136,7 +135,7 @@ class ForestNeighbourhoods(Neighbourhoods):
         sums = np.zeros((len(influence), 3, len(self.points)))
         dense = self.buffers.get("influence by row", float, len(self.units))
         for term, out in zip(influence, sums, strict=True):
-            alpha.add_entry_bags(self._spans, self.bag_size, self.sparse, term, dense, out)
+            assembly.add_entry_bags(self._spans, self.bag_size, self.sparse, term, dense, out)
         return np.column_stack([little_bags_variance(out, self.bag_size) for out in sums])
 
 
@@ -199,7 +198,7 @@ def find_neighbourhoods(
             return
         members = np.zeros(len(points), np.int64)
         for block, reached in routed:
-            alpha.count_members(block.shard, reached, members)
+            assembly.count_members(block.arrays, reached, members)
         entries = np.minimum(members, len(frame.units)) + sum(map(len, leaves))
         for span in cut_by_entries(entries, ENTRIES_PER_BLOCK):
             yield replace(whole, points=points[span], first=span.start)

@@ -8,8 +8,8 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from grf_kernels.sampling import Plan
-from grf_kernels.words import MOST_ROWS
+from grf_kernels.grow.packing import MOST_ROWS
+from grf_kernels.grow.sampling import Plan
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.sample import Sample
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from grf_kernels.records import EMPTY_LEAF, LEAF, Shard
+from grf_kernels.records import EMPTY_LEAF, LEAF, TreeArrays
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.covariates import Covariates
@@ -22,14 +22,14 @@ COLUMNS += ["left", "right", "leaf", "size"]
 NO_LEAF = -1
 
 
-def _first_leaves(shard: Shard) -> Any:
-    """Each tree's lowest leaf number in its shard. Leaves are numbered from left to right."""
+def _first_leaves(arrays: TreeArrays) -> Any:
+    """Each tree's lowest leaf number in its block. Leaves are numbered from left to right."""
     firsts = []
-    for root in shard.roots.tolist():
+    for root in arrays.roots.tolist():
         pending = [root]
         while pending and (pending[-1] < LEAF or pending[-1] == LEAF + EMPTY_LEAF):
             node = pending.pop()
-            pending.extend(shard.splits[node, :1:-1].tolist() if node < LEAF else [])
+            pending.extend(arrays.splits[node, :1:-1].tolist() if node < LEAF else [])
         firsts.append(pending[-1] - LEAF if pending else 0)
     return np.array(firsts)
 
@@ -38,7 +38,7 @@ def leaf_indices(forest: ForestWeighting, queries: Queries) -> Any:
     """(queries, trees): each query's leaf, counted from 0 within its tree, or NO_LEAF."""
     routed = find_leaves(queries, forest.sample.covariates, forest.blocks, Buffers())
     by_block = [
-        np.where(leaves == EMPTY_LEAF, NO_LEAF, leaves - _first_leaves(block.shard)[:, None])
+        np.where(leaves == EMPTY_LEAF, NO_LEAF, leaves - _first_leaves(block.arrays)[:, None])
         for block, leaves in zip(forest.blocks, routed, strict=True)
     ]
     return np.vstack(by_block, dtype=np.int32).T
@@ -47,9 +47,9 @@ def leaf_indices(forest: ForestWeighting, queries: Queries) -> Any:
 def _locate(forest: ForestWeighting, index: int) -> tuple[TreeBlock, int]:
     position = index
     for block in forest.blocks:
-        if 0 <= position < len(block.shard.roots):
+        if 0 <= position < len(block.arrays.roots):
             return block, position
-        position -= len(block.shard.roots)
+        position -= len(block.arrays.roots)
     raise InputError(f"There is no tree {index}; they run to {forest.settings.n_estimators - 1}.")
 
 
@@ -59,10 +59,10 @@ def tree_table(forest: ForestWeighting, index: int) -> pd.DataFrame:
     A category goes left if it is among the levels.
     """
     (block, position), covariates = _locate(forest, index), forest.sample.covariates
-    shard, spans = block.shard, level_spans(covariates)
-    first, nodes = _first_leaves(shard)[position], list[dict[str, Any]]()
+    arrays, spans = block.arrays, level_spans(covariates)
+    first, nodes = _first_leaves(arrays)[position], list[dict[str, Any]]()
     above_root: dict[str, Any] = {"depth": -1}
-    pending = [(int(shard.roots[position]), above_root, "")]
+    pending = [(int(arrays.roots[position]), above_root, "")]
     while pending:
         code, parent, side = pending.pop()
         node: dict[str, Any] = {"node": len(nodes), "depth": parent["depth"] + 1}
@@ -71,9 +71,9 @@ def tree_table(forest: ForestWeighting, index: int) -> pd.DataFrame:
         if code >= LEAF:
             leaf = code - LEAF
             node["leaf"] = NO_LEAF if leaf == EMPTY_LEAF else leaf - first
-            node["size"] = shard.leaf_starts[leaf + 1] - shard.leaf_starts[leaf]
+            node["size"] = arrays.leaf_starts[leaf + 1] - arrays.leaf_starts[leaf]
             continue
-        packed, threshold, left, right = shard.splits[code].tolist()
+        packed, threshold, left, right = arrays.splits[code].tolist()
         column, shift = divmod(packed, 2)
         places = block.places[position, slice(*spans[column])]
         node |= describe_split(covariates, column, threshold + shift, bool(shift), places)

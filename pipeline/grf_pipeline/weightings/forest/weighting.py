@@ -48,7 +48,7 @@ class ForestWeighting(Weighting):
         place, averaged = getattr(backend, "client", None), self._averaged
         if averaged and averaged[0] is products and averaged[1] is place:
             return averaged[2]
-        leaves_per_tree = len(self.blocks[0].shard.leaf_starts) / len(self.blocks[0])
+        leaves_per_tree = len(self.blocks[0].arrays.leaf_starts) / len(self.blocks[0])
         cells = queries * sum(map(len, self.blocks)) * len(products.pairs)
         if queries < max(leaves_per_tree, FEW_QUERIES) and cells <= MOST_MEANS_ON_DEMAND:
             return products
@@ -65,7 +65,7 @@ class ForestWeighting(Weighting):
         return find_neighbourhoods, covariates, self._frame, self.blocks, means, Scratch()
 
     def entries_per_query(self) -> float:
-        sizes = np.diff(self.blocks[0].shard.leaf_starts).astype(float)
+        sizes = np.diff(self.blocks[0].arrays.leaf_starts).astype(float)
         met = (sizes**2).sum() / max(sizes.sum(), 1)  # a query tends to fall in the larger leaves
         return max(1.0, min(met * self.settings.n_estimators, len(self.sample)))
 
@@ -110,16 +110,16 @@ class ForestWeighting(Weighting):
         return self.sample.target_weights(self.settings.equalize_cluster_weights)
 
     def share_unsplit(self) -> float:
-        return float(np.mean(np.concatenate([block.shard.roots for block in self.blocks]) >= LEAF))
+        return float(np.mean(np.concatenate([block.arrays.roots for block in self.blocks]) >= LEAF))
 
     def split_frequency(self) -> Floats:
         """For each covariate, Σ_{d≤4} d⁻² × (its share of the splits at depth d) / Σ d⁻²."""
         columns = len(self.sample.covariates.names)
         counts = np.zeros((IMPORTANT_DEPTHS, columns))
-        for shard in (block.shard for block in self.blocks):
-            nodes = shard.roots
+        for arrays in (block.arrays for block in self.blocks):
+            nodes = arrays.roots
             for at_depth in counts:
-                splits = shard.splits[nodes[nodes < LEAF]]
+                splits = arrays.splits[nodes[nodes < LEAF]]
                 at_depth += np.bincount(splits[:, COLUMN] >> 1, minlength=columns)
                 nodes = splits[:, [LEFT, RIGHT]].ravel()
         shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from grf_kernels.dummies import PER_WORD
-from grf_kernels.grow import Pending, Workspace
-from grf_kernels.records import Labels, Search, Sorted, Training
+from grf_kernels.grow.dummies import PER_WORD
+from grf_kernels.grow.state import Pending, Search, Sorted, Training, Workspace
+from grf_kernels.records import Labels
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.solvers.base import Splitting
 
@@ -42,7 +42,7 @@ def arrange(
         balance=(float, len(splitting.balanced), 3),
         rows=(np.uint32, rows),
         gains=(float, 2, rows),
-        words=(np.uint32, outputs, rows),
+        packed=(np.uint32, outputs, rows),
         shares=(np.float32, rows),
         tables=(np.float32, 3, rows),
         dummy_sums=(float, 2, PER_WORD * len(training.flags)),

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, types
 
-WIDTH, HALF = 16, 8
+from grf_kernels.arrays import WIDTH
 
 _api: Any = extending
 I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
@@ -23,16 +23,18 @@ _ELEMENTS = {
 class Lanes(types.Type):
     def __init__(self, dtype: Any, width: int = WIDTH) -> None:
         element, name = _ELEMENTS[dtype]
-        self.dtype, self.real = dtype, isinstance(dtype, types.Float)
+        self.dtype = dtype
         self.vector, self.suffix = ir.VectorType(element, width), f"v{width}{name}"
         super().__init__(name=f"Lanes({dtype}, {width})")
 
 
-INTEGERS, MASK = Lanes(types.uint32), Lanes(types.boolean)
-SINGLES, DOUBLES = Lanes(types.float32), Lanes(types.float64)
 _api.register_model(Lanes)(
     lambda manager, lanes: _api.models.PrimitiveModel(manager, lanes, lanes.vector)
 )
+
+
+def _is_real(values: Any) -> bool:
+    return not isinstance(values.type.element, ir.IntType)
 
 
 class Emitter:
@@ -58,13 +60,21 @@ class Emitter:
         empty = ir.VectorType(scalar.type, WIDTH)(None)
         return self.shuffle(self.ir.insert_element(empty, scalar, I32(0)), empty, [0] * WIDTH)
 
-    def add(self, left: Any, right: Any) -> Any:
-        return (self.ir.fadd if self.types[0].real else self.ir.add)(left, right)
+    def spread(self, value: Any, position: int, dtype: Any) -> Any:
+        """The argument at this position as lanes. A number is cast, and repeated."""
+        is_lanes = isinstance(self.types[position], Lanes)
+        return value if is_lanes else self.repeat(self.cast(value, position, dtype))
+
+    def arithmetic(self, instruction: str, left: Any, right: Any) -> Any:
+        return getattr(self.ir, "f" * _is_real(left) + instruction)(left, right)
+
+    def compare(self, symbol: str, left: Any, right: Any) -> Any:
+        compare = self.ir.fcmp_ordered if _is_real(left) else self.ir.icmp_unsigned
+        return compare(symbol, left, right)
 
     def choose(self, symbol: str, left: Any, right: Any) -> Any:
         """The larger, for ">", or the smaller."""
-        compare = self.ir.fcmp_ordered if self.types[0].real else self.ir.icmp_unsigned
-        return self.ir.select(compare(symbol, left, right), left, right)
+        return self.ir.select(self.compare(symbol, left, right), left, right)
 
     def fold(self, values: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Combine halves until one lane is left. The order is fixed, and so is the rounding."""
@@ -122,11 +132,21 @@ def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
     return decorate
 
 
-def overload_operator(function: Any, result: Lanes | None, emit: Callable[..., Any]) -> None:
-    """Define it between two vectors of one type, which by default is also the result's."""
+def overload_operator(function: Any, result: Lanes | None, emit: Any, name: str) -> None:
+    """Define it as emit(emitter, name, left, right), for lanes and either their like or a number.
+
+    By default the result has the type of those lanes.
+    """
 
     def typer(left: Any, right: Any) -> Any:
-        return (result or left) if isinstance(left, Lanes) and left == right else None
+        lanes, other = (left, right) if isinstance(left, Lanes) else (right, left)
+        fits = isinstance(lanes, Lanes) and (other == lanes or isinstance(other, types.Number))
+        return (result or lanes) if fits else None
+
+    def apply(emitter: Emitter, left: Any, right: Any) -> Any:
+        dtype = next(kind.dtype for kind in emitter.types if isinstance(kind, Lanes))
+        return emit(emitter, name, emitter.spread(left, 0, dtype), emitter.spread(right, 1, dtype))
 
     _api.type_callable(function)(lambda context: typer)
-    _lower(function, (Lanes, Lanes), emit)
+    for pair in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+        _lower(function, pair, apply)

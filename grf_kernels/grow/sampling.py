@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels.arrays import Bytes, Counts, Indices, Words
-from grf_kernels.jit import kernel, step
-from grf_kernels.streams import below, shuffle_front
+from grf_kernels.arrays import Bytes, Counts, Indices, Uint64s
+from grf_kernels.compiler.jit import kernel, step
+from grf_kernels.grow.streams import below, shuffle_front
 
 FLAGS = 3
 SAMPLED, GROWS, FILLS, COPY = (1 << bit for bit in range(FLAGS + 1))
@@ -28,7 +28,7 @@ class Plan(NamedTuple):
 
 
 @step
-def _draw_with_replacement(stream: Words, draws: int, pool: Indices, roles: Bytes) -> int:
+def _draw_with_replacement(stream: Uint64s, draws: int, pool: Indices, roles: Bytes) -> int:
     """Count repeats in `roles`, list the distinct units in `pool` and return their number."""
     distinct = 0
     for _ in range(draws):
@@ -43,7 +43,7 @@ def _draw_with_replacement(stream: Words, draws: int, pool: Indices, roles: Byte
 
 
 @step
-def _draw_tree(stream: Words, plan: Plan, pool: Indices, roles: Bytes) -> None:
+def _draw_tree(stream: Uint64s, plan: Plan, pool: Indices, roles: Bytes) -> None:
     roles.fill(0)  # here, as that also brings them into the cache
     drawn = plan.per_tree
     if plan.replace:
@@ -57,7 +57,7 @@ def _draw_tree(stream: Words, plan: Plan, pool: Indices, roles: Bytes) -> None:
 
 
 @kernel
-def draw_units(streams: Words, plan: Plan, pool: Indices, roles: Bytes) -> None:
+def draw_units(streams: Uint64s, plan: Plan, pool: Indices, roles: Bytes) -> None:
     """Fill `roles` (trees, units) from `streams` (bags, 1). `pool` (units) is scratch."""
     for bag in range(len(streams)):
         for unit in range(len(pool)):
@@ -69,7 +69,9 @@ def draw_units(streams: Words, plan: Plan, pool: Indices, roles: Bytes) -> None:
 
 
 @kernel
-def thin_clusters(streams: Words, starts: Indices, rows: Indices, quota: int, roles: Bytes) -> None:
+def thin_clusters(
+    streams: Uint64s, starts: Indices, rows: Indices, quota: int, roles: Bytes
+) -> None:
     """Keep `quota` random rows of each drawn cluster. The others stay in the bag but do nothing.
 
     Cluster g owns rows[starts[g]:starts[g + 1]]; `roles` is (trees, rows), `streams` (trees, 1).

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from grf_kernels.alpha import Sparse
+from grf_kernels.alpha.assembly import Sparse, entries_of
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.jit import kernel, step
+from grf_kernels.compiler.jit import kernel, step
 
 
 class Form(NamedTuple):
@@ -20,9 +20,9 @@ def average_products(
 ) -> None:
     """out[query, t] += Σᵢ αᵢsᵢ × columns[i, a] × columns[i, b], where (a, b) = pairs[t]."""
     for query in range(len(out)):
-        for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            row = alpha.rows[entry]
-            line, weight = columns[row], alpha.weights[entry] * weights[row]
+        entries = entries_of(alpha, query)
+        for entry, row in enumerate(entries.rows):
+            line, weight = columns[row], entries.weights[entry] * weights[row]
             for pair in range(len(pairs)):
                 out[query, pair] += weight * line[pairs[pair, 0]] * line[pairs[pair, 1]]
 
@@ -41,17 +41,10 @@ def add_product(
 ) -> None:
     """out[entry] += sᵢ × the product of two forms, for the entry's query and row i."""
     for query in range(len(alpha.starts) - 1):
-        for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            row = alpha.rows[entry]
+        rows, _, first = entries_of(alpha, query)
+        for entry, row in enumerate(rows):
             left = _evaluate(forms[0], query, columns[row])
-            out[entry] += weights[row] * left * _evaluate(forms[1], query, columns[row])
-
-
-@step
-def _add_outer(vector: Floats, out: Floats) -> None:
-    for first in range(len(vector)):
-        for second in range(len(vector)):
-            out[first, second] += vector[first] * vector[second]
+            out[first + entry] += weights[row] * left * _evaluate(forms[1], query, columns[row])
 
 
 @kernel
@@ -65,15 +58,17 @@ def sandwich(
     """
     size = len(influence)
     for query in range(len(out)):
-        for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            line = sums[units[alpha.rows[entry]]]
+        rows, weights, first = entries_of(alpha, query)
+        for entry, row in enumerate(rows):
+            line = sums[units[row]]
             for column in range(size):
-                line[column] += alpha.weights[entry] * influence[column, entry]
+                line[column] += weights[entry] * influence[column, first + entry]
             line[size] = 1.0
-        for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            line = sums[units[alpha.rows[entry]]]
+        for row in rows:
+            line = sums[units[row]]
             if line[size]:
-                _add_outer(line[:size], out[query])
+                for left in range(size):
+                    for right in range(size):
+                        out[query, left, right] += line[left] * line[right]
                 counts[query] += 1
-                for column in range(size + 1):
-                    line[column] = 0.0
+                line.fill(0.0)

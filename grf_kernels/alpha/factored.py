@@ -1,17 +1,16 @@
 """Q·(M·statistics): local means and their little-bags variance, without forming α.
 
-`leaves` is Q for one shard, (trees, queries). Every query adds its trees in forest order, so the
+`leaves` is Q for one block, (trees, queries). Every query adds its trees in forest order, so the
 sums do not depend on how trees or queries are blocked.
 """
 
 from typing import NamedTuple
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Floats, Indices
-from grf_kernels.emitter import HALF, WIDTH
-from grf_kernels.jit import kernel, step
-from grf_kernels.records import EMPTY_LEAF, Shard
-from grf_kernels.views import line
+from grf_kernels.arrays import HALF, WIDTH, Floats, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import kernel, step
+from grf_kernels.compiler.views import line
+from grf_kernels.records import EMPTY_LEAF, TreeArrays
 
 BETWEEN, WITHIN, BAGS = range(3)
 TREES_PER_TILE = 8  # whose leaf means stay in cache together
@@ -26,29 +25,29 @@ class Statistics(NamedTuple):
 
 
 @step
-def _average(shard: Shard, leaf: int, statistics: Statistics, out: Floats) -> None:
+def _average(trees: TreeArrays, leaf: int, statistics: Statistics, out: Floats) -> None:
     """Four statistics at a time, whose sums do not wait for each other."""
-    members = shard.members[shard.leaf_starts[leaf] : shard.leaf_starts[leaf + 1]]
+    members = trees.members[trees.leaf_starts[leaf] : trees.leaf_starts[leaf + 1]]
     (columns, weights, pairs), last = statistics, len(out) - 1
     for i in range(0, len(out), 4):
         j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
         first = second = third = fourth = 0.0
         for row in members:
-            weight, own = weights[row], columns[row]
-            first += weight * own[pairs[i, 0]] * own[pairs[i, 1]]
-            second += weight * own[pairs[j, 0]] * own[pairs[j, 1]]
-            third += weight * own[pairs[k, 0]] * own[pairs[k, 1]]
-            fourth += weight * own[pairs[m, 0]] * own[pairs[m, 1]]
+            weight, values = weights[row], columns[row]
+            first += weight * values[pairs[i, 0]] * values[pairs[i, 1]]
+            second += weight * values[pairs[j, 0]] * values[pairs[j, 1]]
+            third += weight * values[pairs[k, 0]] * values[pairs[k, 1]]
+            fourth += weight * values[pairs[m, 0]] * values[pairs[m, 1]]
         for index, total in ((i, first), (j, second), (k, third), (m, fourth)):
             out[index] = total / len(members)
 
 
 @kernel
-def average_leaves(shard: Shard, leaves: Indices, statistics: Statistics, out: Floats) -> None:
+def average_leaves(trees: TreeArrays, leaves: Indices, statistics: Statistics, out: Floats) -> None:
     """M·statistics: each of these leaves' plain means, into `out` (leaves, s)."""
     for position, leaf in enumerate(leaves):
         if leaf != EMPTY_LEAF:
-            _average(shard, leaf, statistics, out[position])
+            _average(trees, leaf, statistics, out[position])
 
 
 @kernel
@@ -59,21 +58,21 @@ def add_leaves(leaves: Indices, means: Floats, out: Floats, voters: Indices) -> 
     """
     size = means.shape[1]
     for first in range(0, len(leaves), TREES_PER_TILE):
-        trees = leaves[first : first + TREES_PER_TILE]
+        tile = leaves[first : first + TREES_PER_TILE]
         for part in range(len(out)):
             for query in range(len(voters)):
-                own = line(out[part], query, 0, HALF)
-                sums = lanes.load_half(own, 0)
+                query_sums = line(out[part], query, 0, HALF)
+                sums = lanes.load_half(query_sums, 0)
                 for tree in range(TREES_PER_TILE):
-                    if tree < len(trees):
-                        leaf = line(means, trees[tree, query], 0, size)
+                    if tree < len(tile):
+                        leaf = line(means, tile[tree, query], 0, size)
                         sums = sums + lanes.load_half(leaf, HALF * part)
-                lanes.write(own, 0, sums)
+                lanes.write(query_sums, 0, sums)
     for start in range(0, len(voters), WIDTH):
         count = lanes.load(voters, start)
-        for own_leaves in leaves:
-            voting = lanes.load(own_leaves, start) != lanes.integers(EMPTY_LEAF)
-            count = lanes.where(voting, count + lanes.integers(1), count)
+        for tree_leaves in leaves:
+            voting = lanes.load(tree_leaves, start) != EMPTY_LEAF
+            count = lanes.where(voting, count + 1, count)
         lanes.store(voters, start, count)
 
 
@@ -94,9 +93,17 @@ def _list_complete(bag: Indices, out: Indices) -> int:
     for start in range(0, len(out), WIDTH):
         complete = lanes.inside(out, start)
         for tree in bag:
-            complete = complete & (lanes.load(tree, start) != lanes.integers(EMPTY_LEAF))
+            complete = complete & (lanes.load(tree, start) != EMPTY_LEAF)
         count = lanes.append(out, count, lanes.counting(start), complete)
     return count
+
+
+@step
+def count_bag(total: float, squares: float, query: int, out: Floats) -> None:
+    """Add a complete bag, given the sum and the sum of squares of its trees' influences."""
+    out[BETWEEN, query] += total * total
+    out[WITHIN, query] += squares
+    out[BAGS, query] += 1
 
 
 @kernel
@@ -110,10 +117,8 @@ def add_bags(leaves: Indices, means: Floats, slopes: Floats, listed: Indices, ou
     size = means.shape[1]
     for bag in leaves:
         for query in listed[: _list_complete(bag, listed)]:
-            total, squares, own = 0.0, 0.0, line(slopes, query, 0, size)
+            total, squares, query_slopes = 0.0, 0.0, line(slopes, query, 0, size)
             for tree in range(len(bag)):
-                influence = _dot(own, line(means, bag[tree, query], 0, size))
+                influence = _dot(query_slopes, line(means, bag[tree, query], 0, size))
                 total, squares = total + influence, squares + influence * influence
-            out[BETWEEN, query] += total * total
-            out[WITHIN, query] += squares
-            out[BAGS, query] += 1
+            count_bag(total, squares, query, out)

@@ -1,15 +1,15 @@
-"""Compile a user's ψ of one observation into a score for smooth.py, which loops over rows."""
+"""Compile a user's ψ of one observation into a score for moments/smooth.py: a loop over rows."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core import types
+from numba import types
 from numba.extending import overload
 
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.records import SCORE
+from grf_kernels.compiler.callbacks import SCORE
 
 
 def _as_sequence(result: Any) -> Any:
@@ -41,11 +41,11 @@ def compile_score(
         theta: Floats, values: Floats, rows: Indices, weights: Floats, out: Floats, sums: Floats
     ) -> None:
         for position in range(len(rows)):
-            found = _as_sequence(equations(theta, values[rows[position]]))
-            if len(found) != len(out):
+            result = _as_sequence(equations(theta, values[rows[position]]))
+            if len(result) != len(out):
                 raise ValueError
-            for equation in range(len(found)):
-                out[equation, position] = found[equation]
+            for equation in range(len(result)):
+                out[equation, position] = result[equation]
         for position in range(len(rows) if len(sums) else 0):
             slopes = derivatives(theta, values[rows[position]])
             for equation in range(len(out)):
@@ -63,4 +63,4 @@ def compile_score(
             out.fill(np.nan)
             sums.fill(np.nan)
 
-    return numba.njit(SCORE.signature, **options)(score)
+    return numba.cfunc(SCORE, **options)(score)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from grf_kernels.arrays import Bytes, Floats, Singles
-from grf_kernels.jit import kernel, step
+from grf_kernels.compiler.jit import kernel, step
+from grf_kernels.compiler.views import sum_of
 from grf_kernels.moments.matrices import dot
 
 
@@ -58,9 +59,9 @@ def _at(basis: Basis, term: int, row: int, values: Floats) -> float:
 @kernel
 def add_terms(basis: Basis, values: Floats, out: Floats) -> None:
     for term in range(len(values)):
-        own = values[term]
+        coefficients = values[term]
         for row in range(len(out)):
-            out[row] += _at(basis, term, row, own)
+            out[row] += _at(basis, term, row, coefficients)
 
 
 @kernel
@@ -84,14 +85,13 @@ def add_grams(basis: Basis, curvature: Floats, out: Floats) -> None:
 
 @step
 def _gather(basis: Basis, term: int, scores: Floats, terms: Terms, fit: Fit) -> None:
-    evidence, total = fit.evidence[term], 0.0
+    evidence = fit.evidence[term]
     evidence.fill(0.0)
     for row in range(len(scores)):
         cell, upper = basis.cells[term, row], scores[row] * basis.shares[term, row]
         evidence[cell] += scores[row] - upper
         evidence[cell + 1] += upper
-    for amount in evidence:
-        total += amount
+    total = sum_of(evidence)
     for first in range(len(evidence)):
         evidence[first] -= total * terms.mass[term, first]
         for second in range(len(evidence)):
@@ -107,16 +107,15 @@ def _weigh(term: int, terms: Terms, fit: Fit, pulls: Floats) -> None:
     for shape, pull in enumerate(pulls):
         for axis in range(len(pull)):
             pull[axis] = dot(axes[shape, axis], fit.evidence[term], len(pull))
-        for strength, own in enumerate(variances[shape]):
+        for strength, axis_variances in enumerate(variances[shape]):
             prior, explained = 1 + shape * variances.shape[1] + strength, 0.0
             for axis in range(len(pull)):
-                explained += own[axis] * pull[axis] * pull[axis]
+                explained += axis_variances[axis] * pull[axis] * pull[axis]
             weights[prior] = terms.log_odds[term, prior] + explained / 2
             highest = max(highest, weights[prior])
-    total = 0.0
     for prior in range(len(weights)):
         weights[prior] = np.exp(weights[prior] - highest)
-        total += weights[prior]
+    total = sum_of(weights)
     for prior in range(len(weights)):
         weights[prior] /= total
 

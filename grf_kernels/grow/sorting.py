@@ -4,29 +4,14 @@ That pays when p is far above mtry, and at the root for a column of few values. 
 one integer: its rank in the high bits, and its position in the low.
 """
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Floats, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import step
+from grf_kernels.arrays import WIDTH, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import as_int64, step
+from grf_kernels.compiler.views import bit_length, copy, line
 from grf_kernels.ranks import Column, fetch
-from grf_kernels.views import bit_length, copy, line
 
 KEYS, ITEMS, SPILL = range(3)  # the lines of the scratch
 LAST = 0xFFFFFFFF
-
-
-@step
-def sort_by_value(values: Floats, order: Indices) -> None:
-    """Shell's sort, for lists that are short or rare."""
-    gap = len(order)
-    while gap > 1:
-        gap = max(1, gap * 5 // 11)
-        for start in range(gap, len(order)):
-            item, position = order[start], start
-            while position >= gap and values[order[position - gap]] > values[item]:
-                order[position] = order[position - gap]
-                position -= gap
-            order[position] = item
 
 
 @step
@@ -61,41 +46,37 @@ def _sort_by_network(items: Indices) -> None:
 def _sort_by_bits(items: Indices, lowest: int, count: int, spill: Indices) -> None:
     """One stable partition for each of `count` bits."""
     for bit in range(lowest, lowest + count):
-        lefts = rights = 0
+        ends = as_int64(0), as_int64(0)
         for start in range(0, len(items), WIDTH):
-            own, inside = lanes.read(items, start), lanes.inside(items, start)
-            right = ((own & lanes.integers(1 << bit)) != lanes.integers(0)) & inside
-            lefts = lanes.append(items, lefts, own, right ^ inside)
-            rights = lanes.append(spill, rights, own, right)
-        copy(spill[:rights], items[lefts:])
+            chunk, inside = lanes.read(items, start), lanes.inside(items, start)
+            ends = lanes.divide(chunk, chunk & (1 << bit) != 0, inside, (items, spill), ends)
+        copy(spill[: ends[1]], items[ends[0] :])
 
 
 @step
 def sort_column(
-    column: Column, rows: Indices, words: Indices, scratch: Indices, out: tuple[Indices, Indices]
+    column: Column, rows: Indices, packed: Indices, scratch: Indices, out: tuple[Indices, Indices]
 ) -> None:
-    """Write the `words` of these training `rows` to out[0] by rank, and the ranks to any out[1]."""
+    """Write these training `rows`, as `packed`, to out[0] by rank, and the ranks to any out[1]."""
     size = len(rows)
     keys, items = line(scratch, KEYS, 0, size), line(scratch, ITEMS, 0, size)
     lowest, highest = fetch(column, rows, keys)
     bits, low = bit_length(highest - lowest), bit_length(size - 1)
-    mask, floor, shift = lanes.integers((1 << low) - 1), lanes.integers(lowest), lanes.integers(low)
-    # Ranks too long to share a word with positions take several rounds, low digits first.
+    mask = (1 << low) - 1
+    # Ranks too long to share 32 bits with positions take several rounds, low digits first.
     for done in range(0, max(bits, 1), 32 - low):
         for start in range(0, size, WIDTH):
             position = lanes.load(items, start) & mask if done else lanes.counting(start)
             key = lanes.gather(keys, position) if done else lanes.read(keys, start)
-            item = (key - floor) >> lanes.integers(done) << shift | position
-            lanes.write(
-                items, start, lanes.where(lanes.inside(items, start), item, lanes.integers(LAST))
-            )
+            item = (key - lowest) >> done << low | position
+            lanes.write(items, start, lanes.where(lanes.inside(items, start), item, LAST))
         if bits + low <= 32 and bits > low - 3:
             _sort_by_network(items)
         else:
             _sort_by_bits(items, low, min(bits - done, 32 - low), line(scratch, SPILL, 0, size))
     for start in range(0, size, WIDTH):
         item = lanes.load(items, start)
-        lanes.store(out[0], start, lanes.look_up(words, item & mask))
+        lanes.store(out[0], start, lanes.look_up(packed, item & mask))
         if len(out[1]):
-            key = (item >> shift) + floor if bits + low <= 32 else lanes.gather(keys, item & mask)
+            key = (item >> low) + lowest if bits + low <= 32 else lanes.gather(keys, item & mask)
             lanes.store(out[1], start, key)

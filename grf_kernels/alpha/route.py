@@ -1,13 +1,11 @@
-"""Send query rows down a shard's trees: the query-by-leaf indicator Q."""
+"""Send query rows down a block of trees: the query-by-leaf indicator Q."""
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Bytes, Counts, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import kernel, step
-from grf_kernels.partition import apply_split
-from grf_kernels.ranks import find_column
-from grf_kernels.records import COLUMN, LEAF, LEFT, RIGHT, Ranks, Shard
-from grf_kernels.views import line
+from grf_kernels.arrays import WIDTH, Bytes, Counts, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import kernel, step
+from grf_kernels.compiler.views import line
+from grf_kernels.ranks import apply_split, find_column
+from grf_kernels.records import COLUMN, LEAF, LEFT, RIGHT, Ranks, TreeArrays
 
 
 @step
@@ -35,7 +33,7 @@ def _route_tree(
 
 @kernel
 def route(
-    shard: Shard,
+    trees: TreeArrays,
     ranks: Ranks,
     places: Indices,
     skipped: Bytes,
@@ -48,10 +46,10 @@ def route(
     `scratch` is lists (2, queries) and a stack (queries + 1, 3).
     """
     lists, stack = scratch
-    for tree in range(len(shard.roots)):
+    for tree in range(len(trees.roots)):
         total, flags = 0, skipped[tree % len(skipped)]
         for start in range(0, len(flags), WIDTH):
-            wanted = (lanes.load(flags, start) <= lanes.integers(0)) & lanes.inside(flags, start)
+            wanted = (lanes.load(flags, start) <= 0) & lanes.inside(flags, start)
             total = lanes.append(lists[0], total, lanes.counting(start), wanted)
-        stack[0, 0], stack[0, 1], stack[0, 2] = shard.roots[tree], 0, total
-        _route_tree(shard.splits, ranks, places[tree], scratch, leaves[tree])
+        stack[0, 0], stack[0, 1], stack[0, 2] = trees.roots[tree], 0, total
+        _route_tree(trees.splits, ranks, places[tree], scratch, leaves[tree])

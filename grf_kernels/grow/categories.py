@@ -8,10 +8,11 @@ levels look predictive, so one that shows no evidence of a signal gets no splits
 import numpy as np
 
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.jit import step
+from grf_kernels.compiler.jit import step
+from grf_kernels.encode import sort_by_value
+from grf_kernels.grow.state import Search
 from grf_kernels.ranks import Column, fetch, find_column
-from grf_kernels.records import TOLERANCE, Labels, Ranks, Search
-from grf_kernels.sorting import sort_by_value
+from grf_kernels.records import TOLERANCE, Labels, Ranks
 
 FEW_LEVELS = 8  # ordering these few overfits no more than searching a numeric column does
 TOTAL, WEIGHT, SQUARES, FOURTHS, SCORE = range(5)  # the lines of Search.level_sums
@@ -34,9 +35,8 @@ def _evidence(pseudo: Floats, weights: Floats, codes: Indices, sums: Floats) -> 
     for code in range(sums.shape[1]):
         if sums[WEIGHT, code] > 0:
             excess += (sums[TOTAL, code] ** 2 - sums[SQUARES, code]) / sums[WEIGHT, code]
-            variance += (
-                2 * (sums[SQUARES, code] ** 2 - sums[FOURTHS, code]) / sums[WEIGHT, code] ** 2
-            )
+            pairs = sums[SQUARES, code] ** 2 - sums[FOURTHS, code]
+            variance += 2 * pairs / sums[WEIGHT, code] ** 2
             present += 1
     clear = variance > 0 and excess > np.log10(present) * np.sqrt(variance)
     return excess, present <= FEW_LEVELS or clear
@@ -79,15 +79,15 @@ def order_levels(
     (labels, energy), sums = root, search.level_sums
     codes, usable = search.rows[: len(rows)], len(search.columns)
     for column in range(usable - 1, -1, -1):
-        cells, stride, mask, own = find_column(ranks, places, column, len(rows))
-        if not len(own):
+        cells, stride, mask, level_places = find_column(ranks, places, column, len(rows))
+        if not len(level_places):
             continue
-        fetch(Column(cells, stride, mask, own[:0]), rows, codes)
-        _score_levels(labels, codes, energy, sums[:, : len(own)])
-        _rank(sums[SCORE, : len(own)], sums[TOTAL].view(np.uint32), own)
+        fetch(Column(cells, stride, mask, level_places[:0]), rows, codes)
+        _score_levels(labels, codes, energy, sums[:, : len(level_places)])
+        _rank(sums[SCORE, : len(level_places)], sums[TOTAL].view(np.uint32), level_places)
         varies = False
         for code in codes:
-            varies |= own[code] != own[codes[0]]
+            varies |= level_places[code] != level_places[codes[0]]
         if not varies and usable > 1:
             usable -= 1
             search.columns[column], search.columns[usable] = search.columns[usable], column

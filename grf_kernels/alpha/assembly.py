@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Counts, Floats, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.factored import BAGS, BETWEEN, WITHIN
-from grf_kernels.jit import kernel, step
-from grf_kernels.records import Shard
-from grf_kernels.tally import Tally, add, drain
-from grf_kernels.views import indices_at, part, prefetch
+from grf_kernels.alpha.factored import count_bag
+from grf_kernels.alpha.tally import Tally, add, drain
+from grf_kernels.arrays import WIDTH, Counts, Floats, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import kernel, step
+from grf_kernels.compiler.views import indices_at, part, prefetch
+from grf_kernels.records import TreeArrays
 
 LOOK_AHEAD = 12  # trees
 TERMS_IN_CACHE = 1024
@@ -20,7 +19,7 @@ TERMS_IN_CACHE = 1024
 class Spans(NamedTuple):
     """Where each query's leaf keeps its members, (queries, trees).
 
-    Addresses let one kernel read every shard in place. They are valid while the shards live.
+    Addresses let one kernel read every block of trees in place, while those blocks live.
     """
 
     address: Counts
@@ -35,30 +34,40 @@ class Sparse(NamedTuple):
     weights: Floats
 
 
+class Entries(NamedTuple):
+    """One query's part of a `Sparse`."""
+
+    rows: Indices
+    weights: Floats
+    first: int  # where it starts, in any array that has a value for each entry
+
+
 @step
-def entries_of(alpha: Sparse, query: int) -> tuple[Indices, Floats]:
-    start, size = alpha.starts[query], alpha.starts[query + 1] - alpha.starts[query]
-    return part(alpha.rows, start, size), part(alpha.weights, start, size)
+def entries_of(alpha: Sparse, query: int) -> Entries:
+    first, size = alpha.starts[query], alpha.starts[query + 1] - alpha.starts[query]
+    return Entries(part(alpha.rows, first, size), part(alpha.weights, first, size), first)
 
 
 @kernel
-def count_members(shard: Shard, leaves: Indices, out: Counts) -> None:
+def count_members(trees: TreeArrays, leaves: Indices, out: Counts) -> None:
     """Add the sizes of each query's `leaves` (trees, queries) to `out`."""
     for tree in leaves:
         for query in range(len(tree)):
-            out[query] += shard.leaf_starts[tree[query] + 1] - shard.leaf_starts[tree[query]]
+            out[query] += trees.leaf_starts[tree[query] + 1] - trees.leaf_starts[tree[query]]
 
 
 @kernel
-def locate(shard: Shard, leaves: Indices, first_query: int, first_tree: int, spans: Spans) -> None:
-    """Fill one shard's columns of `spans` from its `leaves` (trees, queries)."""
-    base = np.int64(shard.members.ctypes.data)
+def locate(
+    trees: TreeArrays, leaves: Indices, first_query: int, first_tree: int, spans: Spans
+) -> None:
+    """Fill one block's columns of `spans` from its `leaves` (trees, queries)."""
+    base = np.int64(trees.members.ctypes.data)
     for query in range(len(spans.size)):
         for tree in range(len(leaves)):
             leaf = leaves[tree, first_query + query]
-            start = shard.leaf_starts[leaf]
+            start = trees.leaf_starts[leaf]
             spans.address[query, first_tree + tree] = base + 4 * np.int64(start)
-            spans.size[query, first_tree + tree] = shard.leaf_starts[leaf + 1] - start
+            spans.size[query, first_tree + tree] = trees.leaf_starts[leaf + 1] - start
 
 
 @step
@@ -114,8 +123,9 @@ def add_entry_bags(
     """
     queries, trees = spans.size.shape
     for query in range(queries):
-        for entry in range(alpha.starts[query], alpha.starts[query + 1]):
-            dense[alpha.rows[entry]] = influence[entry]
+        entries = entries_of(alpha, query)
+        for entry, row in enumerate(entries.rows):
+            dense[row] = influence[entries.first + entry]
         for first in range(0, trees, bag_size):
             total, squares, complete = 0.0, 0.0, True
             for tree in range(first, first + bag_size):
@@ -126,6 +136,4 @@ def add_entry_bags(
                 total, squares = total + mean, squares + mean * mean
                 complete &= size > 0
             if complete:
-                out[BETWEEN, query] += total * total
-                out[WITHIN, query] += squares
-                out[BAGS, query] += 1
+                count_bag(total, squares, query, out)

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Bytes, Floats, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import step, word_sized
-from grf_kernels.views import part
+from grf_kernels.arrays import WIDTH, Bytes, Floats, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import as_int64, step
+from grf_kernels.compiler.views import part
 
 
 class Tally(NamedTuple):
@@ -34,24 +33,24 @@ def add(tally: Tally, index: int, amount: float) -> None:
 
 @step
 def _list_group(flags: Bytes, start: int, out: Indices, count: int) -> int:
-    raised = lanes.load(flags, start) != lanes.integers(0)
+    raised = lanes.load(flags, start) != 0
     return lanes.append(out, count, lanes.counting(start), raised)
 
 
 @step
 def _descend(flags: Bytes, groups: Indices, below: Bytes, out: Indices) -> int:
     """Lower the `flags` of these `groups`, and list the raised ones `below` them."""
-    count = word_sized(0)
+    count = as_int64(0)
     for group in groups:
         flags[group] = 0
-        count = _list_group(below, WIDTH * word_sized(group), out, count)
+        count = _list_group(below, WIDTH * as_int64(group), out, count)
     return count
 
 
 @step
 def drain(tally: Tally, indices: Indices, sums: Floats) -> int:
     """Move the tally's entries out in index order; return their number."""
-    count, top, groups = word_sized(0), tally.listed[0], tally.listed[1]
+    count, top, groups = as_int64(0), tally.listed[0], tally.listed[1]
     for start in range(0, len(tally.coarse), WIDTH):
         count = _list_group(tally.coarse, start, top, count)
     count = _descend(tally.coarse, part(top, 0, count), tally.middle, groups)

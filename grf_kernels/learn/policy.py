@@ -5,7 +5,7 @@ prefix of the reward difference between two actions, which is that child's best 
 """
 
 from grf_kernels.arrays import Floats, Indices
-from grf_kernels.jit import kernel, step
+from grf_kernels.compiler.jit import kernel, step
 
 TOTAL, HIGHEST, LOWEST = range(3)  # of a segment's prefix sums, the empty one included
 
@@ -41,6 +41,5 @@ def raise_to_best_split(
     for row in range(len(ranks)):
         _insert(segments, ranks[row], first[row] - second[row])
         all_first, all_second = all_first + first[row], all_second + second[row]
-        best[row] = max(
-            best[row], all_second + segments[1, HIGHEST], all_first - segments[1, LOWEST]
-        )
+        earned = max(all_second + segments[1, HIGHEST], all_first - segments[1, LOWEST])
+        best[row] = max(best[row], earned)

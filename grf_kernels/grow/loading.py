@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Bytes, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import step, word_sized
-from grf_kernels.records import Labels, Sorted, Training
-from grf_kernels.sampling import COPY, FILLS, GROWS
-from grf_kernels.views import take
+from grf_kernels.arrays import WIDTH, Bytes, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import as_int64, step
+from grf_kernels.compiler.views import take
+from grf_kernels.grow.sampling import COPY, FILLS, GROWS
+from grf_kernels.grow.state import Sorted, Training
+from grf_kernels.records import Labels
 
 ROWS_PER_TILE = 128  # whose values stay in cache from one column to the next
 
@@ -17,24 +17,24 @@ ROWS_PER_TILE = 128  # whose values stay in cache from one column to the next
 def _list_rows(roles: Bytes, role: int, copies: int, out: Indices, count: int) -> int:
     """Append the rows that have this role, and were drawn again at least `copies` times."""
     for start in range(0, len(roles), WIDTH):
-        own = lanes.load(roles, start)
-        wanted = (own & lanes.integers(role)) != lanes.integers(0)
-        wanted = wanted & (lanes.integers(copies * COPY) <= own)
+        chunk = lanes.load(roles, start)
+        wanted = (chunk & role) != 0
+        wanted = wanted & (copies * COPY <= chunk)
         count = lanes.append(out, count, lanes.counting(start), wanted)
     return count
 
 
 @step
-def enrol_growing_rows(
+def load_growing_rows(
     training: Training, roles: Bytes, weighted: bool, tree: Sorted, labels: Labels
 ) -> int:
     """Number the rows that choose the splits, copy their data and return their count."""
-    count = word_sized(0)
+    count = as_int64(0)
     for row in training.visit:
         tree.training_row[np.uint32(count)] = row
         count += (roles[row] & GROWS) // GROWS
     if not len(training.visit):
-        count = _list_rows(roles, word_sized(GROWS), word_sized(0), tree.training_row, count)
+        count = _list_rows(roles, as_int64(GROWS), as_int64(0), tree.training_row, count)
     rows = tree.training_row[:count]
     for start in range(0, count, ROWS_PER_TILE):
         tile = rows[start : start + ROWS_PER_TILE]
@@ -48,11 +48,11 @@ def enrol_growing_rows(
 
 
 @step
-def enrol_honest_rows(roles: Bytes, weighted: bool, honest: Indices) -> int:
+def list_honest_rows(roles: Bytes, weighted: bool, honest: Indices) -> int:
     """List the rows that fill the leaves, once for each time that they were drawn."""
-    count = copies = word_sized(0)
+    count = copies = as_int64(0)
     while True:
-        before, count = count, _list_rows(roles, word_sized(FILLS), copies, honest, count)
+        before, count = count, _list_rows(roles, as_int64(FILLS), copies, honest, count)
         copies += 1
         if count == before or not weighted:
             return count

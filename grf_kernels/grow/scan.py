@@ -5,11 +5,12 @@ gains[i] is the gain of sending rows[:i + 1] left, or −∞ if that cut is not 
 
 import numpy as np
 
-from grf_kernels import balance, lanes
-from grf_kernels.arrays import Floats, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import step
-from grf_kernels.records import TOLERANCE, Labels, Options
+from grf_kernels.arrays import WIDTH, Floats, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import step
+from grf_kernels.grow import balance
+from grf_kernels.grow.state import Options
+from grf_kernels.records import TOLERANCE, Labels
 
 
 @step
@@ -44,9 +45,8 @@ def admissible_range(
         inwards, least = rows[:: 1 - 2 * end][: len(rows) - right + 1], smallest
         for index in range(len(options.balanced)):
             values, node = labels.values[options.balanced[index]], described[index]
-            least = max(
-                least, balance.smallest_child(values, labels.weights, inwards, node, options)
-            )
+            needed = balance.smallest_child(values, labels.weights, inwards, node, options)
+            least = max(least, needed)
         if options.events >= 0:
             least = max(least, _rows_for_events(labels.values[options.events], inwards, wanted))
         left, right = right, least
@@ -57,10 +57,10 @@ def admissible_range(
 def open_cuts(least: int, most: int, keys: Indices, gains: Floats) -> None:
     """Start `gains` at 0 for left children of these sizes, except between equal `keys`, if any."""
     for start in range(0, len(gains), WIDTH):
-        allowed = lanes.counting(start + 1 - least) <= lanes.integers(most - least)
+        allowed = lanes.counting(start + 1 - least) <= most - least
         if start < len(keys):
             allowed = allowed & (lanes.read(keys, start) != lanes.read(keys, start + 1))
-        lanes.write(gains, start, lanes.where(allowed, lanes.doubles(0), lanes.doubles(-np.inf)))
+        lanes.write(gains, start, lanes.where(allowed, lanes.doubles(0), -np.inf))
 
 
 @step
@@ -68,13 +68,13 @@ def charge_imbalance(labels: Labels, rows: Indices, options: Options, gains: Flo
     """Subtract λ(1/S_left + 1/S_right): spreads of a single balanced column, otherwise counts."""
     penalty = options.imbalance_penalty
     for end in range(2):
-        inwards, own = rows[:: 1 - 2 * end], gains[:: 1 - 2 * end]
+        inwards, inward_gains = rows[:: 1 - 2 * end], gains[:: 1 - 2 * end]
         if len(options.balanced) == 1:
             values = labels.values[options.balanced[0]]
-            balance.charge_spread(values, labels.weights, inwards, penalty, own)
+            balance.charge_spread(values, labels.weights, inwards, penalty, inward_gains)
         else:
-            for position in range(len(own)):
-                own[position] -= penalty / (position + 1)
+            for position in range(len(inward_gains)):
+                inward_gains[position] -= penalty / (position + 1)
 
 
 @step
@@ -83,8 +83,8 @@ def sum_squares(pseudo: Floats, rows: Indices, squares: Floats) -> None:
     for output in range(len(pseudo)):
         left = lanes.doubles(0)
         for start in range(0, len(rows), WIDTH):
-            own = lanes.gather(pseudo[output], lanes.load(rows, start))
-            left = lanes.running_sum(own) + lanes.last(left)
+            terms = lanes.gather(pseudo[output], lanes.load(rows, start))
+            left = lanes.running_sum(terms) + lanes.last(left)
             square = left * left + lanes.read(squares, start) if output else left * left
             lanes.write(squares, start, square)
 
@@ -97,17 +97,17 @@ def add_gradient_gains(
 
     `weights` is empty if all are 1.
     """
-    left, whole = lanes.doubles(0), lanes.doubles(total)
+    left = lanes.doubles(0)
     for start in range(0, len(gains), WIDTH):
         if len(weights):
-            own = lanes.gather(weights, lanes.load(rows, start))
-            left = lanes.running_sum(own) + lanes.last(left)
+            row_weights = lanes.gather(weights, lanes.load(rows, start))
+            left = lanes.running_sum(row_weights) + lanes.last(left)
         else:
             left = lanes.doubles(lanes.counting(start + 1))
-        product = left * (whole - left)
-        gain = lanes.read(gains, start) + lanes.read(squares, start) * whole / product
-        usable = product > lanes.doubles(TOLERANCE * total * total)
-        lanes.write(gains, start, lanes.where(usable, gain, lanes.doubles(-np.inf)))
+        product = left * (total - left)
+        gain = lanes.read(gains, start) + lanes.read(squares, start) * total / product
+        usable = product > TOLERANCE * total * total
+        lanes.write(gains, start, lanes.where(usable, gain, -np.inf))
 
 
 @step
@@ -118,7 +118,7 @@ def best_cut(gains: Floats) -> tuple[float, int]:
         highest = lanes.larger(lanes.read(gains, start), highest)
     best = lanes.largest(highest)
     for start in range(0, len(gains), WIDTH):
-        lane = lanes.first_true(lanes.doubles(best * (1 - TOLERANCE)) <= lanes.read(gains, start))
+        lane = lanes.first_true(best * (1 - TOLERANCE) <= lanes.read(gains, start))
         if lane < WIDTH:
             return best, start + lane + 1
     return 0.0, 0

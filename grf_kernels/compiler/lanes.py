@@ -3,48 +3,35 @@
 The compiler cannot vectorise running sums or stable partitions by itself. These few operations
 let kernels spell them out. They emit portable LLVM, which uses AVX-512 where there is any and
 gives the same bits elsewhere. Lanes hold uint32, float32, float64 or truth values. Operators work
-between two vectors; integer comparisons and shifts are unsigned.
+between two vectors, or a vector and a number, which is cast to the vector's type. Integer
+comparisons and shifts are unsigned.
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba.core import types
 
-from grf_kernels.emitter import (
-    DOUBLES,
-    HALF,
-    I16,
-    I32,
-    I64,
-    INTEGERS,
-    MASK,
-    SINGLES,
-    WIDTH,
-    Emitter,
-    Lanes,
-    operation,
-    overload_operator,
-)
-from grf_kernels.jit import step
+from grf_kernels.arrays import HALF, WIDTH
+from grf_kernels.compiler.emitter import I16, I32, I64, Emitter, Lanes, operation, overload_operator
+from grf_kernels.compiler.jit import step
+
+INTEGERS, MASK = Lanes(types.uint32), Lanes(types.boolean)
+SINGLES, DOUBLES = Lanes(types.float32), Lanes(types.float64)
 
 
-@operation(lambda value: INTEGERS)
-def integers(emit: Emitter, value: Any) -> Any:
-    """`value` in every lane, as uint32."""
-    return emit.repeat(emit.cast(value, 0, types.uint32))
+def _converter(lanes: Lanes) -> Any:
+    def convert(emit: Emitter, value: Any) -> Any:
+        """A number in every lane; or, to reals, integer lanes read as signed."""
+        if emit.types[0] == INTEGERS:
+            return emit.ir.sitofp(value, lanes.vector)
+        return emit.spread(value, 0, lanes.dtype)
+
+    return operation(lambda value: lanes)(convert)
 
 
-def _real(emit: Emitter, value: Any) -> Any:
-    if emit.types[0] == INTEGERS:
-        return emit.ir.sitofp(value, emit.result.vector)
-    return emit.repeat(emit.cast(value, 0, emit.result.dtype))
-
-
-# A number in every lane; or integer lanes, read as signed.
-singles, doubles = operation(lambda value: SINGLES)(_real), operation(lambda value: DOUBLES)(_real)
+integers, singles, doubles = map(_converter, (INTEGERS, SINGLES, DOUBLES))
 
 
 @operation(lambda values: INTEGERS)
@@ -57,9 +44,7 @@ def rounded(emit: Emitter, values: Any) -> Any:
 @operation(lambda start: INTEGERS)
 def counting(emit: Emitter, start: Any) -> Any:
     """start, start + 1, …"""
-    return emit.ir.add(
-        emit.repeat(emit.cast(start, 0, types.uint32)), INTEGERS.vector(list(range(WIDTH)))
-    )
+    return emit.ir.add(emit.spread(start, 0, types.uint32), INTEGERS.vector(list(range(WIDTH))))
 
 
 @operation(lambda array, start: MASK)
@@ -75,8 +60,8 @@ def _widened(array: Any, where: Any) -> Lanes:
 @operation(_widened)
 def load(emit: Emitter, array: Any, start: Any) -> Any:
     """array[start:start + 16], with zeros past the end. Bytes are widened."""
-    found = emit.load(array, start, own := Lanes(emit.types[0].dtype))
-    return found if own == emit.result else emit.ir.zext(found, INTEGERS.vector)
+    values = emit.load(array, start, stored := Lanes(emit.types[0].dtype))
+    return values if stored == emit.result else emit.ir.zext(values, INTEGERS.vector)
 
 
 @operation(lambda array, start: Lanes(array.dtype, HALF))
@@ -110,14 +95,24 @@ def append(emit: Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any
     part = Lanes(emit.types[2].dtype, HALF if emit.types[2] == DOUBLES else WIDTH)
     name, width = f"llvm.experimental.vector.compress.{part.suffix}", part.vector.count
     for first in range(0, WIDTH, width):
-        own, kept = (
-            emit.shuffle(whole, whole, range(first, first + width)) for whole in (values, keep)
-        )
-        packed = emit.call(name, part.vector, own, kept, part.vector(ir.Undefined))
+        picks = range(first, first + width)
+        chunk, kept = emit.shuffle(values, values, picks), emit.shuffle(keep, keep, picks)
+        packed = emit.call(name, part.vector, chunk, kept, part.vector(ir.Undefined))
         count = emit.ir.ctpop(emit.ir.zext(emit.ir.bitcast(kept, ir.IntType(width)), I32))
         emit.store(array, start, packed, emit.first(count, width))
         start = emit.ir.add(start, emit.ir.zext(count, I64))
     return start
+
+
+@step
+def divide(values: Any, right: Any, present: Any, out: Any, ends: Any) -> tuple[int, int]:
+    """One vector's part in a stable partition, which ignores the lanes that are not `present`.
+
+    Lanes that go `right` are appended to out[1] at ends[1], and the others to out[0] at ends[0].
+    Return the new ends.
+    """
+    lefts = append(out[0], ends[0], values, (right & present) ^ present)
+    return lefts, append(out[1], ends[1], values, right & present)
 
 
 @operation(_widened)
@@ -128,10 +123,8 @@ def gather(emit: Emitter, array: Any, positions: Any) -> Any:
     addresses = emit.ir.gep(base, [I64(0)])
     # LLVM takes a vector of offsets here, but llvmlite's builder accepts only scalars.
     addresses.indices, addresses.type = [offsets], ir.VectorType(base.type, WIDTH)
-    addresses = emit.ir.bitcast(
-        addresses, ir.VectorType(emit.result.vector.element.as_pointer(), WIDTH)
-    )
     vector, name = emit.result.vector, f"llvm.masked.gather.{emit.result.suffix}.v{WIDTH}p0"
+    addresses = emit.ir.bitcast(addresses, ir.VectorType(vector.element.as_pointer(), WIDTH))
     return emit.call(name, vector, addresses, I32(1), MASK.vector([1] * WIDTH), vector(None))
 
 
@@ -156,16 +149,18 @@ def look_up(table: Any, positions: Any) -> Any:
     """`gather` from padded integers. A short table is searched in registers, which is quicker."""
     if len(table) > _longest_to_permute():
         return gather(table, positions)
-    found = _permute(read(table, 0), read(table, WIDTH), positions)
+    values = _permute(read(table, 0), read(table, WIDTH), positions)
     for start in range(2 * WIDTH, len(table), 2 * WIDTH):
         later = _permute(read(table, start), read(table, start + WIDTH), positions)
-        found = where(integers(start) <= positions, later, found)
-    return found
+        values = where(positions >= start, later, values)
+    return values
 
 
-@operation(lambda mask, chosen, other: chosen)
+@operation(lambda mask, chosen, other: chosen if isinstance(chosen, Lanes) else other)
 def where(emit: Emitter, mask: Any, chosen: Any, other: Any) -> Any:
-    return emit.ir.select(mask, chosen, other)
+    """One of the two may be a number."""
+    dtype = emit.result.dtype
+    return emit.ir.select(mask, emit.spread(chosen, 1, dtype), emit.spread(other, 2, dtype))
 
 
 @operation(lambda left, right: left)
@@ -190,7 +185,7 @@ def smallest(emit: Emitter, values: Any) -> Any:
 
 @operation(lambda values: values.dtype)
 def total(emit: Emitter, values: Any) -> Any:
-    return emit.fold(values, emit.add)
+    return emit.fold(values, lambda *halves: emit.arithmetic("add", *halves))
 
 
 @operation(lambda bits: MASK)
@@ -202,8 +197,8 @@ def from_bits(emit: Emitter, bits: Any) -> Any:
 @operation(lambda mask: types.int64)
 def first_true(emit: Emitter, mask: Any) -> Any:
     """The lowest lane that is set, or 16."""
-    found = emit.ir.cttz(emit.ir.bitcast(mask, I16), ir.IntType(1)(0))
-    return emit.ir.zext(found, I64)
+    lane = emit.ir.cttz(emit.ir.bitcast(mask, I16), ir.IntType(1)(0))
+    return emit.ir.zext(lane, I64)
 
 
 @operation(lambda values: values)
@@ -213,10 +208,10 @@ def running_sum(emit: Emitter, values: Any) -> Any:
     hidden = emit.ir.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(0)], False)
     hidden.attributes |= {"readnone", "nounwind"}
     zeros = emit.repeat(hidden)
-    zeros = emit.ir.sitofp(zeros, values.type) if emit.result.real else zeros
+    zeros = zeros if emit.result == INTEGERS else emit.ir.sitofp(zeros, values.type)
     for shift in (1, 2, 4, 8):
         shifted = emit.shuffle(zeros, values, range(WIDTH - shift, 2 * WIDTH - shift))
-        values = emit.add(values, shifted)
+        values = emit.arithmetic("add", values, shifted)
     return values
 
 
@@ -254,34 +249,15 @@ sort = _network(1, 3, 1, 7, 2, 1, 15, 4, 2, 1)
 sort_bitonic = _network(8, 4, 2, 1)  # for lanes that rise and then fall, or a rotation of such
 
 
-@operation(lambda words, skipped, bits: INTEGERS)
-def field(emit: Emitter, words: Any, skipped: Any, bits: Any) -> Any:
-    """The signed integers in the `bits` that follow each word's `skipped` highest."""
+@operation(lambda packed, skipped, bits: INTEGERS)
+def field(emit: Emitter, packed: Any, skipped: Any, bits: Any) -> Any:
+    """The signed integers in the `bits` that follow each lane's `skipped` highest."""
     left, right = (emit.ir.trunc(count, I32) for count in (skipped, emit.ir.sub(I64(32), bits)))
-    return emit.ir.ashr(emit.ir.shl(words, emit.repeat(left)), emit.repeat(right))
+    return emit.ir.ashr(emit.ir.shl(packed, emit.repeat(left)), emit.repeat(right))
 
 
-def _arithmetic(name: str) -> Callable[..., Any]:
-    return lambda emit, *pair: getattr(emit.ir, "f" * emit.types[0].real + name)(*pair)
-
-
-def _comparison(symbol: str) -> Callable[..., Any]:
-    return lambda emit, *pair: (
-        emit.ir.fcmp_ordered if emit.types[0].real else emit.ir.icmp_unsigned
-    )(symbol, *pair)
-
-
-for _function, _name in {
-    operator.add: "add",
-    operator.sub: "sub",
-    operator.mul: "mul",
-    operator.truediv: "div",
-    operator.and_: "and_",
-    operator.or_: "or_",
-    operator.xor: "xor",
-    operator.lshift: "shl",
-    operator.rshift: "lshr",
-}.items():
-    overload_operator(_function, None, _arithmetic(_name))
-for _test, _symbol in {operator.le: "<=", operator.gt: ">", operator.ne: "!="}.items():
-    overload_operator(_test, MASK, _comparison(_symbol))
+_ARITHMETIC = {name: name for name in ("add", "sub", "mul", "and_", "or_", "xor")}
+for _name, _llvm in (_ARITHMETIC | {"truediv": "div", "lshift": "shl", "rshift": "lshr"}).items():
+    overload_operator(getattr(operator, _name), None, Emitter.arithmetic, _llvm)
+for _name, _llvm in {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">"}.items():
+    overload_operator(getattr(operator, _name), MASK, Emitter.compare, _llvm)

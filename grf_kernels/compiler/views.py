@@ -1,4 +1,4 @@
-"""Slices and copies for inner loops.
+"""Slices, copies and sums for inner loops.
 
 Numba's own slices wrap negative ends and clamp long ones, which costs more than the work on a
 small node's column.
@@ -11,9 +11,10 @@ from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.np import arrayobj
 
-from grf_kernels import lanes
-from grf_kernels.emitter import I32, I64, WIDTH, Emitter, operation
-from grf_kernels.jit import step
+from grf_kernels.arrays import WIDTH
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.emitter import I32, I64, Emitter, operation
+from grf_kernels.compiler.jit import step
 
 _numba: Any = (config, arrayobj)
 
@@ -84,6 +85,15 @@ def take(source: Any, positions: Any, out: Any) -> None:
     """out = source[positions]. Plain loads beat the gather instruction."""
     for index in range(len(positions)):
         out[index] = source[positions[index]]
+
+
+@step
+def sum_of(values: Any) -> float:
+    """From first to last, which fixes the rounding."""
+    total = 0.0
+    for value in values:
+        total += value
+    return total
 
 
 @operation(lambda value: types.int64)

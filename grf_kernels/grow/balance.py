@@ -5,11 +5,11 @@ weighted sum of squares. All three only grow as a child grows, so the admissible
 range, found by walking in from both ends.
 """
 
-from grf_kernels import lanes
-from grf_kernels.arrays import Floats, Indices
-from grf_kernels.emitter import WIDTH
-from grf_kernels.jit import step, word_sized
-from grf_kernels.records import TOLERANCE, Options
+from grf_kernels.arrays import WIDTH, Floats, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import as_int64, step
+from grf_kernels.grow.state import Options
+from grf_kernels.records import TOLERANCE
 
 MEAN, SQUARES, PEAK = range(3)
 
@@ -17,11 +17,10 @@ MEAN, SQUARES, PEAK = range(3)
 @step
 def describe(values: Floats, weights: Floats, weight: float, out: Floats) -> None:
     """Write the node's weighted mean and sum of squares, and a cap on any one row's square."""
-    origin = lanes.doubles(values[0])
     total = squares = lowest = highest = heaviest = lanes.doubles(0)
     for start in range(0, len(values), WIDTH):
         inside, mass = lanes.inside(values, start), lanes.load(weights, start)
-        value = lanes.where(inside, lanes.load(values, start) - origin, lanes.doubles(0))
+        value = lanes.where(inside, lanes.load(values, start) - values[0], 0)
         total, squares = total + mass * value, squares + mass * value * value
         lowest, highest = lanes.smaller(value, lowest), lanes.larger(value, highest)
         heaviest = lanes.larger(mass, heaviest)
@@ -35,9 +34,9 @@ def fewest_rows(values: Floats, node: Floats, options: Options) -> int:
     """No smaller child can hold its share of the sum of squares. All rows, if no split can do."""
     lows = lanes.integers(0)
     for start in range(0, len(values), WIDTH):
-        low = lanes.doubles(-TOLERANCE) > lanes.read(values, start) - lanes.doubles(node[MEAN])
-        lows = lanes.where(low & lanes.inside(values, start), lows + lanes.integers(1), lows)
-    count = word_sized(lanes.total(lows))
+        low = lanes.read(values, start) - node[MEAN] < -TOLERANCE
+        lows = lanes.where(low & lanes.inside(values, start), lows + 1, lows)
+    count = as_int64(lanes.total(lows))
     if min(count, len(values) - count) < 2 * options.min_node_size:
         return len(values)
     return int(options.min_child_fraction * node[SQUARES] / node[PEAK]) if node[PEAK] > 0 else 0
