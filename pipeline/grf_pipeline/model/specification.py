@@ -26,7 +26,12 @@ from grf_pipeline.tables.outliers import tame
 from grf_pipeline.tables.row_labels import align_inputs
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.forest.growth import Grower
-from grf_pipeline.weightings.forest.settings import ForestSettings, nuisance_settings, resolve
+from grf_pipeline.weightings.forest.settings import (
+    ForestSettings,
+    nuisance_settings,
+    resolve,
+    with_defaults,
+)
 
 _USED_BY = {"kernel": ("kernel", "knn"), "bandwidth": ("kernel",), "n_neighbors": ("knn",)}
 
@@ -83,7 +88,7 @@ class ForestSpecification(Specification):
         """Prepare the outcome, centre, and grow."""
         moment, strategy = self.moment, strategy_of(self.moment)
         moment.equations(sample)  # refuses bad options
-        settings = resolve(self.settings, sample, moment.stabilize)
+        settings = with_defaults(self.settings, sample, moment.stabilize)
         smaller = nuisance_settings(settings, moment.nuisance_trees(settings.n_estimators))
 
         def nuisances_on(seen: Sample) -> Nuisances:

@@ -13,8 +13,6 @@ from grf_pipeline.publish.exports import ESTIMATES_PER_BLOCK
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.runtime.spill import LARGE
 from grf_pipeline.solvers.base import Equations
-from grf_pipeline.solvers.linear import LinearEquations
-from grf_pipeline.solvers.survival import SurvivalEquations
 from grf_pipeline.weightings.forest.routing import ENTRIES_PER_BLOCK
 from grf_pipeline.weightings.forest.settings import ForestSettings, default_mtry, sorts_on_demand
 from grf_pipeline.weightings.forest.weighting import LEAVES_PER_TASK, MOST_FACTORED_STATISTICS
@@ -52,10 +50,7 @@ class _Width(NamedTuple):
         if equations is None:  # only what the settings list is known
             quantiles = np.size(getattr(settings, "quantiles", 0))
             return cls(max(quantiles, np.size(getattr(settings, "times", 0))), 0, quantiles)
-        count = len(equations.parameters)
-        if isinstance(equations, LinearEquations):
-            return cls(count, len(equations.products.pairs))
-        return cls(count, 0, 1 if isinstance(equations, SurvivalEquations) else count)
+        return cls(len(equations.parameters), *equations.working_width())
 
     def solving(self, rows: int, queries: int, trees: int) -> float:
         """One thread's bytes: the leaves of a task's queries, and the work on a block of them."""

@@ -127,6 +127,10 @@ class Equations(Solvable):
     def splitting(self, exact: bool) -> Splitting:
         """The gradient rule, or with `exact` the rule that re-solves in both children."""
 
+    def working_width(self) -> tuple[int, int]:
+        """How many statistics a solve averages, and how many influence terms it holds at once."""
+        return 0, len(self.parameters)
+
     def fingerprint(self) -> Floats:
         """Numbers, free of units, that show whether a loaded model got its own ψ back."""
         return np.zeros(0)

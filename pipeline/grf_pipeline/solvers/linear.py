@@ -103,6 +103,9 @@ class LinearEquations(Equations):
             balanced=tuple(range(first_z, first_z + excluded)),
         )
 
+    def working_width(self) -> tuple[int, int]:
+        return len(self.products.pairs), 1
+
     def pilot(self) -> tuple[Floats, Floats]:
         """The reduced form: unlike the structural residual, its error is a fair loss."""
         return self.products.columns[:, self.y], self.products.columns[:, self.z]

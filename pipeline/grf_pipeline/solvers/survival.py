@@ -37,6 +37,9 @@ class SurvivalEquations(Equations):
         visit = np.argsort(slots, kind="stable").astype(np.uint32)
         return Splitting(_callbacks, values, outputs=1, visit=visit, events=survival.EVENT)
 
+    def working_width(self) -> tuple[int, int]:
+        return 0, 1
+
     def pilot(self) -> tuple[Floats, Floats]:
         """The whole sample's log-rank scores."""
         slots, weights = self.data.slots, self.data.weights

@@ -86,8 +86,9 @@ class ComplierContrast(Contrast):
         inside, ending = self.trim(population)
         if target == "overlap":
             return self.instrument.two_stage(inside, "ato", term)
-        if target != "all":
+        if target in ("compliers", "trimmed"):
             return self.average_within(inside, f"late{ending}", term)
+        assert target == "all"
         if ending:
             raise InputError(f"{self.why_unidentified(population)} Leave the target out.")
         weights = self.debias()
@@ -144,11 +145,8 @@ class Instrumented(Strategy):
     @cached_property
     def _everyones_weights(self) -> Floats:
         """γ that divides by the compliance, which is its mean in groups ranked by a forest."""
-        inside, everyone = (
-            self.population.reweight(~self.overlap.outside),
-            np.arange(len(self.sample)),
-        )
-        ratio = self._instrument(0).ratio(inside, everyone)
+        inside = self.population.reweight(~self.overlap.outside)
+        ratio = self._instrument(0).ratio(inside, np.arange(len(self.sample)))
         first, remedy = np.nan_to_num(ratio.denominator), "Leave the target out, for the compliers."
         if not ratio.alone:
             raise InputError(f"The average over everyone needs a single treatment. {remedy}")

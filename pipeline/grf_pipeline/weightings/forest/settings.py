@@ -65,12 +65,23 @@ def sorts_on_demand(columns: int, mtry: int) -> bool:
     return columns > 3.3 * mtry
 
 
-def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
-    """Refuse what cannot work on this sample, and fill in the defaults that were left as None.
-
-    `stabilize` is the moment's default for `stabilize_splits`.
-    """
+def with_defaults(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
+    """Fill in what was left as None. `stabilize` is the moment's default for `stabilize_splits`."""
     bootstrap, columns = settings.sampling == "bootstrap", len(sample.covariates.names)
+    bag_size, asked = settings.bag_size or (1 if bootstrap else 2), settings.stabilize_splits
+    return replace(
+        settings,
+        n_estimators=math.ceil(settings.n_estimators / bag_size) * bag_size,
+        sample_fraction=settings.sample_fraction or (1.0 if bootstrap else 0.5),
+        mtry=settings.mtry or default_mtry(columns),
+        stabilize_splits=stabilize if asked is None else asked,
+        bag_size=bag_size,
+    )
+
+
+def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> ForestSettings:
+    """`with_defaults`, after refusing what cannot work on this sample."""
+    resolved, columns = with_defaults(settings, sample, stabilize), len(sample.covariates.names)
     if columns == 0:
         raise InputError("A forest needs at least one covariate, and there are none.")
     if len(sample) > MOST_ROWS:
@@ -81,15 +92,6 @@ def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> Forest
         raise InputError("equalize_cluster_weights needs a cluster column. Name one.")
     if settings.equalize_cluster_weights and sample.sample_weight is not None:
         raise InputError("equalize_cluster_weights and sample_weight exclude each other. Drop one.")
-    bag_size, asked = settings.bag_size or (1 if bootstrap else 2), settings.stabilize_splits
-    resolved = replace(
-        settings,
-        n_estimators=math.ceil(settings.n_estimators / bag_size) * bag_size,
-        sample_fraction=settings.sample_fraction or (1.0 if bootstrap else 0.5),
-        mtry=settings.mtry or default_mtry(columns),
-        stabilize_splits=stabilize if asked is None else asked,
-        bag_size=bag_size,
-    )
     sampling_plan(resolved, sample)  # refuses too few units
     return resolved
 
