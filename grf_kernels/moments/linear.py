@@ -172,7 +172,10 @@ def exact_linear(labels: Labels, rows: Indices, gains: Floats, score: object) ->
             for second in range(last + 1):
                 right[first, second] = node[first, second] - left[first, second]
                 work[KEPT, first, second] = work[THETA, first, second]
-        distance = 0.0 if _solve_remainder(node, shape, work) else -np.inf
+        if not _solve_remainder(node, shape, work):
+            gains[position] = -np.inf
+            continue
+        distance = 0.0
         for target in range(shape.targets):
             for outcome in range(shape.outcomes):
                 distance += (work[THETA, target, outcome] - work[KEPT, target, outcome]) ** 2
@@ -182,7 +185,9 @@ def exact_linear(labels: Labels, rows: Indices, gains: Floats, score: object) ->
 @step
 def _solve_remainder(node: Floats, shape: Shape, work: Floats) -> bool:
     """Solve RIGHT. It is a difference of sums, so its rounding is on the scale of the node's."""
-    solved = _solve(work[RIGHT], shape, work)
+    last = shape.columns
+    solved = work[RIGHT, last, last] > SINGULAR * node[last, last]
+    solved &= _solve(work[RIGHT], shape, work)
     for column in range(shape.outcomes, shape.columns):
         solved &= work[COVARIANCE, column, column] > SINGULAR * node[column, column]
     return solved

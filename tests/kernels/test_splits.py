@@ -237,6 +237,17 @@ def test_every_exact_split_is_the_best(kind, problem):
     check_tree(kind, data, options | {"criterion": "exact"}, depth=1)
 
 
+def test_an_exact_split_leaves_no_child_without_weight():
+    """Such a child's weight is a difference of sums, which can round to below 0."""
+    random = np.random.default_rng(0)
+    X, (y, w) = random.normal(size=(1000, 3)), random.normal(size=(2, 1000))
+    s = (np.arange(1000) % 3 > 0) * random.lognormal(size=1000)
+    options = {"criterion": "exact", "min_child_fraction": 0, "prune_leaves": False}
+    forest = LinearModelForest(**WHOLE_SAMPLE, **options)
+    forest.fit(X, y, regressors=w, sample_weight=s, outcome_hat=0)
+    assert forest.tree_table(0)["size"].min() > 0
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_single_precision_screen_hides_nothing_in_a_large_node(weighted):
     random = np.random.default_rng(1)
