@@ -13,11 +13,11 @@ docs: $(INSTALLED)
 	$(BIN)/$(SPHINX)
 
 test: lint docs
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/$(SPHINX)
-	$(LOWEST)/bin/pytest -q -n 2
+	$(LOWEST)/bin/pytest -q -n 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,12 +1,13 @@
 """A stage needs only its settings and paths. The job's cache saves time, and changes nothing."""
 
-import doctest
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from grf_flows import flows, predict, run
+from grf_flows import predict, run
 from grf_pipeline import load
 from outputs import same_output
 
@@ -72,10 +73,16 @@ def test_the_sample_is_written_once_and_no_id_is_published_with_the_model(projec
     assert len(load(OUT).predict()) == len(data)
 
 
+EXAMPLES = """
+import doctest
+from grf_flows import flows
+
+for flow in (flows.run, flows.predict, flows.study):
+    example = doctest.DocTestParser().get_doctest(flow.fn.__doc__, {**vars(flows)}, "", None, 0)
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example) == (0, 1)
+"""
+
+
 def test_the_examples_of_the_flows_run(project):
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-    for flow in (flows.run, flows.predict, flows.study):
-        example = doctest.DocTestParser().get_doctest(
-            flow.fn.__doc__, dict(vars(flows)), flow.name, None, 0
-        )
-        assert runner.run(example) == (0, 1)
+    """In a process of their own, so that Prefect's temporary server ends with them."""
+    subprocess.run([sys.executable, "-c", EXAMPLES], check=True)

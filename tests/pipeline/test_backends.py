@@ -15,6 +15,7 @@ from grf_kernels.alpha import assembly
 from grf_pipeline import CausalForest, RegressionForest
 from grf_pipeline.runtime.backend import Scratch, Threads
 from grf_pipeline.runtime.cluster import Cluster
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import ClusterError
 from grf_pipeline.runtime.version import code_version
 from grf_pipeline.studies.study import Study
@@ -56,7 +57,7 @@ def test_a_closed_client_is_named(client):
     X, y, _ = trial(n=200)
     with Client(client.scheduler.address, set_as_default=False) as own:
         forest = RegressionForest(n_estimators=20, adaptive=False, client=own).fit(X, y)
-        expected, unfinished = forest.predict(X), Cluster(own).map("", abs, range(100))
+        expected, unfinished = forest.predict(X), Cluster(own).map(abs, range(100))
         next(unfinished)
     for use in (lambda: forest.predict(X), lambda: forest.fit(X, y), lambda: list(unfinished)):
         with pytest.raises(ClusterError, match=r"client is closed.*client=None"):
@@ -69,7 +70,7 @@ def test_a_worker_with_another_python_is_refused(client, monkeypatch):
     other = code_version().replace(own, "Python 3.99")
     monkeypatch.setattr("grf_pipeline.runtime.cluster.code_version", lambda: other)
     with pytest.raises(ClusterError, match=f"{own}, but this client has .*Python 3.99"):
-        list(Cluster(client).map("", abs, [1]))
+        list(Cluster(client).map(abs, [1]))
 
 
 def test_scikit_learn_must_match_only_when_a_model_travels(client, monkeypatch, tmp_path):
@@ -90,7 +91,7 @@ def test_scikit_learn_must_match_only_when_a_model_travels(client, monkeypatch, 
         method = {"model": {"moment": "causal", **model}, "forest": {"n_estimators": 60}}
         settings = {"designs": [design], "grid": {"n": [200]}, "replications": 2}
         found = Study(settings | {"methods": {"m": method}}, tmp_path, tmp_path / "out", False)
-        found.compute(Cluster(client))
+        found.compute(Context(Cluster(client)))
         found.write(tmp_path)
         return found.results
 
