@@ -92,7 +92,7 @@ def test_scikit_learn_must_match_only_when_a_model_travels(client, monkeypatch, 
         settings = {"designs": [design], "grid": {"n": [200]}, "replications": 2}
         found = Study(settings | {"methods": {"m": method}}, tmp_path, tmp_path / "out", False)
         found.compute(Context(Cluster(client)))
-        found.write(tmp_path)
+        found.write(tmp_path, print)
         return found.results
 
     assert study().failure.isna().tolist() == [True, True]
