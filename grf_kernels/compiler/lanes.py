@@ -76,15 +76,19 @@ def store(emit: Emitter, array: Any, start: Any, values: Any) -> None:
     emit.store(array, start, values, emit.inside(array, start, values.type.count))
 
 
-@operation(lambda array, start: Lanes(array.dtype))
+@operation(_widened)
 def read(emit: Emitter, array: Any, start: Any) -> Any:
     """A quicker `load`, for an array that is followed by padding."""
-    return emit.ir.load(emit.address(array, start, emit.result.vector), align=1)
+    stored = Lanes(emit.types[0].dtype)
+    values = emit.ir.load(emit.address(array, start, stored.vector), align=1)
+    return values if stored == emit.result else emit.ir.zext(values, INTEGERS.vector)
 
 
 @operation(lambda array, start, values: types.none)
 def write(emit: Emitter, array: Any, start: Any, values: Any) -> None:
-    """A quicker `store`, for an array that is followed by padding."""
+    """A quicker `store`, for an array that is followed by padding. Bytes are narrowed."""
+    if emit.types[0].dtype == types.uint8:
+        values = emit.ir.trunc(values, Lanes(types.uint8).vector)
     emit.ir.store(values, emit.address(array, start, values.type), align=1)
 
 
@@ -257,6 +261,7 @@ def field(emit: Emitter, packed: Any, skipped: Any, bits: Any) -> Any:
 
 
 _ARITHMETIC = {name: name for name in ("add", "sub", "mul", "and_", "or_", "xor")}
+_ARITHMETIC |= {"iadd": "add", "isub": "sub", "imul": "mul"}
 for _name, _llvm in (_ARITHMETIC | {"truediv": "div", "lshift": "shl", "rshift": "lshr"}).items():
     overload_operator(getattr(operator, _name), None, Emitter.arithmetic, _llvm)
 for _name, _llvm in {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">"}.items():

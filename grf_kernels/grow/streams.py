@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from grf_kernels.arrays import Indices, Uint64s
+from grf_kernels.arrays import Floats, Indices, Uint64s
 from grf_kernels.compiler.jit import step
+from grf_kernels.compiler.views import sum_of
 
 
 @step
@@ -33,3 +34,24 @@ def shuffle_front(stream: Uint64s, items: Indices, count: int) -> None:
     for position in range(count):
         other = np.uint32(position + below(stream, len(items) - position))
         items[position], items[other] = items[other], items[position]
+
+
+@step
+def normal(stream: Uint64s) -> float:
+    """A standard normal draw, by Marsaglia's polar method."""
+    while True:
+        first, second = 2 * uniform(stream) - 1, 2 * uniform(stream) - 1
+        square = first * first + second * second
+        if 0 < square < 1:
+            return first * np.sqrt(-2 * np.log(square) / square)
+
+
+@step
+def choose(stream: Uint64s, weights: Floats) -> int:
+    """A position, with a chance in proportion to its weight."""
+    left = uniform(stream) * sum_of(weights)
+    for position in range(len(weights) - 1):
+        left -= weights[position]
+        if left < 0:
+            return position
+    return len(weights) - 1

@@ -91,7 +91,7 @@ class ProbabilityForest(Forest[ForestAnswers]):
     ----------
     {forest parameters}
     {no centring}
-    {no refinements}
+    {refinement parameters}
     {run parameters}
 
     Attributes
@@ -111,6 +111,7 @@ class ProbabilityForest(Forest[ForestAnswers]):
     (['bus', 'car'], (1000, 2))
     """
 
+    adaptive: bool = True
     _moment_class = Probability
 
     @property
@@ -263,7 +264,7 @@ class MultiArmCausalForest(MultiArmOptions, EffectForest):
         none or the like. If there is no such arm, the first in sorted order.
     {forest parameters}
     {centring parameters}
-    {no refinements}
+    {refinement parameters}
     {run parameters}
 
     Attributes
@@ -283,6 +284,7 @@ class MultiArmCausalForest(MultiArmOptions, EffectForest):
     ('none', {'call': 3.0, 'email': 1.0})
     """
 
+    adaptive: bool = True
     _moment_class = MultiArm
 
 
@@ -452,7 +454,7 @@ class CausalSurvivalForest(CausalSurvivalOptions, EffectForest):
         past h.
     {forest parameters}
     {centring parameters}
-    {no refinements}
+    {refinement parameters}
     {run parameters}
 
     Attributes
@@ -473,6 +475,7 @@ class CausalSurvivalForest(CausalSurvivalOptions, EffectForest):
     1
     """
 
+    adaptive: bool = True
     _moment_class = CausalSurvival
 
 
@@ -487,7 +490,7 @@ class LinearModelForest(Forest[ForestAnswers]):
     ----------
     {forest parameters}
     {centring parameters}
-    {no refinements}
+    {refinement parameters}
     {run parameters}
 
     Attributes
@@ -509,6 +512,7 @@ class LinearModelForest(Forest[ForestAnswers]):
     [[5.0, -1.0], [5.0, -3.0]]
     """
 
+    adaptive: bool = True
     _moment_class = Linear
 
 

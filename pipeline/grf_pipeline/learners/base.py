@@ -30,6 +30,7 @@ class Problem:
     grower: Grower  # holds the sample and the seed, and sorts the covariates once for all forests
     moment: Moment
     name: str  # in the progress display, and to the random streams
+    may_recentre: bool = False  # whether the outcome's centring fit is our own, and so may improve
 
     @property
     def sample(self) -> Sample:

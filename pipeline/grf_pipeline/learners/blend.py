@@ -1,26 +1,25 @@
-"""The adaptive estimate: a blend, by held-out loss, of the paper's forest and a smooth trend.
+"""The adaptive estimate: a blend, by held-out loss, of the paper's forest and the trend.
 
 With F[y] the solution under α for an outcome y, and g the trend, the three candidates are F[y],
 g + F[y − gw] and g. Any weight that they leave goes to a constant. As F is linear in y, the blend
 is level + trend·g(x) + F[forest·y − offset·gw]: one α, and one local moment.
 """
 
-import itertools
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.special
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.learners.backfitting import Diverged
 from grf_pipeline.learners.base import MAIN, Problem
+from grf_pipeline.learners.blend_weights import choose_weights
+from grf_pipeline.learners.linear_moment import LinearMoment, along, multiplying_role
 from grf_pipeline.learners.predictors import ForestPredictor
-from grf_pipeline.learners.scalar_moment import ScalarMoment, total
-from grf_pipeline.learners.trend import FOLDS, Trends
+from grf_pipeline.learners.trend.fits import FOLDS, Trends
+from grf_pipeline.learners.trend.knobs import K
+from grf_pipeline.learners.trend.learner import TrendLearner
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations, Solution
@@ -30,38 +29,23 @@ from grf_pipeline.weightings.forest.weighting import ForestWeighting
 MOST_JUDGING_ROWS = 50_000
 MOST_JUDGING_TREES = 512
 LEVEL_TREES = 128  # averaged over many rows, their noise is far below the level's own
-# Forests shrink towards the mean, so the candidates' weights may sum to more than 1.
-_WEIGHTS = np.array([mix for mix in itertools.product(range(15), repeat=3) if sum(mix) < 15]) / 10
-_BLENDS = _WEIGHTS @ [[1, 0, 0], [1, 1, 1], [0, 0, 1]]  # forest, offset, trend
-# Log odds: for each candidate left out, against a sum above 1, and for the paper's forest as it is.
-_PRIOR = (
-    2.5 * (_WEIGHTS == 0).sum(axis=1)
-    - 3 * (_WEIGHTS.sum(axis=1) - 1).clip(0)
-    + 2 * (_WEIGHTS == [1, 0, 0]).all(axis=1)
-)
 
 
-def choose_weights(held_out: Floats, scalar: ScalarMoment) -> Floats:
-    """The posterior mean of (forest, offset, trend), given F[y], −F[gw] and g at each row.
+def _local_outcomes(linear: LinearMoment, weights: Floats, curve: Floats) -> Floats:
+    """The columns whose F, times the forest's weight, is the blend's local part."""
+    return linear.y - weights[1] / max(weights[0], 1e-300) * along(linear.w, curve)
 
-    The prior favours leaving candidates out, so weak evidence gives nearly a constant.
+
+def _doubts(weights: Floats) -> list[float]:
+    """What the variance takes of the little bags', of the trend's, and of the squared gap to it.
+
+    F undoes between none and all of the trend's error in the offset; we count half. Weight left
+    on the constant is charged the forest's variance, as variation of that size could have gone
+    unseen.
     """
-    centred = held_out - np.average(held_out, axis=1, weights=scalar.curvature)[:, None]
-    scores, slopes = scalar.scores(scalar.level()), scalar.slopes
-    gram = np.einsum("ai,bi,i->ab", centred, centred, slopes)
-    pull = np.einsum("ai,i->a", centred, scores)
-    gains = np.einsum("ka,a->k", _BLENDS, pull)
-    gains -= np.einsum("ka,ab,kb->k", _BLENDS, gram, _BLENDS) / 2
-    best = np.einsum("a,ai->i", _BLENDS[gains.argmax()], centred)
-    noise = scalar.noise(scores - slopes * best, centred).mean()
-    if not noise > 1e-20 * total(scalar.curvature, held_out[0], held_out[0]) / len(scores):
-        return np.array([1.0, 0.0, 0.0]) if gains.max() <= 0 else _BLENDS[gains.argmax()]
-    return np.einsum("k,ka->a", scipy.special.softmax(gains / noise + _PRIOR), _BLENDS)
-
-
-def _local_outcome(scalar: ScalarMoment, weights: Floats, curve: Floats) -> Floats:
-    """The column (n, 1) whose F, times the forest's weight, is the blend's local part."""
-    return (scalar.y - weights[1] / max(weights[0], 1e-300) * curve * scalar.w)[:, None]
+    forest, offset, trend = weights
+    unused = max(0.0, 1 - forest - trend + offset)
+    return [forest**2 + K["vu"] * unused, K["vg"] * (trend - offset / 2) ** 2, K["vd"] * min(trend, 1.0)]
 
 
 @dataclass(frozen=True)
@@ -70,50 +54,66 @@ class _Candidates:
 
     forest: ForestWeighting
     equations_of: Callable[[Floats], Equations]  # F, for centred outcomes
-    scalar: ScalarMoment
-    curves: Floats  # (n, fits): the trend without each fold
+    linear: LinearMoment
+    curves: Floats  # (fits, n, parameters): the trend without each fold
     folds: Counts
 
     def at(self, rows: Counts, trees: int, context: Context) -> Floats:
-        fits, columns = np.unique(self.folds[rows], return_inverse=True)
-        outcomes = np.column_stack([self.scalar.y, self.curves[:, fits] * self.scalar.w[:, None]])
-        equations = self.equations_of(outcomes)
-        local = self.forest.first(trees).solve(equations, Queries(rows=rows), context)
-        offsets = local.estimate[np.arange(len(rows)), 1 + columns]
-        return np.array([local.estimate[:, 0], -offsets, self.curves[rows, fits[columns]]])
+        """(3, rows, parameters)"""
+        fits, own = np.unique(self.folds[rows], return_inverse=True)
+        equations = self.equations_of(np.hstack([self.linear.y, *along(self.linear.w, self.curves[fits])]))
+        local = self.forest.first(trees).solve(equations, Queries(rows=rows), context).estimate
+        local = local.reshape(len(rows), 1 + len(fits), -1)
+        offsets = local[np.arange(len(rows)), 1 + own]
+        return np.array([local[:, 0], -offsets, self.curves[fits[own], rows]])
 
-    def level(self, weights: Floats, rows: Counts, held_out: Floats) -> list[float]:
-        """The level that solves the moment on all rows, and its variance.
+    def level(self, weights: Floats, rows: Counts, held_out: Floats, linear: LinearMoment) -> Floats:
+        """The level that solves the `linear` moment on all rows, and its variance.
 
         The candidates are `held_out` at some `rows`. The others get the mean of the forest's part.
         """
-        scalar = self.scalar
-        fitted = weights[2] * self.curves[np.arange(len(scalar.y)), self.folds]
-        local = np.einsum("a,ai->i", weights[:2], held_out[:2])
-        usable = np.isfinite(local)
-        fitted += (mean := local[usable].mean())
+        fitted = weights[2] * self.curves[self.folds, np.arange(len(self.folds))]
+        local = np.einsum("a,aik->ik", weights[:2], held_out[:2])
+        usable = np.isfinite(local).all(axis=1)
+        fitted += (mean := local[usable].mean(axis=0))
         fitted[rows[usable]] += local[usable] - mean
-        level = scalar.level(fitted)
-        return [level, scalar.level_variance(fitted + level)]
+        level = linear.level(fitted)
+        return np.array([level, linear.level_variance(fitted + level)])
+
+
+def _quieten(linear: LinearMoment, unexplained: Floats, curve: Floats) -> LinearMoment:
+    """Move the outcomes towards what the trend's own held-out fit of E[y | x] leaves `unexplained`.
+
+    That fit has seen the treatment of other rows, so it is often closer than the centring fit.
+    """
+    change = unexplained - linear.y
+    change -= np.average(change, axis=0, weights=linear.weights)
+    residuals = linear.residuals(curve + linear.level(curve))
+    pull, size = (np.einsum("i,io,io->o", linear.weights, change, by) for by in (-residuals, change))
+    return replace(linear, y=linear.y + (pull / (size + 1e-300)).clip(0, 1) * change)
 
 
 class Blend(ForestPredictor):
     name = "adaptive"
-    # The local moment, and each training row's held-out trend with its variance.
+    # The local moment, and each training row's held-out trend.
     _local: tuple[Equations, Floats] | None = None
 
     def learn(self, problem: Problem, context: Context) -> dict[str, Any]:
         """Nothing, if the data give too little to choose by."""
-        if not (scalar := self.scalar_moment()).informative:
+        if not (linear := self.linear_moment()).informative:
             return {}
-        forest, kept = self.weighting, context.checkpoints
-        key = kept.key(forest.key, forest.settings.n_estimators, problem.sample.identity())
-        return kept.remember(key, lambda: self._choose(problem, scalar, context))
+        forest, kept, sample = self.weighting, context.checkpoints, problem.sample
+        data = sample.identity(), sample.controls, problem.may_recentre
+        key = kept.key(forest.key, forest.settings.n_estimators, data)
+        learnt = dict(kept.remember(key, lambda: self._choose(problem, linear, context)))
+        if (fitted := learnt.pop("outcome_fit", None)) is not None:
+            sample = replace(sample, nuisances=sample.nuisances | {"outcome": fitted})
+            self.weighting = replace(forest, sample=sample)
+            self.equations = self.moment.equations(sample)
+        return learnt
 
-    def _choose(self, problem: Problem, scalar: ScalarMoment, context: Context) -> dict[str, Any]:
-        with suppress(Diverged):
-            return self._weigh_candidates(problem, scalar, context)
-        return {}
+    def _choose(self, problem: Problem, linear: LinearMoment, context: Context) -> dict[str, Any]:
+        return self._weigh_candidates(problem, linear, context)
 
     def _equations(self, outcomes: Floats, fallback: State | None) -> Equations:
         """F for these centred outcomes. Only a subclass has a `fallback`."""
@@ -122,7 +122,7 @@ class Blend(ForestPredictor):
     def _weigh_candidates(
         self,
         problem: Problem,
-        scalar: ScalarMoment,
+        linear: LinearMoment,
         context: Context,
         fallback_for: Callable[[Floats], State | None] = lambda outcomes: None,
     ) -> dict[str, Any]:
@@ -131,97 +131,107 @@ class Blend(ForestPredictor):
         def equations_of(outcomes: Floats) -> Equations:
             return self._equations(outcomes, fallback_for(outcomes))
 
-        sample, everyone = problem.sample, np.arange(len(scalar.y))
-        trends = Trends.of(problem.grower, scalar, problem.grower.allowed.tolist(), context)
-        curves = trends.at(Queries(rows=everyone), sample.covariates, True, context)
-        candidates = _Candidates(self.weighting, equations_of, scalar, curves, trends.folds)
+        sample, everyone = problem.sample, np.arange(len(linear.y))
+        trends = TrendLearner(self.weighting.settings, linear).fit(problem, context)
+        curves = trends.means(Queries(rows=everyone), context)
+        quiet, outcome_fit = linear, None
+        if trends.unexplained is not None and K["denoise"]:
+            quiet = _quieten(linear, trends.unexplained, curves[trends.folds, everyone])
+            if problem.may_recentre and K["recentre"]:
+                outcome_fit = sample.nuisances["outcome"] + (linear.y - quiet.y)
+                nuisances = sample.nuisances | {"outcome": outcome_fit}
+                recentred = replace(sample, nuisances=nuisances)
+                y = LinearMoment.of(recentred, self.moment, self.weighting.settings).y
+                linear = quiet = replace(linear, y=y)
+        candidates = _Candidates(self.weighting, equations_of, linear, curves, trends.folds)
         rows = sample.spaced_rows(MOST_JUDGING_ROWS)
         held_out = candidates.at(rows, MOST_JUDGING_TREES, context)
-        usable = np.isfinite(held_out).all(axis=0)
-        rows, held_out, judged = rows[usable], held_out[:, usable], scalar.take(rows[usable])
-        too_few = 2 * len(rows) < min(len(scalar.y), MOST_JUDGING_ROWS // 2)
-        if too_few or not judged.slopes.sum() > 0:
+        usable = np.isfinite(held_out).all(axis=(0, 2))
+        rows, held_out, judged = rows[usable], held_out[:, usable], quiet.take(rows[usable])
+        if 2 * len(rows) < min(len(everyone), MOST_JUDGING_ROWS // 2) or not judged.solvable:
             return {}
         weights = choose_weights(held_out, judged)
-        level, parts = candidates.level(weights, rows, held_out), weights[:, None] * held_out
-        doubt = parts[:2].sum(axis=0).var() * (1 / len(rows) - 1 / len(sample))
+        level, parts = candidates.level(weights, rows, held_out, quiet), weights[:, None, None] * held_out
+        doubt = parts[:2].sum(axis=0).var(axis=0) * (1 / len(rows) - 1 / len(sample))
         # The judged rows may not fix the forest's mean well enough for a fit that users see.
-        if problem.name == MAIN and doubt > level[1] / 25:
+        if problem.name == MAIN and (doubt > level[1] / 25).any():
             at_everyone = candidates.at(everyone, LEVEL_TREES, context)
-            level = candidates.level(weights, everyone, at_everyone)
-        spread = np.cov(parts[2], parts.sum(axis=0))[1]
+            level = candidates.level(weights, everyone, at_everyone, quiet)
+        parts -= parts.mean(axis=1, keepdims=True)
+        shared, whole = ((parts.sum(axis=0) * by).sum(axis=0) for by in (parts[2], parts.sum(axis=0)))
         learnt = {
             "trends": trends.state(),
             "weights": weights,
             "level": level,
-            "fallback": fallback_for(_local_outcome(scalar, weights, curves[:, FOLDS])),
-            "trend_share": float(np.clip(spread[0] / (spread[1] or 1.0), 0, 1)),
+            "trend_level": quiet.level(curves[trends.folds, everyone]),
+            "outcome_fit": outcome_fit,
+            "doubts": _doubts(weights),
+            "fallback": fallback_for(_local_outcomes(linear, weights, curves[FOLDS])),
+            "trend_share": float(np.mean(shared / np.where(whole > 0, whole, 1.0)).clip(0, 1)),
         }
-        self._local = self._localise(learnt, scalar, curves)
+        self._local = self._localise(learnt, linear, curves)
         return learnt
 
     def _localise(
-        self, learnt: dict[str, Any], scalar: ScalarMoment, curves: Floats
+        self, learnt: dict[str, Any], linear: LinearMoment, curves: Floats
     ) -> tuple[Equations, Floats]:
         """`_local`, from the trends at all the training rows."""
-        outcome = _local_outcome(scalar, learnt["weights"], curves[:, FOLDS])
-        held_out = curves[np.arange(len(curves)), learnt["trends"]["folds"]]
-        equations = self._equations(outcome, learnt["fallback"])
-        return equations, np.column_stack([held_out, curves[:, -1]])
+        outcomes = _local_outcomes(linear, learnt["weights"], curves[FOLDS])
+        held_out = curves[learnt["trends"]["folds"], np.arange(len(outcomes))]
+        return self._equations(outcomes, learnt["fallback"]), held_out
 
     @cached_property
     def _trends(self) -> Trends:
-        return Trends.restore(self.learnt["trends"])
-
-    def _curves(self, queries: Queries, context: Context, variance: bool = True) -> Floats:
-        return self._trends.at(queries, self.weighting.sample.covariates, variance, context)
+        return Trends.restore(self.weighting.sample.covariates, self.learnt["trends"])
 
     def trend(self, queries: Queries, context: Context) -> Floats:
-        return self._curves(queries, context, variance=False)[:, -1]
+        curves = self._trends.means(queries, context, [FOLDS])[0]
+        return curves[:, 0] if curves.shape[1] == 1 else curves
 
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""
     ) -> Solution:
-        """The variance adds the little bags', the trend's posterior variance and the level's.
-
-        F undoes between none and all of the trend's error in the offset; we count half. Weight
-        left on the constant is charged the forest's variance, as variation of that size could
-        have gone unseen.
-        """
-        (forest, offset, trend), (level, variance) = self.learnt["weights"], self.learnt["level"]
+        (forest, _, trend), (level, level_variance) = self.learnt["weights"], self.learnt["level"]
         if self._local is None:  # the blend was stored, not learnt here
-            curves = self._curves(Queries.training(self.weighting.sample), context)
-            self._local = self._localise(self.learnt, self.scalar_moment(), curves)
+            curves = self._trends.means(Queries.training(self.weighting.sample), context)
+            self._local = self._localise(self.learnt, self.linear_moment(), curves)
         (equations, held_out), rows = self._local, queries.rows
-        curve = self._curves(queries, context)[:, -2:] if rows is None else held_out[rows]
+        curve = self._trends.means(queries, context, [FOLDS])[0] if rows is None else held_out[rows]
         solution = self.weighting.solve(equations, queries, context, errors, label)
-        solution.estimate = level + trend * curve[:, :1] + forest * solution.estimate
-        if not self.moment.assigned:
-            solution.estimate = solution.estimate.clip(*self._range)
+        solution.estimate = self._in_range(level + trend * curve + forest * solution.estimate)
         if solution.std_error is not None:
-            unused = max(0.0, 1 - forest - trend + offset)
-            variance += (trend - offset / 2) ** 2 * curve[:, 1:]
-            solution.std_error = np.sqrt((forest**2 + unused) * solution.std_error**2 + variance)
+            mean, variance = self._trends.posterior(queries, context)
+            gap = solution.estimate - self._in_range(self.learnt["trend_level"] + mean)
+            parts = zip(self.learnt["doubts"], (solution.std_error**2, variance, gap**2), strict=True)
+            solution.std_error = np.sqrt(level_variance + sum(share * part for share, part in parts))
         return solution
 
+    def _in_range(self, estimates: Floats) -> Floats:
+        """Means stay among the outcomes, and the chances of classes sum to 1."""
+        if multiplying_role(sample := self.weighting.sample):
+            return estimates
+        estimates = estimates.clip(*self._range)
+        if sample.roles["outcome"].labels:
+            estimates /= estimates.sum(axis=1, keepdims=True)
+        return estimates
+
     @cached_property
-    def _range(self) -> tuple[float, float]:
-        outcome = self.weighting.sample.roles["outcome"].values
-        return outcome.min(), outcome.max()
+    def _range(self) -> tuple[Floats, Floats]:
+        outcomes = self.weighting.sample.roles["outcome"].values
+        return outcomes.min(axis=0), outcomes.max(axis=0)
 
     def importance(self) -> Floats:
         """The forest's importances and the trend's, in their shares of the estimates' variance."""
-        spread = self._trends.spread_by_covariate(self.weighting.sample)
-        share = self.learnt["trend_share"] * spread.any()
-        return (1 - share) * super().importance() + share * spread / (spread.sum() or 1.0)
+        shares = self._trends.shares_by_covariate
+        share = self.learnt["trend_share"] * shares.any()
+        return (1 - share) * super().importance() + share * shares
 
     def describe(self) -> dict[str, Any]:
-        names, fit = self.weighting.sample.covariates.names, self._trends.fits[FOLDS]
-        present = np.unique(self._trends.columns[fit.presence > 0.5])
+        names, level = self.weighting.sample.covariates.names, self.learnt["level"][0].tolist()
         weights = zip(("forest", "offset", "trend"), self.learnt["weights"].tolist(), strict=True)
         return {
             "method": self.name,
             **dict(weights),
-            "level": self.learnt["level"][0],
-            "trend_covariates": [names[column] for column in present],
+            "level": level[0] if len(level) == 1 else level,
+            "trend_covariates": [names[column] for column in self.learnt["trends"]["present"]],
         }

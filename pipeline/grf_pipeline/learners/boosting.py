@@ -21,19 +21,19 @@ class Boosting(ForestPredictor):
 
     def learn(self, problem: Problem, context: Context) -> dict[str, Any]:
         """Stop at the first forest that does not clearly lower the out-of-bag loss."""
-        sample, settings, scalar = problem.sample, self.weighting.settings, self.scalar_moment()
+        sample, settings, linear = problem.sample, self.weighting.settings, self.linear_moment()
         everyone, steps = Queries.training(sample), list[dict[str, Any]]()
-        out_of_bag = super().predict(everyone, context).estimate[:, 0]
-        fitted = np.nan_to_num(out_of_bag, nan=scalar.level())
+        out_of_bag = super().predict(everyone, context).estimate
+        fitted = np.nan_to_num(out_of_bag, nan=linear.level())
         while len(steps) < settings.boost_steps:
-            residual = (scalar.y - fitted * scalar.w)[:, None]
+            residual = linear.residuals(fitted)
             equations = self.moment.equations(sample.with_outcomes(residual))
             stage = f"{problem.name} boost {len(steps) + 1}"
             forest = problem.grower.grow(equations, replace(settings, bag_size=1), stage, context)
-            step = forest.solve(equations, everyone, context).estimate[:, 0]
+            step = forest.solve(equations, everyone, context).estimate
             better = fitted + np.nan_to_num(step)
-            gain = scalar.loss(fitted, fitted) - scalar.loss(better, better)
-            if gain <= LEAST_GAIN * scalar.level_variance(better):
+            gain = linear.loss(fitted, fitted) - linear.loss(better, better)
+            if gain <= LEAST_GAIN * linear.level_variance(better)[0]:
                 break
             steps.append({"forest": forest.state(), "residual": residual})
             fitted = better

@@ -45,15 +45,15 @@ class CorrectedEquations(Solvable):
 
     def __init__(self, plain: ForestPredictor, columns: Counts, ridges: Any) -> None:
         sample, self.columns, self.ridges = plain.weighting.sample, columns, ridges
-        scalar, self.effect = plain.scalar_moment(), bool(plain.moment.assigned)
+        linear, self.effect = plain.linear_moment(), bool(plain.moment.assigned)
         raw = np.column_stack([sample.covariates.column(column) for column in columns])
         X, self.centre, self.spread = standardise(raw)
-        y, self.shift, self.unit = standardise(scalar.y[:, None])
+        y, self.shift, self.unit = standardise(linear.y)
         blocks = [np.ones_like(y), y]
         if self.effect:
-            size = np.sqrt(scalar.curvature.sum() / scalar.weights.sum())
+            size = np.sqrt(linear.curvature.sum() / linear.weights.sum())
             design = np.column_stack([np.ones(len(y)), X])
-            blocks += [factor[:, None] / size * design for factor in (scalar.w, scalar.instrument)]
+            blocks += [factor / size * design for factor in (linear.w, linear.instrument)]
             self.shift, self.unit = np.zeros(1), self.unit / size
         values = np.hstack([*blocks, X])
         width = (1 + len(columns)) * self.effect
@@ -106,8 +106,8 @@ class LinearCorrection(ForestPredictor):
         rows = sample.spaced_rows(MOST_JUDGING_ROWS)
         equations = CorrectedEquations(self, columns, RIDGES)
         by_ridge = forest.solve(equations, Queries(rows=rows), context, label="Choosing the ridge")
-        judged = self.scalar_moment().take(rows)
-        losses = [judged.loss(theta, theta) for theta in by_ridge.estimate.T]
+        judged = self.linear_moment().take(rows)
+        losses = [judged.loss(theta, theta) for theta in by_ridge.estimate.T[:, :, None]]
         return {"columns": columns, "ridge": RIDGES[int(np.argmin(losses))]}
 
     @cached_property

@@ -8,7 +8,7 @@ from grf_pipeline.learners.blend import Blend
 from grf_pipeline.learners.boosting import Boosting
 from grf_pipeline.learners.correction import LinearCorrection, usable_columns
 from grf_pipeline.learners.predictors import ForestPredictor, why_not_adaptive
-from grf_pipeline.learners.scalar_moment import is_single
+from grf_pipeline.learners.linear_moment import is_single
 from grf_pipeline.learners.tuning import tune
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
@@ -20,8 +20,12 @@ from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 def check_refinements(settings: ForestSettings, moment: Moment, sample: Sample) -> None:
     asked = [key for key in ("linear_correction", "boost_steps", "tune") if getattr(settings, key)]
-    for key in asked + ["adaptive"] * settings.adaptive:
-        if not moment.refinable or not (key == "adaptive" or is_single(sample)):
+    if settings.adaptive and not moment.refinable:
+        raise InputError(
+            f"adaptive needs a regression, probability, linear or effect forest, not one of the {moment.name} moment. Remove it."
+        )
+    for key in asked:
+        if not moment.refinable or not is_single(sample):
             raise InputError(
                 f"{key} needs a regression, causal or instrumental forest with one column in each "
                 "role, and no regressors. Remove it."

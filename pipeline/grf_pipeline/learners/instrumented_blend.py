@@ -1,6 +1,5 @@
 """The blend under an instrument, whose first stage may vary with x, or be too faint to use."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,35 +7,33 @@ from typing import Any
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.learners.backfitting import Diverged
 from grf_pipeline.learners.base import Problem
 from grf_pipeline.learners.blend import MOST_JUDGING_TREES, Blend
-from grf_pipeline.learners.scalar_moment import ScalarMoment
-from grf_pipeline.learners.trend import FOLDS, Trends
+from grf_pipeline.learners.linear_moment import LinearMoment
+from grf_pipeline.learners.trend.fits import Trends
+from grf_pipeline.learners.trend.learner import TrendLearner
 from grf_pipeline.moments.base import variables
+from grf_pipeline.moments.causal import Causal
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations, Solution, Status
 from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE, LinearEquations, Variables
 from grf_pipeline.solvers.local_fit import LocalMoments
+from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
-from grf_pipeline.weightings.forest.growth import Grower
+from grf_pipeline.weightings.forest.settings import ForestSettings
 
 MISFIT = 0.05  # of the typical first stage: what a smooth curve may show where there is none
 NO_FIRST_STAGE = 2.0  # the local F up to which the pooled solution stands alone
 PROBE_ROWS = 50
+LEAST_GAIN = 4.0  # of a varying first stage over a constant one, in one coefficient's variance
 
 
 def _trust_in(strength: Floats) -> Floats:
     """The weight, from 0 to 1, of a local solution whose first stage has this F."""
     return ((strength - NO_FIRST_STAGE) / (WEAK_FIRST_STAGE - NO_FIRST_STAGE)).clip(0, 1)
-
-
-def _pool(outcomes: Floats, scalar: ScalarMoment) -> Floats:
-    """The whole sample's solution for each column of centred `outcomes`."""
-    return np.einsum("i,ik->k", scalar.weights * scalar.instrument, outcomes) / scalar.slopes.sum()
 
 
 class FallbackEquations(LinearEquations):
@@ -73,28 +70,29 @@ class FirstStage:
 
     @classmethod
     def follow(
-        cls, scalar: ScalarMoment, grower: Grower, context: Context
-    ) -> tuple["FirstStage | None", ScalarMoment]:
+        cls, linear: LinearMoment, problem: Problem, settings: ForestSettings, context: Context
+    ) -> tuple["FirstStage | None", LinearMoment]:
         """The first stage, if it varies; and the moment whose instrument follows it.
 
         A loss is fair only if the instrument has the first stage's sign at every x.
         """
-        first, rows = replace(scalar, y=scalar.w, w=scalar.instrument), np.arange(len(scalar.y))
-        trends = Trends.of(grower, first, grower.allowed.tolist(), context)
-        if not (trends.fits[FOLDS].presence > 0.5).any():
-            return None, scalar
-        curves = trends.at(Queries(rows=rows), grower.sample.covariates, False, context)
-        level = first.level(curve := curves[rows, trends.folds])
-        followed = replace(scalar, instrument=scalar.instrument * (stage := level + curve))
-        variance = first.level_variance(stage) + MISFIT**2 * np.mean(stage**2)
-        pooled = scalar if scalar.strength >= WEAK_FIRST_STAGE else followed
-        return cls(trends, level, variance, pooled.level()), followed
+        first, sample = replace(linear, y=linear.w, w=linear.instrument), problem.sample
+        roles = {"outcome": Columns(["w"], first.y), "treatment": Columns(["z"], first.w)}
+        grower = problem.grower.on(replace(sample, roles=roles, nuisances={}))
+        learner = TrendLearner(replace(settings, n_estimators=settings.n_estimators // 4), first)
+        trends = learner.fit(Problem(grower, Causal(), "first stage"), context)
+        curve = trends.predict(Queries.training(sample), context).estimate
+        stage = first.level(curve) + curve
+        if -first.loss(stage, stage) < LEAST_GAIN * first.level_variance(stage)[0]:
+            return None, linear
+        followed = replace(linear, instrument=linear.instrument * stage)
+        variance = first.level_variance(stage)[0] + MISFIT**2 * np.mean(stage**2)
+        pooled = linear if linear.strength >= WEAK_FIRST_STAGE else followed
+        return cls(trends, first.level(curve)[0], variance, pooled.level()[0]), followed
 
-    def fall_back(
-        self, solution: Solution, queries: Queries, covariates: Covariates, context: Context
-    ) -> None:
+    def fall_back(self, solution: Solution, queries: Queries, context: Context) -> None:
         """Move the estimates to the pooled one as far as the first stage is faint."""
-        curve, variance = self.trends.at(queries, covariates, True, context)[:, -2:].T
+        curve, variance = self.trends.posterior(queries, context)[:, :, 0]
         trust = _trust_in((self.level + curve) ** 2 / (variance + self.least_variance))
         doubtful = (1 - trust[:, None]) * (solution.estimate - self.pooled)
         solution.estimate -= doubtful
@@ -107,8 +105,8 @@ class FirstStage:
         return numbers | {"trends": self.trends.state(), "pooled": self.pooled}
 
     @classmethod
-    def restore(cls, state: dict[str, Any]) -> "FirstStage":
-        trends = Trends.restore(state["trends"])
+    def restore(cls, covariates: Covariates, state: dict[str, Any]) -> "FirstStage":
+        trends = Trends.restore(covariates, state["trends"])
         return cls(trends, state["level"], state["least_variance"], state["pooled"])
 
 
@@ -125,24 +123,24 @@ class InstrumentedBlend(Blend):
         squares = np.concatenate([alpha.power(2).sum(axis=1) for alpha in blocks])
         return float(np.median(1 / squares[squares > 0])) if squares.any() else 0.0
 
-    def _choose(self, problem: Problem, scalar: ScalarMoment, context: Context) -> dict[str, Any]:
+    def _choose(self, problem: Problem, linear: LinearMoment, context: Context) -> dict[str, Any]:
         """An instrument that is too weak to rank the rows gives them all the pooled estimate."""
-        with suppress(Diverged):
-            stage, followed = FirstStage.follow(scalar, problem.grower, context)
-            if followed.strength >= WEAK_FIRST_STAGE:
-                size = self._neighbourhood_size(context)
+        stage, followed = FirstStage.follow(linear, problem, self.weighting.settings, context)
+        if followed.strength >= WEAK_FIRST_STAGE:
+            size = self._neighbourhood_size(context)
 
-                def fallback_for(outcomes: Floats) -> State:
-                    return {"pooled": _pool(outcomes, followed), "size": size}
+            def fallback_for(outcomes: Floats) -> State:
+                return {"pooled": replace(followed, y=outcomes).level(), "size": size}
 
-                if learnt := self._weigh_candidates(problem, followed, context, fallback_for):
-                    return learnt | ({"first_stage": stage.state()} if stage else {})
-        level = scalar.level()
-        no_trend = Trends.of(problem.grower, replace(scalar, w=scalar.instrument), [], context)
+            if learnt := self._weigh_candidates(problem, followed, context, fallback_for):
+                return learnt | ({"first_stage": stage.state()} if stage else {})
+        level = linear.level()
         return {
-            "trends": no_trend.state(),
+            "trends": Trends.flat(problem.sample.covariates).state(),
             "weights": np.zeros(3),
-            "level": [level, scalar.level_variance(np.full(len(scalar.y), level))],
+            "level": np.array([level, linear.level_variance(level)]),
+            "trend_level": level,
+            "doubts": [1.0, 0.0, 0.0],
             "fallback": {"pooled": np.zeros(1), "size": 0.0},
             "trend_share": 0.0,
         }
@@ -150,12 +148,12 @@ class InstrumentedBlend(Blend):
     @cached_property
     def _first_stage(self) -> FirstStage | None:
         stored = self.learnt.get("first_stage")
-        return stored and FirstStage.restore(stored)
+        return stored and FirstStage.restore(self.weighting.sample.covariates, stored)
 
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""
     ) -> Solution:
         solution = super().predict(queries, context, errors, label)
         if stage := self._first_stage:
-            stage.fall_back(solution, queries, self.weighting.sample.covariates, context)
+            stage.fall_back(solution, queries, context)
         return solution

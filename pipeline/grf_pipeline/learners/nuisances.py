@@ -51,6 +51,8 @@ class CentringForest(Learner):
         if predictor.learnt and problem.name != "outcome" and problem.sample.is_discrete("outcome"):
             plain = predictor.plain().predict(everyone, context, label=label).estimate
             fitted = _temper(fitted, plain)
+            if fitted.shape[1] > 1:
+                fitted /= fitted.sum(axis=1, keepdims=True)
         if count := int(np.isnan(fitted).any(axis=1).sum()):
             raise InputError(
                 f"{count:,} row(s) have no out-of-bag fit of the {problem.name}, so it cannot be "

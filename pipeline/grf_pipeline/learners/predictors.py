@@ -7,7 +7,7 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.learners.base import Predictor, Problem
-from grf_pipeline.learners.scalar_moment import ScalarMoment, is_single
+from grf_pipeline.learners.linear_moment import LinearMoment, is_single
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
@@ -18,14 +18,19 @@ from grf_pipeline.weightings.forest.settings import ForestSettings
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 FEWEST_UNITS, FEWEST_TREES = 50, 50
+MOST_PARAMETERS = 25  # the blend solves six times as many under α
 
 
 def why_not_adaptive(settings: ForestSettings, sample: Sample) -> str | None:
     units = np.count_nonzero(np.bincount(sample.units, sample.weights))
+    slopes = len(sample.names("treatment") or sample.names("regressors")) or 1
+    parameters = len(sample.names("outcome")) * slopes
     honest = settings.honesty and settings.sampling == "subsample"
     reasons = {
         "adaptive is off": not settings.adaptive,
-        "a role has several columns, or there are regressors": not is_single(sample),
+        "there are regressors beside a treatment": {"treatment", "regressors"} <= set(sample.roles),
+        "there are several instruments": "instrument" in sample.roles and not is_single(sample),
+        f"there are over {MOST_PARAMETERS} parameters": parameters > MOST_PARAMETERS,
         "the trees are not honest subsamples": not honest,
         "there are too few clusters or rows to hold some out": units < FEWEST_UNITS,
         "there are too few trees to judge": settings.n_estimators < FEWEST_TREES,
@@ -77,8 +82,8 @@ class ForestPredictor(LocalPredictor):
         """Whether anything was chosen by looking at all the rows, so that tests need new fits."""
         return bool(self.learnt or self.trials)
 
-    def scalar_moment(self) -> ScalarMoment:
-        return ScalarMoment.of(self.weighting.sample, self.moment, self.weighting.settings)
+    def linear_moment(self) -> LinearMoment:
+        return LinearMoment.of(self.weighting.sample, self.moment, self.weighting.settings)
 
     def trend(self, queries: Queries, context: Context) -> Floats:
         raise InputError("Only an adaptive fit has a trend.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from grf_pipeline.learners.base import Problem
-from grf_pipeline.learners.scalar_moment import ScalarMoment
+from grf_pipeline.learners.linear_moment import LinearMoment
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.runtime.context import Context
@@ -57,8 +57,8 @@ def _try(task: tuple[dict[str, Any], int], contest: _Contest) -> dict[str, Any]:
     halves = []
     for half in "ab":
         forest = grower.grow(contest.equations, small, f"trial {trees} {half}", context)
-        halves.append(forest.solve(contest.equations, Queries(rows=rows), context).estimate[:, 0])
-    loss = ScalarMoment.of(sample, contest.moment, settings).take(rows).loss(*halves)
+        halves.append(forest.solve(contest.equations, Queries(rows=rows), context).estimate)
+    loss = LinearMoment.of(sample, contest.moment, settings).take(rows).loss(*halves)
     return values | {"trees": 2 * trees, "loss": loss, "skipped": ""}
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from grf_pipeline.learners.trend.draws import Draws
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.storage import FORMAT_VERSION
 
@@ -29,7 +30,35 @@ def _from_format_2(state: State) -> State:
     return state | {"seed": parameters["random_state"], "index": None, "guards": None}
 
 
-READERS = {1: _from_format_1, 2: _from_format_2}
+def _as_draws(fit: State) -> State:
+    """An additive trend is one draw without trees, whose index is the input of its link."""
+    curves, indices = np.concatenate([fit["terms"], fit["link"]], axis=1), len(fit["link_knots"])
+    return Draws.of_curves(curves, fit["index"][None][:indices], fit["link_knots"]).state()
+
+
+def _as_chains(trends: State) -> State:
+    *held_out, final = fits = trends.pop("fits")
+    return trends | {
+        "held_out": [list(map(_as_draws, held_out))],
+        "final": [[_as_draws(final)]],
+        "present": np.unique(trends["columns"][fits[-1]["presence"] > 0.5]),
+    }
+
+
+def _from_format_3(state: State) -> State:
+    """Format 4 gave the trend trees and draws, and the blend several parameters."""
+    if (refinement := state.get("refinement")) and refinement["name"] == "adaptive":
+        learnt = refinement["learnt"]
+        for owner in filter(None, (learnt, learnt.get("first_stage"))):
+            owner["trends"] = _as_chains(owner["trends"])
+        forest, offset, trend = learnt["weights"]
+        unused = max(0.0, 1 - forest - trend + offset)
+        learnt["doubts"] = [forest**2 + unused, (trend - offset / 2) ** 2, 0.0]
+        learnt |= {"level": np.array(learnt["level"])[:, None], "trend_level": np.zeros(1)}
+    return state
+
+
+READERS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}
 
 
 def upgrade(state: State) -> State:

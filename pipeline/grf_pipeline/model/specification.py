@@ -98,13 +98,14 @@ class ForestSpecification(Specification):
             sample = strategy.prepare(sample, moment, smaller, self.seed, context)
         if not why_not_adaptive(settings, sample):
             sample = tame(sample, context.warn)
+        own_fit = "outcome" in estimated_roles(moment, sample) and "outcome" not in self.learners
         if strategy:
             grower, guards = strategy.centre(sample, moment, nuisances_on)
         else:
             nuisances, guards = nuisances_on(sample), None
             grower = nuisances.grower.on(nuisances.centre(sample, estimated_roles(moment, sample)))
         learner = ForestLearner(settings, blend_of(moment))
-        predictor = learner.fit(Problem(grower, moment, MAIN), context)
+        predictor = learner.fit(Problem(grower, moment, MAIN, own_fit), context)
         return Model(self.estimator, self.options, predictor, self.seed, guards)
 
 

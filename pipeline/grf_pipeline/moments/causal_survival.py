@@ -28,7 +28,6 @@ class CausalSurvival(CausalSurvivalOptions, Causal):
     optional = ()
     strategy = "censored"
     forest_only = True
-    refinable = False
 
     def largest_effects(self, sample: Sample) -> Floats:
         """The uncensored outcome may leave the range of what it stands for."""

@@ -10,6 +10,7 @@ from grf_pipeline.tables.sample import Sample
 @dataclass(kw_only=True, eq=False)
 class Linear(Moment):
     name = "linear"
+    refinable = True
     required = ("outcome", "regressors")
     centred = ("outcome", "regressors")
     regression = True

@@ -32,7 +32,6 @@ class MultiArmOptions:
 @dataclass(kw_only=True, eq=False)
 class MultiArm(MultiArmOptions, Causal):
     name = "multi_arm"
-    refinable = False
 
     def encode(self, role: str, frame: pd.DataFrame) -> Columns:
         if role == "treatment":

@@ -15,6 +15,7 @@ from grf_pipeline.tables.sample import Sample
 @dataclass(kw_only=True, eq=False)
 class Probability(Moment):
     name = "probability"
+    refinable = True
 
     def encode(self, role: str, frame: pd.DataFrame) -> Columns:
         return indicators(frame, role, MOST_COLUMNS)

@@ -20,7 +20,7 @@ from grf_kernels.arrays import Bytes
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.runtime.spill import append_aligned, map_file
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DESCRIPTION, ARRAYS, PART = "model.json", "arrays.bin", "part{}.bin"
 SMALLEST_PART = 1_000_000  # bytes
 

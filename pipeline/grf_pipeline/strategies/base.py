@@ -10,8 +10,10 @@ import numpy as np
 
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.learners.blend import Blend
+from grf_pipeline.learners.intercept_blend import InterceptBlend
 from grf_pipeline.learners.nuisances import Nuisances
 from grf_pipeline.moments.base import Moment
+from grf_pipeline.moments.linear import Linear
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution
@@ -39,7 +41,9 @@ def strategy_of(moment: Moment) -> type["Strategy"] | None:
 
 
 def blend_of(moment: Moment) -> type[Blend]:
-    return strategy.blend if (strategy := strategy_of(moment)) else Blend
+    if strategy := strategy_of(moment):
+        return strategy.blend
+    return InterceptBlend if isinstance(moment, Linear) else Blend
 
 
 def estimated_roles(moment: Moment, sample: Sample) -> list[str]:
@@ -113,17 +117,17 @@ class Strategy(ABC):
     def judge_whole_sample(cls, solution: Solution, sample: Sample, effects: Counts) -> None:
         """Mend the intervals of a fit under uniform weights. `effects` numbers the parameters."""
 
-    def _auxiliary(self) -> Nuisances:
+    def _auxiliary(self, adaptive: bool = False) -> Nuisances:
         """They keep the weights and clusters, and otherwise have the default settings."""
         sample, equalize = self.forest.sample, self.forest.settings.equalize_cluster_weights
         settings = ForestSettings(
-            n_estimators=AUXILIARY_TREES, bag_size=1, equalize_cluster_weights=equalize
+            n_estimators=AUXILIARY_TREES, bag_size=1, equalize_cluster_weights=equalize, adaptive=adaptive
         )
         return Nuisances(sample, resolve(settings, sample, True), self.seed, self.context)
 
-    def regress(self, columns: Floats, name: str) -> Floats:
+    def regress(self, columns: Floats, name: str, adaptive: bool = False) -> Floats:
         """A further nuisance that a score needs: the out-of-bag means of columns (n, k)."""
-        return self._auxiliary().regress(Columns([], columns), name)
+        return self._auxiliary(adaptive).regress(Columns([], columns), name)
 
     @cached_property
     def _design(self) -> tuple[Overlap, Sample]:

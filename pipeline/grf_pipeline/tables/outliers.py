@@ -32,12 +32,14 @@ def tame(sample: Sample, warn: Warn) -> Sample:
     """The sample with the wild cells of its roles pulled in. It keeps what was `observed`."""
     roles, observed = dict(sample.roles), {}
     for role, given in sample.roles.items():
-        column = given.values[:, 0]
-        if len(wild := np.flatnonzero((tamed := pull_in(column)) != column)):
-            roles[role], observed[role] = replace(given, values=tamed[:, None]), given.values
-            warn(
-                f"The {role} {given.names[0]!r} has {len(wild):,} wild value(s), such as "
-                f"{column[wild[0]]:g} in data row {wild[0] + 1}. Row estimates count it as "
-                f"{tamed[wild[0]]:g}; averages count it in full. If it is a code, blank it."
-            )
+        columns = [pull_in(column) for column in given.values.T]
+        for name, column, tamed in zip(given.names, given.values.T, columns, strict=True):
+            if len(wild := np.flatnonzero(tamed != column)):
+                roles[role] = replace(given, values=np.column_stack(columns))
+                observed[role] = given.values
+                warn(
+                    f"The {role.removesuffix('s')} {name!r} has {len(wild):,} wild value(s), such "
+                    f"as {column[wild[0]]:g} in data row {wild[0] + 1}. Row estimates count it as "
+                    f"{tamed[wild[0]]:g}; averages count it in full. If it is a code, blank it."
+                )
     return replace(sample, roles=roles, observed=observed) if observed else sample

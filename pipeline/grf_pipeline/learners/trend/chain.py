@@ -1,0 +1,284 @@
+"""Run one Markov chain: first without a fold of the rows, and then, if wanted, with them all."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from grf_kernels.arrays import WIDTH, Bytes, Counts, Floats
+from grf_kernels.learn.chain import sweep
+from grf_kernels.learn.curves import add_grams
+from grf_kernels.learn.evaluate import Basis, CurveList, NodeList
+from grf_kernels.learn.state import (
+    ABSENT,
+    CODES,
+    KNOTS,
+    LEAF,
+    NODES,
+    SIZE,
+    STEPS,
+    Curves,
+    Cuts,
+    Part,
+    Sampler,
+    Trees,
+)
+from grf_pipeline.learners.trend import curve_priors
+from grf_pipeline.learners.trend.draws import Draws, list_curves, sum_curves
+from grf_pipeline.learners.trend.knobs import K
+from grf_pipeline.learners.trend.regression import Regression
+from grf_pipeline.learners.trend.terms import choose_knots, make_basis, to_codes
+from grf_pipeline.runtime.backend import Shared
+from grf_pipeline.tables.covariates import task_spans
+
+DRAWS = 20  # that a chain keeps from each of its two stages
+INDICES = 2  # the sum of the level's curves, and that of the first effect's
+MOST_TERMS = 250  # in a chain; the others are screened out
+PROBED_ROWS = 5000
+
+
+@dataclass(frozen=True, eq=False)
+class Job(Shared):
+    regression: Regression
+    codes: Bytes  # (terms, n): first those that every part may read, then the level's own
+    places: Floats  # (terms, KNOTS)
+    shared: int  # how many terms every part may read
+    folds: Bytes
+    sweeps: int  # of the stage without the fold
+    goes_on: bool  # whether the stage with all rows follows
+
+
+class Result(NamedTuple):
+    held_out: Draws
+    unexplained: Floats  # of the fold's outcomes, by the held-out fit of E[y | x]
+    presence: Floats  # how often each shared term had a curve or an index's share in an effect
+    final: Draws | None
+
+
+def _padded(values: Floats | Bytes, dtype: type) -> np.ndarray:
+    """Whole vectors along the last axis."""
+    padded = np.zeros((*values.shape[:-1], -(-values.shape[-1] // WIDTH) * WIDTH), dtype)
+    padded[..., : values.shape[-1]] = values
+    return padded
+
+
+def _as_basis(codes: Bytes) -> Basis:
+    cells = np.minimum(codes // STEPS, KNOTS - 1).astype(np.uint8)
+    return Basis(cells, ((codes - cells * STEPS) / np.float32(STEPS)).astype(np.float32))
+
+
+def _directions(codes: Bytes, curvature: Floats) -> Floats:
+    """Each term's codes, centred."""
+    return codes - np.einsum("ti,i->t", codes, curvature / (curvature.sum() or 1.0))[:, None]
+
+
+def _screen(job: Job, outcome: int, weights: Floats) -> Counts:
+    """The terms along which any part's scores slope or bend the most."""
+    if len(job.codes) <= MOST_TERMS:
+        return np.arange(len(job.codes))
+    bases, y = job.regression.bases, job.regression.outcomes[:, outcome]
+    scores = weights * bases * job.regression.pilot[:, outcome]
+    scores[0] = weights * (y - np.average(y, weights=weights))
+    scores /= np.linalg.norm(scores, axis=1, keepdims=True) + 1e-300
+    strength = np.zeros(len(job.codes))
+    for start, end in task_spans(*job.codes.shape):
+        line = _directions(job.codes[start:end], weights)
+        for shape in (line, _directions(line**2, weights)):
+            pulls = np.einsum("ti,fi->tf", shape, scores) / (shape.std(axis=1)[:, None] + 1e-9)
+            strength[start:end] = np.maximum(strength[start:end], abs(pulls).max(axis=1))
+    return np.sort(np.argsort(-strength.round(6), kind="stable")[:MOST_TERMS])
+
+
+class Chain:
+    """Its terms are the shared ones, then the indices, then the level's own."""
+
+    def __init__(self, job: Job, outcome: int, weights: Floats, seed: np.uint64) -> None:
+        self.job, self.regression, self.rows = job, job.regression, len(weights)
+        kept, y = _screen(job, outcome, weights), job.regression.outcomes[:, outcome]
+        self.kept = kept[kept < job.shared]
+        at, self.indices = len(self.kept), 1 if job.regression.is_mean else INDICES
+        self.codes = _padded(np.insert(job.codes[kept], [at] * self.indices, 0, axis=0), np.uint8)
+        self.places = np.insert(job.places[kept], [at] * self.indices, 0, axis=0)
+        centred = y - np.average(y, weights=weights)
+        self.unit = np.sqrt(np.average(centred**2, weights=weights)) or 1.0
+        self.outcome, self.residuals = centred, _padded(centred / self.unit, np.float32)
+        self.presence = np.zeros(job.shared)
+        self.index_values = np.zeros((self.indices, job.shared, SIZE))
+        self.index_knots = np.zeros((self.indices, KNOTS))
+        self.parts = self._empty_parts(at + self.indices)
+        self.sampler = self._new_sampler(seed, len(job.codes) - len(kept))
+        self.weigh(weights)
+        self.inflate(_padded(job.regression.pilot[:, outcome] / self.unit, np.float32))
+
+    def _empty_parts(self, shared: int) -> Part:
+        bases, sizes = _padded(self.regression.bases, np.float32), self.regression.sizes
+        shape, trees = (len(bases), len(self.codes)), [size.trees for size in sizes]
+        readable = [shape[1]] + [shared] * (len(bases) - 1)
+        curves = Curves(
+            axes=np.zeros((*shape, KNOTS, SIZE)),
+            gram=np.zeros((*shape, SIZE, SIZE)),
+            occam=np.zeros((*shape, len(curve_priors.make_priors(0.0).guess))),
+            values=np.zeros((*shape, SIZE)),
+            priors=np.full(shape, ABSENT),
+        )
+        return Part(
+            basis=bases,
+            curvature=np.zeros_like(bases),
+            inflation=np.ones(shape),
+            fitted=np.zeros_like(bases),
+            from_trees=np.zeros_like(bases),
+            scale=np.array([[size.scale / 4, size.scale, K["a"], K["review"], 1.0, size.spike, 2 + size.absence * shape[1]] for size in sizes]),
+            sizes=np.column_stack([np.cumsum(trees) - trees, trees, readable]),
+            curves=curves,
+        )
+
+    def _new_sampler(self, seed: np.uint64, screened_out: int) -> Sampler:
+        count, (terms, rows) = self.parts.sizes[:, 1].sum(), self.codes.shape
+        split_terms = np.full((count, NODES), ABSENT)
+        split_terms[:, 1] = LEAF
+        trees = Trees(
+            np.ones((count, rows), np.uint8),
+            split_terms,
+            np.zeros((count, NODES), np.int64),
+            np.zeros((count, NODES)),
+        )
+        cuts = Cuts(*np.zeros((2, terms, CODES), np.uint8), np.ones(terms, np.int64))
+        priors = curve_priors.make_priors(2.0 + K["absence"] * terms + screened_out)
+        scratch = np.zeros(terms), np.zeros((4, len(priors.guess) + 1))
+        singles = np.zeros((3, rows), np.float32), np.zeros(CODES, np.float32)
+        sampler = Sampler(trees, cuts, priors, np.array([seed]), *scratch, *singles)
+        for term in range(terms):
+            self._list_cuts(term, cuts)
+        return sampler
+
+    def _list_cuts(self, term: int, cuts: Cuts) -> None:
+        if len(codes := np.flatnonzero(np.bincount(self.codes[term, : self.rows]))[:-1]):
+            cuts.codes[term, : len(codes)], cuts.counts[term] = codes, len(codes)
+            cuts.places[term, codes] = np.arange(len(codes))
+
+    def _prepare_curves(self, terms: slice) -> None:
+        curves, indices = self.parts.curves, slice(len(self.kept), len(self.kept) + self.indices)
+        for curvature, axes, gram, occam in zip(self.parts.curvature, *curves[:3], strict=True):
+            gram[terms] = 0
+            add_grams(self.codes[terms], curvature, np.empty(CODES), gram[terms])
+            axes[terms] = curve_priors.make_axes(self.places[terms], gram[terms])
+            axes[indices, curve_priors.LINE] = 0  # that would only count its curves twice
+            occam[terms] = curve_priors.occam_factors(axes[terms])
+
+    def weigh(self, weights: Floats) -> None:
+        self.weights = _padded(weights, np.float32)
+        self.parts.curvature[:] = self.weights * self.parts.basis**2
+        self._prepare_curves(slice(None))
+
+    def inflate(self, residuals: np.ndarray) -> None:
+        """Measure by how much clusters and uneven variances raise the noise along each term."""
+        cluster = self.regression.cluster
+        if cluster is None and not K["infl"]:
+            return
+        for basis, curvature, inflation in zip(*self.parts[:3], strict=True):
+            scores = (self.weights * basis * residuals)[: self.rows].astype(float)
+            curvature = curvature[: self.rows].astype(float)
+            usual = np.einsum("i,i->", scores, scores) / (curvature.sum() or 1.0)
+            for start, end in task_spans(*self.codes.shape):
+                lines = _directions(self.codes[start:end, : self.rows], curvature)
+                sums = lines * scores
+                if cluster is not None:
+                    sums = np.array([np.bincount(cluster, own) for own in sums])
+                expected = usual * np.einsum("ti,ti,i->t", lines, lines, curvature)
+                found = np.einsum("tg,tg->t", sums, sums)
+                inflation[start:end] = np.maximum(found / (expected + 1e-30), 1.0)
+        self.parts.scale[:, 4] = self.parts.inflation.mean(axis=1)
+
+    def run(self, sweeps: int, with_trees: bool = True) -> None:
+        sweep((self.codes, self.residuals), self.parts, self.sampler, sweeps, with_trees)
+
+    def add_indices(self, sweeps: int) -> None:
+        """Fit curves alone. The sum of a part's then becomes a term, which may be bent or cut."""
+        at, curves = len(self.kept), self.parts.curves
+        values, present = np.zeros((self.indices, at, SIZE)), np.zeros((self.indices, at))
+        for _ in range(sweeps):
+            self.run(1, with_trees=False)
+            values += curves.values[: self.indices, :at] / sweeps
+            present += curves.priors[: self.indices, :at] != ABSENT
+        values[(present > sweeps / 2).sum(axis=1) < 2] = 0
+        values *= K["index"]
+        for part, own in enumerate(values):
+            size = np.einsum("ta,tab,tb->", own, curves.gram[part, :at], own)
+            noise = np.mean(self.residuals[self.weights > 0] ** 2) * self.parts.scale[part, 4]
+            if size < K["strong"] * noise * (present[part] / sweeps).sum():
+                own[:] = 0
+        inputs = sum_curves(_as_basis(self.codes[:at]), list_curves(values), self.indices)
+        self.index_values[:, self.kept] = values
+        self.index_knots, terms = choose_knots(inputs[:, : self.rows]), slice(at, at + len(values))
+        self.codes[terms] = to_codes(make_basis(inputs, self.index_knots))
+        self.places[terms] = curve_priors.unit_places(self.index_knots)
+        for term in range(terms.start, terms.stop):
+            self._list_cuts(term, self.sampler.cuts)
+        curves.priors[:, terms] = ABSENT
+        self._prepare_curves(terms)
+
+    def _snapshot(self, draw: int) -> tuple[CurveList, NodeList]:
+        """The parts that the coefficients read, with the terms numbered as in `Draws`."""
+        first, trees = int(not self.regression.is_mean), self.sampler.trees
+        numbers = np.append(self.kept, self.job.shared + np.arange(self.indices))
+        sizes = self.parts.sizes[first:]
+        slots = np.arange(draw * len(sizes), (draw + 1) * len(sizes), dtype=np.uint32)
+        own = list_curves(self.parts.curves.values[first:])
+        curves = CurveList(slots[own.slots], numbers[own.terms].astype(np.uint32), own.values)
+        tree, node = np.nonzero(trees.terms[sizes[0, 0] :] != ABSENT)
+        slots, at = np.repeat(slots, sizes[:, 1])[tree], (tree + sizes[0, 0], node)
+        is_leaf = trees.terms[at] == LEAF
+        values = np.where(is_leaf, trees.values[at], trees.cuts[at]).astype(np.float32)
+        terms = np.where(is_leaf, LEAF, numbers[trees.terms[at]])
+        return curves, NodeList(slots, node.astype(np.uint8), terms, values)
+
+    def sample(self, sweeps: int) -> tuple[Draws, Floats]:
+        """Draws from so many sweeps, and what their fit of E[y | x] leaves of the outcomes."""
+        snapshots, fitted, regression = [], np.zeros(self.parts.fitted.shape), self.regression
+        self.presence[:] = 0
+        for draw in range(DRAWS):
+            self.run(max(1, sweeps // DRAWS))
+            snapshots.append(self._snapshot(draw))
+            fitted += self.parts.fitted
+            self.presence[self.kept] += (self.parts.curves.priors[int(not regression.is_mean) :, : len(self.kept)] != ABSENT).any(axis=0) / DRAWS
+        curves, trees = (map(np.concatenate, zip(*own, strict=True)) for own in zip(*snapshots, strict=True))
+        readout = self.unit * regression.readout[:, int(not regression.is_mean) :]
+        draws = Draws(
+            list_curves(self.index_values),
+            self.index_knots,
+            CurveList(*curves),
+            NodeList(*trees),
+            readout,
+            np.zeros((DRAWS, len(readout))),
+            list_curves(np.zeros((0, 0, SIZE))),
+        )
+        rows = np.flatnonzero(regression.leverage)
+        rows = rows[:: -(-len(rows) // PROBED_ROWS)]
+        values = draws.each(_as_basis(self.job.codes[: self.job.shared].take(rows, axis=1)))[0]
+        levels = np.average(values, axis=2, weights=regression.leverage[rows])
+        explained = np.einsum("fi,fi->i", regression.expected, fitted[:, : self.rows])
+        return replace(draws, levels=levels), self.outcome - self.unit / DRAWS * explained
+
+
+def run_chain(task: tuple[int, int, np.uint64], job: Job) -> Result:
+    """`task` is the outcome, the fold and the seed."""
+    (outcome, fold, seed), weights = task, job.regression.weights
+    held_out = job.folds == fold
+    chain = Chain(job, outcome, weights * ~held_out, seed)
+    readable = chain.parts.sizes[:, 2].copy()
+    chain.parts.sizes[1:, 2] = 0
+    chain.run(max(10, job.sweeps // 40), with_trees=False)
+    chain.parts.sizes[1:2, 2] = readable[1:2]
+    chain.run(max(10, job.sweeps // 40), with_trees=False)
+    chain.add_indices(max(10, job.sweeps // 20))
+    chain.run(max(10, job.sweeps // 20))
+    chain.parts.sizes[:, 2] = readable
+    chain.inflate(chain.residuals)
+    chain.run(job.sweeps // 2)
+    draws, residuals = chain.sample(job.sweeps // 2)
+    if not job.goes_on:
+        return Result(draws, residuals[held_out], chain.presence, None)
+    chain.weigh(weights)
+    chain.run(job.sweeps // 8)
+    final = chain.sample(job.sweeps // 2)[0]
+    return Result(draws, residuals[held_out], chain.presence, final)

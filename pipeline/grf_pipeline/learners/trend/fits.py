@@ -1,0 +1,155 @@
+"""The fitted trend g(x): its draws without each fold of the clusters, and with them all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from grf_kernels.arrays import Counts, Floats
+from grf_kernels.learn.evaluate import Basis
+from grf_kernels.learn.state import KNOTS, SIZE
+from grf_pipeline.learners.base import Predictor
+from grf_pipeline.learners.trend.draws import Draws
+from grf_pipeline.learners.trend.terms import Terms, make_basis
+from grf_pipeline.runtime.backend import Shared
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.solvers.base import Solution
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.weightings.base import Queries
+
+FOLDS = 5  # and the number of the fit with all rows
+ROWS_PER_BLOCK, BLOCKS_PER_TASK = 2048, 4  # a block's sums stay in the processor's cache
+PROBED_ROWS = 1000
+NOTABLE = 0.01  # of the trend's variation, for a covariate to be listed
+
+
+@dataclass(frozen=True, eq=False)
+class Chains(Shared):
+    """For each outcome, a chain without each fold; and those that went on with all rows, if any."""
+
+    terms: Terms
+    knots: Floats
+    held_out: list[list[Draws]]
+    final: list[list[Draws]]
+    present: Counts  # the covariates that clearly matter
+
+    def _of(self, fit: int) -> list[list[Draws]]:
+        if fit < FOLDS:
+            return [[chains[fit]] for chains in self.held_out]
+        return self.final or self.held_out
+
+    def means(self, basis: Basis, fits: Sequence[int]) -> Floats:
+        """(fits, rows, parameters)"""
+        wanted = {draws for fit in fits for chains in self._of(fit) for draws in chains}
+        means = {draws: draws.mean(basis) for draws in wanted}
+
+        def average(chains: list[Draws]) -> Floats:
+            return sum((means[draws] for draws in chains[1:]), means[chains[0]]) / len(chains)
+
+        return np.array([np.vstack(list(map(average, self._of(fit)))).T for fit in fits])
+
+    def posterior(self, basis: Basis) -> Floats:
+        """The mean and the variance given all rows, (2, rows, parameters)."""
+        moments = []
+        for chains in self._of(FOLDS):
+            draws, further = (np.vstack(own) for own in zip(*(c.each(basis) for c in chains), strict=True))
+            # Summed in order, so that a row's result does not depend on the others in its block.
+            mean = sum(draws) / len(draws)
+            moments.append([mean, sum((draws - mean) ** 2) / len(draws) + sum(further) / len(chains)])
+        return np.concatenate(moments, axis=1).transpose(0, 2, 1)
+
+
+def _evaluate(
+    queries: Queries, chains: Chains, covariates: Covariates, fits: Sequence[int] | None
+) -> Floats:
+    """Those `fits`' means; or for None, the posterior."""
+    blocks = []
+    for start in range(0, max(len(queries), 1), ROWS_PER_BLOCK):
+        inputs = chains.terms.inputs(queries[start : start + ROWS_PER_BLOCK], covariates)
+        basis = make_basis(inputs, chains.knots)
+        blocks.append(chains.posterior(basis) if fits is None else chains.means(basis, fits))
+    return np.concatenate(blocks, axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Trends(Predictor):
+    """Each parameter's trend is centred: the blend finds the level."""
+
+    covariates: Covariates
+    chains: Chains
+    folds: Any  # (n): a fit that has not seen the row
+    # What a held-out fit of E[y | x] leaves of each outcome. Only a new fit of effects has it.
+    unexplained: Floats | None = field(default=None)
+
+    @classmethod
+    def flat(cls, covariates: Covariates) -> "Trends":
+        """One parameter's, which is 0 everywhere."""
+        terms, folds = Terms.choose(covariates, []), np.zeros(covariates.ranks.shape[1], np.uint8)
+        zero = Draws.of_curves(np.zeros((2, 0, SIZE)), np.zeros((0, 0, SIZE)), np.zeros((0, KNOTS)))
+        chains = Chains(terms, np.zeros((0, KNOTS)), [[zero] * FOLDS], [], terms.columns)
+        return cls(covariates, chains, folds)
+
+    def _by_task(self, queries: Queries, context: Context, fits: Sequence[int] | None) -> Floats:
+        step = ROWS_PER_BLOCK * BLOCKS_PER_TASK
+        tasks = [queries[start : start + step] for start in range(0, max(len(queries), 1), step)]
+        return np.concatenate(list(context.map(_evaluate, tasks, self.chains, self.covariates, fits)), 1)
+
+    def means(
+        self, queries: Queries, context: Context, fits: Sequence[int] = range(FOLDS + 1)
+    ) -> Floats:
+        """(fits, queries, parameters)"""
+        return self._by_task(queries, context, fits)
+
+    def posterior(self, queries: Queries, context: Context) -> Floats:
+        """The mean and the variance given all rows, (2, queries, parameters)."""
+        return self._by_task(queries, context, None)
+
+    def predict(
+        self, queries: Queries, context: Context, errors: bool = False, label: str = ""
+    ) -> Solution:
+        fits = np.full(len(queries), FOLDS) if queries.rows is None else self.folds[queries.rows]
+        solution = Solution.of(self.means(queries, context)[fits, np.arange(len(queries))])
+        solution.std_error = np.sqrt(self.posterior(queries, context)[1]) if errors else None
+        return solution
+
+    @cached_property
+    def shares_by_covariate(self) -> Floats:
+        """How much the trend moves when each covariate alone is shuffled, as shares of the sum."""
+        count, (terms, knots) = self.covariates.ranks.shape[1], (self.chains.terms, self.chains.knots)
+        rows = np.arange(0, count, -(-count // PROBED_ROWS))
+        basis = make_basis(terms.inputs(Queries(rows=rows), self.covariates), knots)
+        order, whole = np.random.default_rng(0).permutation(len(rows)), self.chains.means(basis, [FOLDS])[0]
+        changes = np.zeros((len(self.covariates.names), whole.shape[1]))
+        for column in self._busiest_columns():
+            shuffled, own = Basis(*map(np.copy, basis)), terms.columns == column
+            for values in shuffled:
+                values[own] = values[own][:, order]
+            changes[column] = (self.chains.means(shuffled, [FOLDS])[0] - whole).var(axis=0)
+        shares = (changes / (changes.sum(axis=0) + 1e-300)).sum(axis=1)
+        return shares / (shares.sum() or 1.0)
+
+    def _busiest_columns(self) -> Counts:
+        return np.unique(self.chains.terms.columns)
+
+    def state(self) -> dict[str, Any]:
+        chains = self.chains
+        return {
+            "columns": chains.terms.columns,
+            "codes": chains.terms.levels,
+            "knots": chains.knots,
+            "held_out": [[draws.state() for draws in own] for own in chains.held_out],
+            "final": [[draws.state() for draws in own] for own in chains.final],
+            "folds": self.folds,
+            "present": chains.present,
+        }
+
+    @classmethod
+    def restore(cls, covariates: Covariates, state: dict[str, Any]) -> "Trends":
+        held_out, final = (
+            [list(map(Draws.restore, own)) for own in state[key]] for key in ("held_out", "final")
+        )
+        terms = Terms(state["columns"], state["codes"])
+        chains = Chains(terms, state["knots"], held_out, final, state["present"])
+        return cls(covariates, chains, state["folds"])

@@ -1,0 +1,104 @@
+"""Fit the trend of a problem's means, effects or slopes, with a task for each outcome and fold."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from grf_kernels.arrays import Bytes, Floats
+from grf_pipeline.learners.base import MAIN, Learner, Problem, shuffled_units
+from grf_pipeline.learners.linear_moment import LinearMoment
+from grf_pipeline.learners.trend.chain import Job, Result, run_chain
+from grf_pipeline.learners.trend.curve_priors import unit_places
+from grf_pipeline.learners.trend.fits import FOLDS, Chains, Trends
+from grf_pipeline.learners.trend.knobs import K
+from grf_pipeline.learners.trend.regression import Regression, as_regression, centring_fits
+from grf_pipeline.learners.trend.terms import Terms, choose_knots, make_basis, to_codes
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest.growth import random_seeds
+from grf_pipeline.weightings.forest.settings import ForestSettings
+
+MOST_ROWS = 100_000  # past these, the trend's sampling error is far below the forest's
+MOST_CELLS = 10_000_000
+FEWEST_SWEEPS = 60
+BETTER_CENTRED = 1.1  # how much more than the centring fit a joint one may leave unexplained
+
+
+def _assign_folds(problem: Problem, terms: int) -> Bytes:
+    """Rows past the most that a fit takes are in no fold."""
+    place = shuffled_units(problem.sample, problem.seed, FOLDS, 1)
+    most = min(MOST_ROWS, MOST_CELLS // max(terms, 1))
+    last = np.partition(place, most)[most] if most < len(place) else len(place)
+    return np.where(place <= max(last, 10 * FOLDS), place % FOLDS, FOLDS).astype(np.uint8)
+
+
+def _level_inputs(sample: Sample, allowed: list[int], queries: Queries) -> Floats:
+    """What only the outcome's own level may read: the other confounders, and the propensities."""
+    others = sorted(set(range(len(sample.confounders.names))) - set(allowed))
+    inputs = Terms.choose(sample.confounders, others).inputs(queries, sample.confounders)
+    return np.vstack([inputs, centring_fits(sample)[queries.rows].T])
+
+
+@dataclass(frozen=True)
+class TrendLearner(Learner):
+    """A forest's `settings` say how hard to work. `linear` is the problem's moment."""
+
+    settings: ForestSettings
+    linear: LinearMoment
+
+    def _sweeps(self, regression: Regression) -> int:
+        """A large table needs fewer, as each says more. More trees buy more, up to the default."""
+        rows, outcomes = regression.outcomes.shape
+        effort = min(1.0, self.settings.n_estimators / ForestSettings.n_estimators) ** K["trees"]
+        effort *= min(1.0, (2000 / rows) ** K["rows"]) / outcomes**0.5
+        return max(FEWEST_SWEEPS, int(K["sweeps"] * effort))
+
+    def _run(self, job: Job, problem: Problem, context: Context) -> list[list[Result]]:
+        """By outcome and fold."""
+        pairs = list(itertools.product(range(self.linear.y.shape[1]), range(FOLDS)))
+        seeds = random_seeds(problem.seed, f"{problem.name} trend", len(pairs))
+        tasks = [(*pair, seed) for pair, seed in zip(pairs, seeds, strict=True)]
+        label = f"Fitting the {problem.name} trend"
+        results = list(context.map(run_chain, tasks, job, label=label))
+        return [results[start : start + FOLDS] for start in range(0, len(results), FOLDS)]
+
+    def _unexplained(self, results: list[list[Result]], folds: Bytes) -> Floats:
+        """Rows in no fold keep what the centring left."""
+        unexplained = self.linear.y.copy()
+        for outcome, fold in np.ndindex(len(results), FOLDS):
+            unexplained[folds == fold, outcome] = results[outcome][fold].unexplained
+        return unexplained
+
+    def fit(self, problem: Problem, context: Context) -> Trends:
+        sample, linear, allowed = problem.sample, self.linear, problem.grower.allowed.tolist()
+        terms = Terms.choose(sample.covariates, allowed)
+        folds = _assign_folds(problem, len(terms.columns))
+        queries = Queries(rows=(rows := np.flatnonzero(folds < FOLDS)))
+        regression = as_regression(problem, linear, centred=False).take(rows)
+        inputs, shared = terms.inputs(queries, sample.covariates), len(terms.columns)
+        if not regression.is_mean:
+            inputs = np.vstack([inputs, _level_inputs(sample, allowed, queries)])
+        knots = choose_knots(inputs)
+        codes, sweeps = to_codes(make_basis(inputs, knots)), self._sweeps(regression)
+        goes_on = problem.name == MAIN
+        job = Job(regression, codes, unit_places(knots), shared, folds[rows], sweeps, goes_on)
+        results, unexplained = self._run(job, problem, context), None
+        if not regression.is_mean:
+            unexplained = self._unexplained(results, folds)
+            joint, centred = (
+                np.average(left[rows] ** 2, axis=0, weights=regression.weights)
+                for left in (unexplained, linear.y)
+            )
+            # The centring knows more: it was given, or it absorbed strata or many levels.
+            if (joint > BETTER_CENTRED * centred).any():
+                regression = as_regression(problem, linear, centred=True).take(rows)
+                results = self._run(replace(job, regression=regression), problem, context)
+                unexplained = self._unexplained(results, folds)
+        held_out = [[result.held_out for result in own] for own in results]
+        final = [[result.final for result in own if result.final] for own in results] * goes_on
+        presence = np.max([np.mean([r.presence for r in own], axis=0) for own in results], axis=0)
+        present = np.unique(terms.columns[presence > 0.5])
+        chains = Chains(terms, knots[:shared], held_out, final, present)
+        return Trends(sample.covariates, chains, folds, unexplained)

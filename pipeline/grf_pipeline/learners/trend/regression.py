@@ -1,0 +1,99 @@
+"""A moment as a regression with varying coefficients: y = Σ basis × part(x) + noise.
+
+A mean has one part. An effect has a part for the outcome's own level, which also reads the controls
+and the propensities, and a part for each dose. Arms share one part, and each adds one of its own,
+so that they borrow strength from each other.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from grf_kernels.arrays import Counts, Floats, Indices
+from grf_pipeline.learners.base import Problem
+from grf_pipeline.learners.linear_moment import LinearMoment, multiplying_columns, multiplying_role
+from grf_pipeline.learners.trend.knobs import K
+from grf_pipeline.tables.sample import Sample
+
+
+class Size(NamedTuple):
+    trees: int
+    scale: float  # of their sum's prior, in standard deviations of the outcome
+    spike: float
+    absence: float
+
+
+LEVEL, EFFECT, ARM = Size(*K["mu"]), Size(*K["tau"]), Size(*K["own"])
+
+
+@dataclass(frozen=True)
+class Regression:
+    outcomes: Floats  # (n, outcomes)
+    bases: Floats  # (parts, n)
+    expected: Floats  # (parts, n): E[basis | x]
+    sizes: list[Size]
+    readout: Floats  # (coefficients, parts)
+    pilot: Floats  # (n, outcomes): first residuals, which show how clusters raise the noise
+    weights: Floats
+    leverage: Floats  # (n): how much each row counts in the level
+    cluster: Indices | None
+
+    @property
+    def is_mean(self) -> bool:
+        return len(self.bases) == 1
+
+    def take(self, rows: Counts) -> "Regression":
+        by_row = {key: getattr(self, key)[rows] for key in ("outcomes", "pilot", "weights", "leverage")}
+        bases, expected = self.bases.take(rows, axis=1), self.expected.take(rows, axis=1)
+        cluster = None if self.cluster is None else self.cluster[rows]
+        return replace(self, bases=bases, expected=expected, cluster=cluster, **by_row)
+
+
+def centring_fits(sample: Sample) -> Floats:
+    """Those of every role but the outcome, (n, columns)."""
+    fits = [fitted for role, fitted in sample.nuisances.items() if role != "outcome"]
+    return np.hstack([np.empty((len(sample), 0)), *fits])
+
+
+def _of_doses(doses: Floats, reported: int) -> tuple[Floats, list[Size], Floats]:
+    """How to make the bases of (1, doses), their sizes, and the readout of the first doses."""
+    scales = 2 * doses.std(axis=0)  # as of an even split into two arms
+    mixing = np.diag(1 / np.append(1.0, np.where(scales > 0, scales, 1.0)))
+    return mixing, [LEVEL] + [EFFECT] * len(scales), mixing[1 : 1 + reported]
+
+
+def _of_arms(shares: Floats, centred: bool) -> tuple[Floats, list[Size], Floats]:
+    """The same for the arms but the baseline, whose indicators come less their `shares`."""
+    arms, shares = len(shares), shares * (not centred)
+    level, shared = np.eye(1, 1 + arms), np.append(0.0, np.ones(arms))
+    baseline = np.append((not centred) - shares.sum(), -np.ones(arms))
+    mixing = np.vstack([level, shared, baseline, np.column_stack([shares, np.eye(arms)])])
+    return mixing, [LEVEL, EFFECT] + [ARM] * (1 + arms), mixing[:, 1:].T
+
+
+def as_regression(problem: Problem, linear: LinearMoment, centred: bool) -> Regression:
+    """Of the outcomes as they are; or of what the centring fits leave, if `centred`.
+
+    With an instrument, the dose is the fitted first stage. The rest of the treatment gets a part
+    too, which takes up noise and the confounding.
+    """
+    sample, weights, ones = problem.sample, linear.weights, np.ones((1, len(linear.y)))
+    pilot, role = linear.residuals(linear.level()), multiplying_role(sample)
+    if not role:
+        return Regression(linear.y, ones, ones, [LEVEL], ones[:, :1], pilot, weights, linear.curvature, linear.cluster)
+    raw = sample.roles[role].values[:, multiplying_columns(sample, problem.moment, role)]
+    shares = np.average(raw, axis=0, weights=weights)
+    doses = linear.w if centred else raw - shares
+    expected = doses - linear.w
+    if "instrument" in sample.roles:
+        doses = np.hstack([linear.instrument, linear.w - linear.instrument])
+        (mixing, sizes, readout), expected = _of_doses(doses, 1), 0 * doses
+    elif sample.is_discrete(role) and K["own"][0]:
+        mixing, sizes, readout = _of_arms(shares, centred)
+    else:
+        mixing, sizes, readout = _of_doses(doses, len(shares))
+    bases, expected = (np.einsum("fa,ai->fi", mixing, np.vstack([ones, own.T])) for own in (doses, expected))
+    bases[abs(bases) < 1e-9] = 0  # rounding must not put a row in another arm
+    outcomes = linear.y if centred else sample.roles["outcome"].values
+    return Regression(outcomes, bases, expected, sizes, readout, pilot, weights, linear.curvature, linear.cluster)
