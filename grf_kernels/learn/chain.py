@@ -11,7 +11,7 @@ from grf_kernels.compiler.jit import kernel, step
 from grf_kernels.compiler.views import copy
 from grf_kernels.grow.streams import normal, uniform
 from grf_kernels.learn.curves import update_curves
-from grf_kernels.learn.state import ABSENT, LEAF, NODES, Curves, Part, Rows, Sampler
+from grf_kernels.learn.state import ABSENT, DEPTHS, LEAF, NODES, Curves, Part, Rows, Sampler
 from grf_kernels.learn.trees import Noise, update_trees
 
 LEAST_NOISE = 1e-6  # of the outcome's variance; single precision could not follow an exact fit
@@ -29,7 +29,7 @@ def _weighted(first: Singles, second: Singles, weights: Singles) -> float:
 
 
 @step
-def _update_constant(rows: Rows, sampler: Sampler) -> tuple[float, float]:
+def _update_constant(rows: Rows, part: Part, sampler: Sampler) -> tuple[float, float]:
     """Also gives the scores' variance per unit of curvature, and a typical row's curvature."""
     scores = squares = curvatures = counts = lanes.singles(0.0)
     for start in range(0, len(rows.residuals), WIDTH):
@@ -38,7 +38,12 @@ def _update_constant(rows: Rows, sampler: Sampler) -> tuple[float, float]:
         scores, squares, curvatures = scores + score, squares + score * score, curvatures + curvature
         counts = lanes.where(curvature > 0.0, counts + 1.0, counts)
     whole = lanes.total(curvatures) + 1e-30
-    variance = max(lanes.total(squares) / whole, LEAST_NOISE)
+    # A part that rests on few rows could fit them exactly, so it borrows the level's noise.
+    own = part.scale[8]
+    variance = own * lanes.total(squares) / whole + (1 - own) * part.scale[9] * sampler.level_noise[0]
+    variance = max(variance, LEAST_NOISE)
+    if part.scale[8] == 1:
+        sampler.level_noise[0] = variance
     change = (lanes.total(scores) + np.sqrt(variance * whole) * normal(sampler.stream)) / whole
     for start in range(0, len(rows.residuals), WIDTH):
         lanes.write(rows.residuals, start, lanes.read(rows.residuals, start) - change)
@@ -53,6 +58,17 @@ def _count_uses(part: Part, sampler: Sampler) -> None:
         for term in sampler.trees.terms[tree]:
             if term > LEAF:
                 sampler.uses[term] += 1
+
+
+@step
+def _update_splitting(part: Part, sampler: Sampler) -> None:
+    """Learn how often nodes split at each depth. Where little is to be found, few trees grow."""
+    for depth in range(DEPTHS - 1):
+        nodes, splits = part.scale[7], part.scale[7] * part.splitting[1, depth]
+        for tree in range(part.sizes[0], part.sizes[0] + part.sizes[1]):
+            for term in sampler.trees.terms[tree, 1 << depth : 2 << depth]:
+                nodes, splits = nodes + (term != ABSENT), splits + (term > LEAF)
+        part.splitting[0, depth] = splits / nodes
 
 
 @step
@@ -91,10 +107,10 @@ def _stretch_trees(rows: Rows, part: Part, variance: float, sampler: Sampler) ->
 
 
 @step
-def _update_part(rows: Rows, part: Part, with_trees: bool, sampler: Sampler) -> None:
-    variance, typical = _update_constant(rows, sampler)
+def _update_part(rows: Rows, part: Part, sampler: Sampler) -> None:
+    variance, typical = _update_constant(rows, part, sampler)
     update_curves(rows, part, variance, sampler)
-    if with_trees and part.sizes[2]:
+    if part.sizes[1] and part.sizes[2]:
         before = sampler.before[1]
         copy(rows.residuals, before)
         _count_uses(part, sampler)
@@ -104,6 +120,7 @@ def _update_part(rows: Rows, part: Part, with_trees: bool, sampler: Sampler) -> 
             change = lanes.read(before, start) - lanes.read(rows.residuals, start)
             lanes.write(part.from_trees, start, lanes.read(part.from_trees, start) + change)
         _update_scale(part, sampler)
+        _update_splitting(part, sampler)
         _stretch_trees(rows, part, variance * part.scale[4], sampler)
 
 
@@ -117,6 +134,7 @@ def _one_of(parts: Part, index: int) -> Part:
         parts.fitted[index],
         parts.from_trees[index],
         parts.scale[index],
+        parts.splitting[index],
         parts.sizes[index],
         Curves(axes[index], gram[index], occam[index], values[index], priors[index]),
     )
@@ -124,7 +142,7 @@ def _one_of(parts: Part, index: int) -> Part:
 
 @kernel
 def sweep(
-    data: tuple[Bytes, Singles], parts: Part, sampler: Sampler, sweeps: int, with_trees: bool
+    data: tuple[Bytes, Singles], parts: Part, sampler: Sampler, sweeps: int
 ) -> None:
     """`data` is the rows' codes, and their residuals, which stay current."""
     (codes, residuals), before, own = data, sampler.before[0], sampler.before[2]
@@ -136,7 +154,7 @@ def sweep(
                 ratio = lanes.where(basis == 0.0, 0.0, lanes.read(residuals, start) / basis)
                 lanes.write(before, start, ratio)
                 lanes.write(own, start, ratio)
-            _update_part(Rows(codes, own, part.curvature), part, with_trees, sampler)
+            _update_part(Rows(codes, own, part.curvature), part, sampler)
             for start in range(0, len(residuals), WIDTH):
                 change = lanes.read(own, start) - lanes.read(before, start)
                 lanes.write(part.fitted, start, lanes.read(part.fitted, start) - change)

@@ -13,6 +13,7 @@ SIZE = KNOTS + 1  # a curve's values: one at each knot, then one for blanks
 STEPS = 15  # codes from one knot to the next
 CODES = KNOTS * STEPS + 1  # the last is that of a blank
 NODES = 64  # node k has the children 2k and 2k + 1, and the root is 1
+DEPTHS = 6
 LEAF, ABSENT = -1, -2  # in place of a node's term
 
 
@@ -62,6 +63,7 @@ class Part(NamedTuple):
     fitted: Singles  # (n): its value
     from_trees: Singles  # (n): the sum of the trees
     scale: Floats  # the prior standard deviation of that sum, and the scale of its own prior
+    splitting: Floats  # (2, DEPTHS): a node's chance of a split at each depth; and the first guess
     sizes: Counts  # its first tree and how many it has; and how many of the terms it may read
     curves: Curves
 
@@ -71,6 +73,7 @@ class Sampler(NamedTuple):
     cuts: Cuts
     priors: Priors
     stream: Uint64s
+    level_noise: Floats  # (1): the first part's variance
     uses: Floats  # (terms), scratch: how many splits and curves of the part read each
     work: Floats  # (4, at least priors and SIZE), scratch
     before: Singles  # (3, n), scratch

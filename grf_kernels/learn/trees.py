@@ -4,7 +4,7 @@ A step takes a leaf, or a node whose children are leaves. From a histogram of it
 cuts of one term, it draws whether and where to split, and then the leaves' values.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from grf_kernels.learn.state import ABSENT, LEAF, NODES, Part, Rows, Sampler
 
 TRIED = 4  # cuts in one histogram
 VISITS = 0.35  # the chance that a sweep takes up a node
-SPLIT_CHANCE, DEPTH_PENALTY = 0.95, 1.0
+REDRAWS = 0.25  # the chance that a leaf which stays one gets a new value, at the cost of a pass
 CONCENTRATION = 0.2  # the uses with which every term starts; a low number keeps the choice sparse
 
 
@@ -38,31 +38,39 @@ class Noise(NamedTuple):
 
 
 @step
+def _leaves(twig: Twig) -> tuple[int, int]:
+    first = 2 * twig.node if twig.split else twig.node
+    return first, first + twig.split
+
+
+@step
+def _add_where(chosen: Any, values: tuple[Any, Any], sums: tuple[Any, Any]) -> tuple[Any, Any]:
+    first, second = lanes.where(chosen, values[0], 0.0), lanes.where(chosen, values[1], 0.0)
+    return sums[0] + first, sums[1] + second
+
+
+@step
 def _histogram(rows: Rows, labels: Bytes, term: int, twig: Twig, out: Floats) -> None:
     """out[1] and out[2]: the scores and curvature up to each cut in out[0], then in all.
 
     The scores are those that the node's rows would have without it.
     """
     codes, cuts = rows.codes[term], out[0]
-    cut0, cut1, cut2, cut3 = int(cuts[0]), int(cuts[1]), int(cuts[2]), int(cuts[3])
+    cut0, cut1, cut2, cut3 = cuts[0], cuts[1], cuts[2], cuts[3]
     g0 = g1 = g2 = g3 = g = h0 = h1 = h2 = h3 = h = lanes.singles(0.0)
-    first, second = (2 * twig.node, 2 * twig.node + 1) if twig.split else (twig.node, twig.node)
+    first, second = _leaves(twig)
     left = lanes.singles(twig.left)
     for start in range(0, len(labels), WIDTH):
-        label, code = lanes.read(labels, start), lanes.read(codes, start)
+        label, code = lanes.read(labels, start), lanes.singles(lanes.read(codes, start))
         inside = (label == first) | (label == second)
         curvature = lanes.where(inside, lanes.read(rows.curvature, start), 0.0)
         own = lanes.where(label == first, left, twig.right)
         score = curvature * (lanes.read(rows.residuals, start) + own)
         g, h = g + score, h + curvature
-        low = code <= cut0
-        g0, h0 = lanes.where(low, g0 + score, g0), lanes.where(low, h0 + curvature, h0)
-        low = code <= cut1
-        g1, h1 = lanes.where(low, g1 + score, g1), lanes.where(low, h1 + curvature, h1)
-        low = code <= cut2
-        g2, h2 = lanes.where(low, g2 + score, g2), lanes.where(low, h2 + curvature, h2)
-        low = code <= cut3
-        g3, h3 = lanes.where(low, g3 + score, g3), lanes.where(low, h3 + curvature, h3)
+        g0, h0 = _add_where(code <= cut0, (score, curvature), (g0, h0))
+        g1, h1 = _add_where(code <= cut1, (score, curvature), (g1, h1))
+        g2, h2 = _add_where(code <= cut2, (score, curvature), (g2, h2))
+        g3, h3 = _add_where(code <= cut3, (score, curvature), (g3, h3))
     out[1, 0], out[1, 1], out[1, 2] = lanes.total(g0), lanes.total(g1), lanes.total(g2)
     out[2, 0], out[2, 1], out[2, 2] = lanes.total(h0), lanes.total(h1), lanes.total(h2)
     out[1, 3], out[1, TRIED] = lanes.total(g3), lanes.total(g)
@@ -72,18 +80,18 @@ def _histogram(rows: Rows, labels: Bytes, term: int, twig: Twig, out: Floats) ->
 @step
 def _replace(rows: Rows, labels: Bytes, term: int, old: Twig, new: Twig) -> None:
     """Move the node's rows to their new leaves, and keep the residuals current."""
-    codes, node = rows.codes[term], old.node
-    first, second = (2 * node, 2 * node + 1) if old.split else (node, node)
-    low, high = (2 * node, 2 * node + 1) if new.split else (node, node)
+    codes, residuals, (first, second), (low, high) = rows.codes[term], rows.residuals, _leaves(old), _leaves(new)
+    moved = old.split != new.split or (new.split and old.cut != new.cut)
+    cut, lows = new.cut, lanes.integers(low)
     old_left, new_left = lanes.singles(old.left), lanes.singles(new.left)
     for start in range(0, len(labels), WIDTH):
-        label, goes_left = lanes.read(labels, start), lanes.read(codes, start) <= new.cut
-        inside, residual = (label == first) | (label == second), lanes.read(rows.residuals, start)
+        label, goes_right = lanes.read(labels, start), lanes.singles(lanes.read(codes, start)) > cut
+        inside = (label == first) | (label == second)
         change = lanes.where(label == first, old_left, old.right)
-        change -= lanes.where(goes_left, new_left, new.right)
-        lanes.write(rows.residuals, start, lanes.where(inside, residual + change, residual))
-        label = lanes.where(inside, high, label)
-        lanes.write(labels, start, lanes.where(inside & goes_left, low, label))
+        change -= lanes.where(goes_right, new.right, new_left)
+        lanes.write(residuals, start, lanes.read(residuals, start) + lanes.where(inside, change, 0.0))
+        if moved:
+            lanes.write(labels, start, lanes.where(inside, lanes.where(goes_right, high, lows), label))
 
 
 @step
@@ -96,11 +104,6 @@ def _log_evidence(score: float, curvature: float, noise: Noise) -> float:
 def _draw_value(score: float, curvature: float, noise: Noise, sampler: Sampler) -> float:
     precision = curvature / noise.variance + 1 / noise.leaf_variance
     return score / noise.variance / precision + normal(sampler.stream) / np.sqrt(precision)
-
-
-@step
-def _split_chance(node: int) -> float:
-    return SPLIT_CHANCE / bit_length(node) ** DEPTH_PENALTY if 2 * node < NODES else 0.0
 
 
 @step
@@ -147,12 +150,13 @@ def _offer_term(part: Part, sampler: Sampler, uses: float) -> int:
 
 
 @step
-def _split_odds(node: int, share: float, uses: float, terms: int) -> float:
+def _split_odds(node: int, share: float, uses: float, part: Part) -> float:
     """The prior odds of a split on a term with this `share` of the uses, over its offer's chance."""
+    terms = part.sizes[2]
     prior = (CONCENTRATION + share) / (CONCENTRATION * terms + uses)
     offer = (1 / terms + share / uses) / 2 if uses > 0 else 1 / terms
-    chance = _split_chance(node)
-    return chance / (1 - chance) * (1 - _split_chance(2 * node)) ** 2 * prior / offer
+    chance, next_chance = part.splitting[0, bit_length(node) - 1], part.splitting[0, bit_length(node)]
+    return chance / (1 - chance) * (1 - next_chance) ** 2 * prior / offer
 
 
 @step
@@ -176,9 +180,11 @@ def update_trees(rows: Rows, part: Part, noise: Noise, sampler: Sampler) -> None
                 uses -= 1
             _offer_cuts(term, old, sampler)
             _histogram(rows, trees.labels[tree], term, old, sampler.work)
-            odds = _split_odds(node, sampler.uses[term], uses, part.sizes[2])
+            odds = _split_odds(node, sampler.uses[term], uses, part)
             own = Noise(noise.variance * part.inflation[term], noise[1], noise[2])
             new = _draw_twig(node, odds, own, sampler)
+            if not (old.split or new.split) and uniform(sampler.stream) > REDRAWS:
+                continue
             _replace(rows, trees.labels[tree], term, old, new)
             terms[node], cuts[node] = term if new.split else LEAF, new.cut
             terms[left] = terms[right] = LEAF if new.split else ABSENT

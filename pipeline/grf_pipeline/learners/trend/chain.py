@@ -26,7 +26,7 @@ from grf_kernels.learn.state import (
 from grf_pipeline.learners.trend import curve_priors
 from grf_pipeline.learners.trend.draws import Draws, list_curves, sum_curves
 from grf_pipeline.learners.trend.knobs import K
-from grf_pipeline.learners.trend.regression import Regression
+from grf_pipeline.learners.trend.regression import ARM, Regression
 from grf_pipeline.learners.trend.terms import choose_knots, make_basis, to_codes
 from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.tables.covariates import task_spans
@@ -127,7 +127,8 @@ class Chain:
             inflation=np.ones(shape),
             fitted=np.zeros_like(bases),
             from_trees=np.zeros_like(bases),
-            scale=np.array([[size.scale / 4, size.scale, K["a"], K["review"], 1.0, size.spike, 2 + size.absence * shape[1]] for size in sizes]),
+            scale=np.array([[size.scale / 4, size.scale, K["a"], K["review"], 1.0, size.spike, 2 + size.absence * shape[1], size.firm, 1.0, 1.0] for size in sizes]),
+            splitting=np.array([[[size.root, *(size.deep / np.arange(2, 6)), 0]] * 2 for size in sizes]),
             sizes=np.column_stack([np.cumsum(trees) - trees, trees, readable]),
             curves=curves,
         )
@@ -146,7 +147,7 @@ class Chain:
         priors = curve_priors.make_priors(2.0 + K["absence"] * terms + screened_out)
         scratch = np.zeros(terms), np.zeros((4, len(priors.guess) + 1))
         singles = np.zeros((3, rows), np.float32), np.zeros(CODES, np.float32)
-        sampler = Sampler(trees, cuts, priors, np.array([seed]), *scratch, *singles)
+        sampler = Sampler(trees, cuts, priors, np.array([seed]), np.ones(1), *scratch, *singles)
         for term in range(terms):
             self._list_cuts(term, cuts)
         return sampler
@@ -158,16 +159,19 @@ class Chain:
 
     def _prepare_curves(self, terms: slice) -> None:
         curves, indices = self.parts.curves, slice(len(self.kept), len(self.kept) + self.indices)
-        for curvature, axes, gram, occam in zip(self.parts.curvature, *curves[:3], strict=True):
+        for curvature, rows, axes, gram, occam in zip(self.parts.curvature, self.effective, *curves[:3], strict=True):
             gram[terms] = 0
             add_grams(self.codes[terms], curvature, np.empty(CODES), gram[terms])
-            axes[terms] = curve_priors.make_axes(self.places[terms], gram[terms])
+            axes[terms] = curve_priors.make_axes(self.places[terms], gram[terms], curves.gram[0, terms], rows)
             axes[indices, curve_priors.LINE] = 0  # that would only count its curves twice
             occam[terms] = curve_priors.occam_factors(axes[terms])
 
     def weigh(self, weights: Floats) -> None:
         self.weights = _padded(weights, np.float32)
         self.parts.curvature[:] = self.weights * self.parts.basis**2
+        curvature = self.parts.curvature.astype(float)
+        self.effective = curvature.sum(axis=1) ** 2 / ((curvature**2).sum(axis=1) + 1e-300)
+        self.parts.scale[1:, 8] = self.effective[1:] / (self.effective[1:] + 50)
         self._prepare_curves(slice(None))
 
     def inflate(self, residuals: np.ndarray) -> None:
@@ -189,33 +193,29 @@ class Chain:
                 inflation[start:end] = np.maximum(found / (expected + 1e-30), 1.0)
         self.parts.scale[:, 4] = self.parts.inflation.mean(axis=1)
 
-    def run(self, sweeps: int, with_trees: bool = True) -> None:
-        sweep((self.codes, self.residuals), self.parts, self.sampler, sweeps, with_trees)
+    def run(self, sweeps: int) -> None:
+        sweep((self.codes, self.residuals), self.parts, self.sampler, sweeps)
 
-    def add_indices(self, sweeps: int) -> None:
-        """Fit curves alone. The sum of a part's then becomes a term, which may be bent or cut."""
+    def add_index(self, part: int, sweeps: int) -> None:
+        """The mean sum of a part's curves becomes a term, which may be bent or cut."""
         at, curves = len(self.kept), self.parts.curves
-        values, present = np.zeros((self.indices, at, SIZE)), np.zeros((self.indices, at))
-        for _ in range(sweeps):
-            self.run(1, with_trees=False)
-            values += curves.values[: self.indices, :at] / sweeps
-            present += curves.priors[: self.indices, :at] != ABSENT
-        values[(present > sweeps / 2).sum(axis=1) < 2] = 0
-        values *= K["index"]
-        for part, own in enumerate(values):
-            size = np.einsum("ta,tab,tb->", own, curves.gram[part, :at], own)
-            noise = np.mean(self.residuals[self.weights > 0] ** 2) * self.parts.scale[part, 4]
-            if size < K["strong"] * noise * (present[part] / sweeps).sum():
-                own[:] = 0
-        inputs = sum_curves(_as_basis(self.codes[:at]), list_curves(values), self.indices)
-        self.index_values[:, self.kept] = values
-        self.index_knots, terms = choose_knots(inputs[:, : self.rows]), slice(at, at + len(values))
-        self.codes[terms] = to_codes(make_basis(inputs, self.index_knots))
-        self.places[terms] = curve_priors.unit_places(self.index_knots)
-        for term in range(terms.start, terms.stop):
-            self._list_cuts(term, self.sampler.cuts)
-        curves.priors[:, terms] = ABSENT
-        self._prepare_curves(terms)
+        values, present = np.zeros((at, SIZE)), np.zeros(at)
+        for _ in range(20):
+            self.run(max(1, sweeps // 20))
+            values += curves.values[part, :at] / 20
+            present += (curves.priors[part, :at] != ABSENT) / 20
+        size = np.einsum("ta,tab,tb->", values, curves.gram[part, :at], values)
+        noise = np.mean(self.residuals[self.weights > 0] ** 2) * self.parts.scale[part, 4]
+        if (present > 0.5).sum() < 2 or size < K["strong"] * noise * present.sum() or not K["index"]:
+            return
+        inputs = sum_curves(_as_basis(self.codes[:at]), list_curves(values[None]), 1)
+        knots, term = choose_knots(inputs[:, : self.rows]), at + part
+        self.index_values[part, self.kept], self.index_knots[part] = values, knots
+        self.codes[term] = to_codes(make_basis(inputs, knots))
+        self.places[term] = curve_priors.unit_places(knots)
+        self._list_cuts(term, self.sampler.cuts)
+        curves.priors[:, term] = ABSENT
+        self._prepare_curves(slice(term, term + 1))
 
     def _snapshot(self, draw: int) -> tuple[CurveList, NodeList]:
         """The parts that the coefficients read, with the terms numbered as in `Draws`."""
@@ -265,16 +265,26 @@ def run_chain(task: tuple[int, int, np.uint64], job: Job) -> Result:
     (outcome, fold, seed), weights = task, job.regression.weights
     held_out = job.folds == fold
     chain = Chain(job, outcome, weights * ~held_out, seed)
-    readable = chain.parts.sizes[:, 2].copy()
-    chain.parts.sizes[1:, 2] = 0
-    chain.run(max(10, job.sweeps // 40), with_trees=False)
-    chain.parts.sizes[1:2, 2] = readable[1:2]
-    chain.run(max(10, job.sweeps // 40), with_trees=False)
-    chain.add_indices(max(10, job.sweeps // 20))
-    chain.run(max(10, job.sweeps // 20))
-    chain.parts.sizes[:, 2] = readable
+    P, s = chain.parts, job.sweeps
+    sizes, scale, splitting = P.sizes.copy(), P.scale.copy(), P.splitting.copy()
+    P.sizes[:, 1], P.sizes[1:, 2] = 0, 0
+    P.splitting[:, :, 0], P.scale[:, 7], P.scale[:, 5] = 0.9, 1e9, K["hot"]
+    chain.run(10)
+    chain.add_index(0, s // 40)
+    chain.run(10)
+    P.sizes[0] = sizes[0]
+    chain.run(s // 20)
+    if len(sizes) > 1:
+        effects = np.array([size is not ARM for size in job.regression.sizes])
+        P.sizes[effects, 2] = sizes[effects, 2]
+        chain.run(10)
+        chain.add_index(1, s // 20)
+        chain.run(10)
     chain.inflate(chain.residuals)
-    chain.run(job.sweeps // 2)
+    P.sizes[:] = sizes
+    chain.run(int(s * K["anneal"]))
+    P.splitting[:, 1], P.scale[:, [5, 7]] = splitting[:, 1], scale[:, [5, 7]]
+    chain.run(int(s * (0.45 - K["anneal"])))
     draws, residuals = chain.sample(job.sweeps // 2)
     if not job.goes_on:
         return Result(draws, residuals[held_out], chain.presence, None)

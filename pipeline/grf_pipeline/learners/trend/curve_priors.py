@@ -27,7 +27,7 @@ def unit_places(knots: Floats) -> Floats:
     return np.floor((knots - knots[:, :1]) / np.where(span > 0, span, 1) * 2**14 + 0.5001) / 2**14
 
 
-def make_axes(places: Floats, gram: Floats) -> Floats:
+def make_axes(places: Floats, gram: Floats, overall: Floats, rows: float) -> Floats:
     """(terms, KNOTS, SIZE), centred and orthonormal under each term's `gram`."""
     mass = gram.sum(axis=2)[:, :KNOTS]
     mass /= mass.sum(axis=1, keepdims=True) + 1e-300
@@ -39,7 +39,11 @@ def make_axes(places: Floats, gram: Floats) -> Floats:
     shapes[:, 3, :KNOTS] = shapes[:, 1, :KNOTS] ** 2
     shapes[:, 4:, :KNOTS] = np.cos(np.pi * _ORDERS[3:, None] * mixed[:, None]).round(6)
     orthonormalise(gram, shapes)
-    return shapes[:, 1:]
+    axes, share = shapes[:, 1:], gram.sum(axis=(1, 2)) / (overall.sum(axis=(1, 2)) + 1e-300)
+    reach = share[:, None] * np.einsum("tka,tka->tk", np.einsum("tab,tkb->tka", overall, axes), axes)
+    axes[(reach > K["reach"]) & (np.arange(KNOTS) != LINE)] = 0
+    axes[:, max(1, int(rows / 10)) :] = 0
+    return axes
 
 
 def occam_factors(axes: Floats) -> Floats:

@@ -22,6 +22,9 @@ class Size(NamedTuple):
     scale: float  # of their sum's prior, in standard deviations of the outcome
     spike: float
     absence: float
+    root: float
+    deep: float
+    firm: float
 
 
 LEVEL, EFFECT, ARM = Size(*K["mu"]), Size(*K["tau"]), Size(*K["own"])
