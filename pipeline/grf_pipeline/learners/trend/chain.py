@@ -45,6 +45,7 @@ class Job(Shared):
     shared: int  # how many terms every part may read
     folds: Bytes
     sweeps: int  # of the stage without the fold
+    longest: float
     goes_on: bool  # whether the stage with all rows follows
 
 
@@ -213,7 +214,9 @@ class Chain:
         self.index_values[part, self.kept], self.index_knots[part] = values, knots
         self.codes[term] = to_codes(make_basis(inputs, knots))
         self.places[term] = curve_priors.unit_places(knots)
-        self._list_cuts(term, self.sampler.cuts)
+        self.sampler.cuts.codes[term, 0] = CODES - 1
+        if K['cutindex']:
+            self._list_cuts(term, self.sampler.cuts)
         curves.priors[:, term] = ABSENT
         self._prepare_curves(slice(term, term + 1))
 
@@ -282,13 +285,17 @@ def run_chain(task: tuple[int, int, np.uint64], job: Job) -> Result:
         chain.run(10)
     chain.inflate(chain.residuals)
     P.sizes[:] = sizes
-    chain.run(int(s * K["anneal"]))
+    chain.run(first := int(s * K["anneal"]))
+    centred = P.from_trees - np.average(P.from_trees, 1, P.curvature + 1e-30)[:, None]
+    strength = (P.curvature * centred**2).sum() / chain.sampler.level_noise[0]
+    s = int(s * np.clip(np.sqrt(strength / K["long"]), 1, job.longest))
+    chain.run(int(s * K["anneal"]) - first)
     P.splitting[:, 1], P.scale[:, [5, 7]] = splitting[:, 1], scale[:, [5, 7]]
     chain.run(int(s * (0.45 - K["anneal"])))
-    draws, residuals = chain.sample(job.sweeps // 2)
+    draws, residuals = chain.sample(s // 2)
     if not job.goes_on:
         return Result(draws, residuals[held_out], chain.presence, None)
     chain.weigh(weights)
-    chain.run(job.sweeps // 8)
-    final = chain.sample(job.sweeps // 2)[0]
+    chain.run(s // 8)
+    final = chain.sample(s // 2)[0]
     return Result(draws, residuals[held_out], chain.presence, final)

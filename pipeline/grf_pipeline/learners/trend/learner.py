@@ -52,7 +52,7 @@ class TrendLearner(Learner):
         """A large table needs fewer, as each says more. More trees buy more, up to the default."""
         rows, outcomes = regression.outcomes.shape
         effort = min(1.0, self.settings.n_estimators / ForestSettings.n_estimators) ** K["trees"]
-        effort *= min(1.0, (2000 / rows) ** K["rows"]) / outcomes**0.5
+        effort *= min(1.0, (4000 / rows) ** K["rows"]) / outcomes**0.5
         return max(FEWEST_SWEEPS, int(K["sweeps"] * effort))
 
     def _run(self, job: Job, problem: Problem, context: Context) -> list[list[Result]]:
@@ -83,7 +83,7 @@ class TrendLearner(Learner):
         knots = choose_knots(inputs)
         codes, sweeps = to_codes(make_basis(inputs, knots)), self._sweeps(regression)
         goes_on = problem.name == MAIN
-        job = Job(regression, codes, unit_places(knots), shared, folds[rows], sweeps, goes_on)
+        job = Job(regression, codes, unit_places(knots), shared, folds[rows], sweeps, float(np.clip(8e6 / len(rows) / 600 / min(1, (4000 / len(rows)) ** 0.6), 1, 3.5)), goes_on)
         results, unexplained = self._run(job, problem, context), None
         if not regression.is_mean:
             unexplained = self._unexplained(results, folds)
