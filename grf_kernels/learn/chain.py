@@ -1,4 +1,4 @@
-"""Sweeps of the chain: each part in turn draws its constant, its curves, its trees and their scale.
+"""Sweeps of the chain: each part in turn draws its constant, its curves and its trees.
 
 Every step reads the rows only through sums, so its cost is linear in them.
 """
@@ -12,7 +12,7 @@ from grf_kernels.compiler.views import copy
 from grf_kernels.grow.streams import normal, uniform
 from grf_kernels.learn.curves import update_curves
 from grf_kernels.learn.state import ABSENT, DEPTHS, LEAF, NODES, Curves, Part, Rows, Sampler
-from grf_kernels.learn.trees import Noise, update_trees
+from grf_kernels.learn.trees import Noise, trees_of, update_trees
 
 LEAST_NOISE = 1e-6  # of the outcome's variance; single precision could not follow an exact fit
 FEWEST_ROWS = 2.5  # in a leaf, of typical curvature
@@ -35,14 +35,16 @@ def _update_constant(rows: Rows, part: Part, sampler: Sampler) -> tuple[float, f
     for start in range(0, len(rows.residuals), WIDTH):
         curvature = lanes.read(rows.curvature, start)
         score = curvature * lanes.read(rows.residuals, start)
-        scores, squares, curvatures = scores + score, squares + score * score, curvatures + curvature
+        scores += score
+        squares += score * score
+        curvatures += curvature
         counts = lanes.where(curvature > 0.0, counts + 1.0, counts)
     whole = lanes.total(curvatures) + 1e-30
     # A part that rests on few rows could fit them exactly, so it borrows the level's noise.
-    own = part.scale[8]
-    variance = own * lanes.total(squares) / whole + (1 - own) * part.scale[9] * sampler.level_noise[0]
+    own = part.settings.own_noise
+    variance = own * lanes.total(squares) / whole + (1 - own) * sampler.level_noise[0]
     variance = max(variance, LEAST_NOISE)
-    if part.scale[8] == 1:
+    if own == 1:
         sampler.level_noise[0] = variance
     change = (lanes.total(scores) + np.sqrt(variance * whole) * normal(sampler.stream)) / whole
     for start in range(0, len(rows.residuals), WIDTH):
@@ -54,7 +56,7 @@ def _update_constant(rows: Rows, part: Part, sampler: Sampler) -> tuple[float, f
 def _count_uses(part: Part, sampler: Sampler) -> None:
     for term in range(len(sampler.uses)):
         sampler.uses[term] = part.curves.priors[term] != ABSENT
-    for tree in range(part.sizes[0], part.sizes[0] + part.sizes[1]):
+    for tree in trees_of(part):
         for term in sampler.trees.terms[tree]:
             if term > LEAF:
                 sampler.uses[term] += 1
@@ -64,8 +66,8 @@ def _count_uses(part: Part, sampler: Sampler) -> None:
 def _update_splitting(part: Part, sampler: Sampler) -> None:
     """Learn how often nodes split at each depth. Where little is to be found, few trees grow."""
     for depth in range(DEPTHS - 1):
-        nodes, splits = part.scale[7], part.scale[7] * part.splitting[1, depth]
-        for tree in range(part.sizes[0], part.sizes[0] + part.sizes[1]):
+        nodes, splits = part.settings.firmness, part.settings.firmness * part.splitting[1, depth]
+        for tree in trees_of(part):
             for term in sampler.trees.terms[tree, 1 << depth : 2 << depth]:
                 nodes, splits = nodes + (term != ABSENT), splits + (term > LEAF)
         part.splitting[0, depth] = splits / nodes
@@ -75,53 +77,56 @@ def _update_splitting(part: Part, sampler: Sampler) -> None:
 def _update_scale(part: Part, sampler: Sampler) -> None:
     """A Metropolis step for the trees' half-normal scale, given their leaves."""
     trees, leaves, squares = sampler.trees, 0, 0.0
-    for tree in range(part.sizes[0], part.sizes[0] + part.sizes[1]):
+    for tree in trees_of(part):
         for node in range(NODES):
             if trees.terms[tree, node] == LEAF:
                 leaves, squares = leaves + 1, squares + trees.values[tree, node] ** 2
-    old, stretch = part.scale[0], normal(sampler.stream) / np.sqrt(leaves)
+    old, stretch = part.settings.scale, normal(sampler.stream) / np.sqrt(leaves)
     new = old * np.exp(stretch)
-    gain = (1 - part.scale[5] - leaves) * stretch + squares * part.sizes[1] * (1 / old**2 - 1 / new**2) / 2
-    gain += (old**2 - new**2) / part.scale[1] ** 2 / 2
-    if np.log(uniform(sampler.stream)) < gain and new > SMALLEST_SCALE * part.scale[1]:
-        part.scale[0] = new
+    gain = (1 - part.settings.thrift - leaves) * stretch
+    gain += squares * part.settings.trees * (1 / old**2 - 1 / new**2) / 2
+    gain += (old**2 - new**2) / part.settings.usual_scale**2 / 2
+    if np.log(uniform(sampler.stream)) < gain and new > SMALLEST_SCALE * part.settings.usual_scale:
+        part.settings.scale = new
 
 
 @step
 def _stretch_trees(rows: Rows, part: Part, variance: float, sampler: Sampler) -> None:
     """Draw the scale again, with the leaves in proportion. That lets idle trees fade quickly."""
-    fitted, relative = part.from_trees, part.scale[0] / part.scale[1]
+    fitted, relative = part.from_trees, part.settings.scale / part.settings.usual_scale
     size = _weighted(fitted, fitted, rows.curvature) / variance
     pull = _weighted(fitted, rows.residuals, rows.curvature) / variance + size
     precision = size + relative**2
     factor = pull / precision + normal(sampler.stream) / np.sqrt(precision)
-    if abs(factor) * relative > SMALLEST_SCALE and uniform(sampler.stream) < abs(factor) ** -part.scale[5]:
+    accepted = uniform(sampler.stream) < abs(factor) ** -part.settings.thrift
+    if accepted and abs(factor) * relative > SMALLEST_SCALE:
         for start in range(0, len(fitted), WIDTH):
             old = lanes.read(fitted, start)
-            lanes.write(rows.residuals, start, lanes.read(rows.residuals, start) + old * (1 - factor))
+            residuals = lanes.read(rows.residuals, start) + old * (1 - factor)
+            lanes.write(rows.residuals, start, residuals)
             lanes.write(fitted, start, old * factor)
-        for tree in range(part.sizes[0], part.sizes[0] + part.sizes[1]):
+        for tree in trees_of(part):
             for node in range(NODES):
                 sampler.trees.values[tree, node] *= factor
-        part.scale[0] *= abs(factor)
+        part.settings.scale *= abs(factor)
 
 
 @step
 def _update_part(rows: Rows, part: Part, sampler: Sampler) -> None:
     variance, typical = _update_constant(rows, part, sampler)
     update_curves(rows, part, variance, sampler)
-    if part.sizes[1] and part.sizes[2]:
+    if part.settings.trees and part.settings.terms:
         before = sampler.before[1]
         copy(rows.residuals, before)
         _count_uses(part, sampler)
-        noise = Noise(variance, part.scale[0] ** 2 / part.sizes[1], FEWEST_ROWS * typical)
+        noise = Noise(variance, part.settings.scale**2 / part.settings.trees, FEWEST_ROWS * typical)
         update_trees(rows, part, noise, sampler)
         for start in range(0, len(before), WIDTH):
             change = lanes.read(before, start) - lanes.read(rows.residuals, start)
             lanes.write(part.from_trees, start, lanes.read(part.from_trees, start) + change)
         _update_scale(part, sampler)
         _update_splitting(part, sampler)
-        _stretch_trees(rows, part, variance * part.scale[4], sampler)
+        _stretch_trees(rows, part, variance * part.settings.inflation, sampler)
 
 
 @step
@@ -133,21 +138,18 @@ def _one_of(parts: Part, index: int) -> Part:
         parts.inflation[index],
         parts.fitted[index],
         parts.from_trees[index],
-        parts.scale[index],
         parts.splitting[index],
-        parts.sizes[index],
+        parts.settings[index],
         Curves(axes[index], gram[index], occam[index], values[index], priors[index]),
     )
 
 
 @kernel
-def sweep(
-    data: tuple[Bytes, Singles], parts: Part, sampler: Sampler, sweeps: int
-) -> None:
+def sweep(data: tuple[Bytes, Singles], parts: Part, sampler: Sampler, sweeps: int) -> None:
     """`data` is the rows' codes, and their residuals, which stay current."""
     (codes, residuals), before, own = data, sampler.before[0], sampler.before[2]
     for _ in range(sweeps):
-        for index in range(len(parts.sizes)):
+        for index in range(len(parts.settings)):
             part = _one_of(parts, index)
             for start in range(0, len(residuals), WIDTH):
                 basis = lanes.read(part.basis, start)

@@ -14,7 +14,7 @@ from grf_kernels.learn.state import ABSENT, CODES, KNOTS, SIZE, STEPS, Curves, P
 from grf_kernels.moments.matrices import dot
 
 PRIOR_CURVES = 3.0  # how many curves' worth of weight the first guess at their priors has
-REVIEWED = 5.0  # terms whose presence a sweep decides anew, on average
+REVIEWED, LEAST_REVIEWED = 5.0, 0.2  # terms whose presence a sweep decides anew; and their share
 
 
 @kernel
@@ -126,11 +126,11 @@ def _draw_prior(part: Part, term: int, pulls: Floats, review: bool, sampler: Sam
         evidence[prior] = lanes.total(explained * lanes.load(pulls, 0)) / 2
         evidence[prior] -= part.curves.occam[term, prior]
         highest = max(highest, evidence[prior])
-    for other in range(part.sizes[2]):
+    for other in range(part.settings.terms):
         if other != term and part.curves.priors[other] != ABSENT:
             weights[part.curves.priors[other]] += 1
             present += 1
-    odds = (part.scale[2] + present) / (part.scale[6] + part.sizes[2] - 1 - present)
+    odds = (1 + present) / (part.settings.absence + part.settings.terms - 1 - present)
     for prior in range(count):
         weights[prior] *= odds / (PRIOR_CURVES + present) * np.exp(evidence[prior] - highest)
     weights[count] = np.exp(-highest) if review else 0.0
@@ -152,8 +152,8 @@ def _pull(curves: Curves, term: int, deviation: float, scores: Floats, out: Floa
 def update_curves(rows: Rows, part: Part, variance: float, sampler: Sampler) -> None:
     """One sweep. `variance` is that of a sum of scores, per unit of curvature."""
     curves, change, pulls = part.curves, sampler.work[0], sampler.work[1]
-    for term in range(part.sizes[2]):
-        review = uniform(sampler.stream) < max(REVIEWED / part.sizes[2], part.scale[3])
+    for term in range(part.settings.terms):
+        review = uniform(sampler.stream) < max(REVIEWED / part.settings.terms, LEAST_REVIEWED)
         was_absent = curves.priors[term] == ABSENT
         if not review and (was_absent or uniform(sampler.stream) < 0.5):
             continue

@@ -4,7 +4,9 @@ A term is one input of the parts. A row's code for it is the row's place among t
 Arrays over rows are padded to whole vectors, with rows of no weight.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from grf_kernels.arrays import Bytes, Counts, Floats, Singles, Uint64s
 
@@ -12,8 +14,8 @@ KNOTS = 16
 SIZE = KNOTS + 1  # a curve's values: one at each knot, then one for blanks
 STEPS = 15  # codes from one knot to the next
 CODES = KNOTS * STEPS + 1  # the last is that of a blank
-NODES = 64  # node k has the children 2k and 2k + 1, and the root is 1
 DEPTHS = 6
+NODES = 2**DEPTHS  # node k has the children 2k and 2k + 1, and the root is 1
 LEAF, ABSENT = -1, -2  # in place of a node's term
 
 
@@ -51,7 +53,22 @@ class Priors(NamedTuple):
 
     shrinkage: Floats  # (priors, KNOTS): the posterior mean along each axis, over least squares
     guess: Floats  # (priors): their chances before the data
-    absence: float  # the odds against a term's curve, before the data
+
+
+SETTINGS = np.dtype(
+    [
+        ("first_tree", np.int64),
+        ("trees", np.int64),
+        ("terms", np.int64),  # how many it may read, from the first
+        ("absence", np.float64),  # the prior odds against its first curve, less the terms
+        ("scale", np.float64),  # the prior standard deviation of the sum of its trees
+        ("usual_scale", np.float64),  # that of the scale's own half-normal prior,
+        ("thrift", np.float64),  # which is divided by this power of the scale
+        ("firmness", np.float64),  # how many nodes' worth of weight `splitting` starts with
+        ("own_noise", np.float64),  # how much of its variance it measures; the level lends the rest
+        ("inflation", np.float64),  # the mean over its terms
+    ]
+)
 
 
 class Part(NamedTuple):
@@ -61,10 +78,9 @@ class Part(NamedTuple):
     curvature: Singles  # (n)
     inflation: Floats  # (terms): of the noise, by clusters and uneven variances
     fitted: Singles  # (n): its value
-    from_trees: Singles  # (n): the sum of the trees
-    scale: Floats  # the prior standard deviation of that sum, and the scale of its own prior
+    from_trees: Singles  # (n): the sum of its trees
     splitting: Floats  # (2, DEPTHS): a node's chance of a split at each depth; and the first guess
-    sizes: Counts  # its first tree and how many it has; and how many of the terms it may read
+    settings: Any  # a record of SETTINGS
     curves: Curves
 
 
@@ -75,6 +91,6 @@ class Sampler(NamedTuple):
     stream: Uint64s
     level_noise: Floats  # (1): the first part's variance
     uses: Floats  # (terms), scratch: how many splits and curves of the part read each
-    work: Floats  # (4, at least priors and SIZE), scratch
+    work: Floats  # (4, more than the priors), scratch
     before: Singles  # (3, n), scratch
     table: Singles  # (CODES), scratch

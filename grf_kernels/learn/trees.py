@@ -38,6 +38,11 @@ class Noise(NamedTuple):
 
 
 @step
+def trees_of(part: Part) -> range:
+    return range(part.settings.first_tree, part.settings.first_tree + part.settings.trees)
+
+
+@step
 def _leaves(twig: Twig) -> tuple[int, int]:
     first = 2 * twig.node if twig.split else twig.node
     return first, first + twig.split
@@ -80,7 +85,8 @@ def _histogram(rows: Rows, labels: Bytes, term: int, twig: Twig, out: Floats) ->
 @step
 def _replace(rows: Rows, labels: Bytes, term: int, old: Twig, new: Twig) -> None:
     """Move the node's rows to their new leaves, and keep the residuals current."""
-    codes, residuals, (first, second), (low, high) = rows.codes[term], rows.residuals, _leaves(old), _leaves(new)
+    codes, residuals = rows.codes[term], rows.residuals
+    (first, second), (low, high) = _leaves(old), _leaves(new)
     moved = old.split != new.split or (new.split and old.cut != new.cut)
     cut, lows = new.cut, lanes.integers(low)
     old_left, new_left = lanes.singles(old.left), lanes.singles(new.left)
@@ -89,9 +95,11 @@ def _replace(rows: Rows, labels: Bytes, term: int, old: Twig, new: Twig) -> None
         inside = (label == first) | (label == second)
         change = lanes.where(label == first, old_left, old.right)
         change -= lanes.where(goes_right, new.right, new_left)
-        lanes.write(residuals, start, lanes.read(residuals, start) + lanes.where(inside, change, 0.0))
+        change = lanes.where(inside, change, 0.0)
+        lanes.write(residuals, start, lanes.read(residuals, start) + change)
         if moved:
-            lanes.write(labels, start, lanes.where(inside, lanes.where(goes_right, high, lows), label))
+            leaf = lanes.where(goes_right, high, lows)
+            lanes.write(labels, start, lanes.where(inside, leaf, label))
 
 
 @step
@@ -146,16 +154,17 @@ def _offer_term(part: Part, sampler: Sampler, uses: float) -> int:
     """Half the time any term, so that new ones get a hearing; else one by its `uses` so far."""
     if uses > 0 and uniform(sampler.stream) < 0.5:
         return choose(sampler.stream, sampler.uses)
-    return below(sampler.stream, part.sizes[2])
+    return below(sampler.stream, part.settings.terms)
 
 
 @step
 def _split_odds(node: int, share: float, uses: float, part: Part) -> float:
-    """The prior odds of a split on a term with this `share` of the uses, over its offer's chance."""
-    terms = part.sizes[2]
+    """The prior odds of a split on a term that has a `share` of the uses, over its offer's."""
+    terms = part.settings.terms
     prior = (CONCENTRATION + share) / (CONCENTRATION * terms + uses)
     offer = (1 / terms + share / uses) / 2 if uses > 0 else 1 / terms
-    chance, next_chance = part.splitting[0, bit_length(node) - 1], part.splitting[0, bit_length(node)]
+    depth = bit_length(node) - 1
+    chance, next_chance = part.splitting[0, depth], part.splitting[0, depth + 1]
     return chance / (1 - chance) * (1 - next_chance) ** 2 * prior / offer
 
 
@@ -163,7 +172,7 @@ def _split_odds(node: int, share: float, uses: float, part: Part) -> float:
 def update_trees(rows: Rows, part: Part, noise: Noise, sampler: Sampler) -> None:
     """One sweep. `sampler.uses` must be current, and stays so."""
     uses, trees = sum_of(sampler.uses), sampler.trees
-    for tree in range(part.sizes[0], part.sizes[0] + part.sizes[1]):
+    for tree in trees_of(part):
         terms, cuts, values = trees.terms[tree], trees.cuts[tree], trees.values[tree]
         for node in range(1, NODES // 2):
             term, left, right = terms[node], 2 * node, 2 * node + 1
@@ -181,7 +190,8 @@ def update_trees(rows: Rows, part: Part, noise: Noise, sampler: Sampler) -> None
             _offer_cuts(term, old, sampler)
             _histogram(rows, trees.labels[tree], term, old, sampler.work)
             odds = _split_odds(node, sampler.uses[term], uses, part)
-            own = Noise(noise.variance * part.inflation[term], noise[1], noise[2])
+            variance = noise.variance * part.inflation[term]
+            own = Noise(variance, noise.leaf_variance, noise.least_curvature)
             new = _draw_twig(node, odds, own, sampler)
             if not (old.split or new.split) and uniform(sampler.stream) > REDRAWS:
                 continue

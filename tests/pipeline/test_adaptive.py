@@ -15,8 +15,8 @@ from grf_pipeline import (
     RegressionForest,
     load,
 )
-from grf_pipeline.learners.blend import choose_weights
-from grf_pipeline.learners.scalar_moment import ScalarMoment
+from grf_pipeline.learners.blend_weights import choose_weights
+from grf_pipeline.learners.linear_moment import LinearMoment
 
 KINDS = [RegressionForest, CausalForest, InstrumentalForest]
 OPTIONS = [{}, {"linear_correction": True}, {"boost_steps": 3}, {"tune": ["min_node_size", "mtry"]}]
@@ -179,10 +179,9 @@ def test_an_arm_that_never_occurs_keeps_a_chance_near_zero():
 
 def test_the_blend_finds_planted_weights():
     random = np.random.default_rng(0)
-    parts, ones = random.normal(size=(3, 20_000)), np.ones(20_000)
-    moment = ScalarMoment(
-        [0.7, 0.2, 0.5] @ parts + random.normal(size=20_000), ones, ones, ones, None
-    )
+    parts, ones = random.normal(size=(3, 20_000, 1)), np.ones((20_000, 1))
+    y = np.tensordot([0.7, 0.2, 0.5], parts, 1) + random.normal(size=(20_000, 1))
+    moment = LinearMoment(y, ones, ones, ones[:, 0], None)
     np.testing.assert_allclose(choose_weights(parts, moment), [0.7, 0.2, 0.5], atol=0.03)
 
 

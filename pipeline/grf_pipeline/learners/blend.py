@@ -18,11 +18,11 @@ from grf_pipeline.learners.blend_weights import choose_weights
 from grf_pipeline.learners.linear_moment import LinearMoment, along, multiplying_role
 from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.learners.trend.fits import FOLDS, Trends
-from grf_pipeline.learners.trend.knobs import K
 from grf_pipeline.learners.trend.learner import TrendLearner
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations, Solution
+from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
@@ -36,16 +36,16 @@ def _local_outcomes(linear: LinearMoment, weights: Floats, curve: Floats) -> Flo
     return linear.y - weights[1] / max(weights[0], 1e-300) * along(linear.w, curve)
 
 
-def _doubts(weights: Floats) -> list[float]:
-    """What the variance takes of the little bags', of the trend's, and of the squared gap to it.
+def _doubts(weights: Floats, rows: int) -> list[float]:
+    """What the variance takes of the little bags', the trend's, the level's and the squared gap.
 
-    F undoes between none and all of the trend's error in the offset; we count half. Weight left
-    on the constant is charged the forest's variance, as variation of that size could have gone
-    unseen.
+    The gap is that between the estimate and the trend given all rows. Weight left on the constant
+    is charged most of the forest's variance, as variation of that size could have gone unseen.
+    Two more levels' worth, and a share of the forest's that falls with the rows, allow for bias.
     """
     forest, offset, trend = weights
-    unused = max(0.0, 1 - forest - trend + offset)
-    return [forest**2 + K["vu"] * unused, K["vg"] * (trend - offset / 2) ** 2, K["vd"] * min(trend, 1.0)]
+    unused, unseen = max(0.0, 1 - forest - trend + offset), min(1.0, 5000 / rows) ** 0.5
+    return [forest**2 + 0.7 * unused + 0.1 * unseen, trend**2, 3.0, min(trend, 1.0)]
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,17 @@ class _Candidates:
     def at(self, rows: Counts, trees: int, context: Context) -> Floats:
         """(3, rows, parameters)"""
         fits, own = np.unique(self.folds[rows], return_inverse=True)
-        equations = self.equations_of(np.hstack([self.linear.y, *along(self.linear.w, self.curves[fits])]))
+        equations = self.equations_of(
+            np.hstack([self.linear.y, *along(self.linear.w, self.curves[fits])])
+        )
         local = self.forest.first(trees).solve(equations, Queries(rows=rows), context).estimate
         local = local.reshape(len(rows), 1 + len(fits), -1)
         offsets = local[np.arange(len(rows)), 1 + own]
         return np.array([local[:, 0], -offsets, self.curves[fits[own], rows]])
 
-    def level(self, weights: Floats, rows: Counts, held_out: Floats, linear: LinearMoment) -> Floats:
+    def level(
+        self, weights: Floats, rows: Counts, held_out: Floats, linear: LinearMoment
+    ) -> Floats:
         """The level that solves the `linear` moment on all rows, and its variance.
 
         The candidates are `held_out` at some `rows`. The others get the mean of the forest's part.
@@ -89,8 +93,22 @@ def _quieten(linear: LinearMoment, unexplained: Floats, curve: Floats) -> Linear
     change = unexplained - linear.y
     change -= np.average(change, axis=0, weights=linear.weights)
     residuals = linear.residuals(curve + linear.level(curve))
-    pull, size = (np.einsum("i,io,io->o", linear.weights, change, by) for by in (-residuals, change))
+    pull, size = (
+        np.einsum("i,io,io->o", linear.weights, change, by) for by in (-residuals, change)
+    )
     return replace(linear, y=linear.y + (pull / (size + 1e-300)).clip(0, 1) * change)
+
+
+def _recentred(sample: Sample, outcome_fit: Floats) -> Sample:
+    return replace(sample, nuisances=sample.nuisances | {"outcome": outcome_fit})
+
+
+def _trend_share(parts: Floats) -> float:
+    """Of the estimates' variance, given the weighted candidates (3, rows, parameters)."""
+    parts = parts - parts.mean(axis=1, keepdims=True)
+    whole = parts.sum(axis=0)
+    shared, spread = (whole * parts[2]).sum(axis=0), (whole**2).sum(axis=0)
+    return float(np.mean(shared / np.where(spread > 0, spread, 1.0)).clip(0, 1))
 
 
 class Blend(ForestPredictor):
@@ -107,9 +125,8 @@ class Blend(ForestPredictor):
         key = kept.key(forest.key, forest.settings.n_estimators, data)
         learnt = dict(kept.remember(key, lambda: self._choose(problem, linear, context)))
         if (fitted := learnt.pop("outcome_fit", None)) is not None:
-            sample = replace(sample, nuisances=sample.nuisances | {"outcome": fitted})
-            self.weighting = replace(forest, sample=sample)
-            self.equations = self.moment.equations(sample)
+            self.weighting = replace(forest, sample=_recentred(sample, fitted))
+            self.equations = self.moment.equations(self.weighting.sample)
         return learnt
 
     def _choose(self, problem: Problem, linear: LinearMoment, context: Context) -> dict[str, Any]:
@@ -134,14 +151,14 @@ class Blend(ForestPredictor):
         sample, everyone = problem.sample, np.arange(len(linear.y))
         trends = TrendLearner(self.weighting.settings, linear).fit(problem, context)
         curves = trends.means(Queries(rows=everyone), context)
-        quiet, outcome_fit = linear, None
-        if trends.unexplained is not None and K["denoise"]:
-            quiet = _quieten(linear, trends.unexplained, curves[trends.folds, everyone])
-            if problem.may_recentre and K["recentre"]:
+        curve, quiet, outcome_fit = curves[trends.folds, everyone], linear, None
+        if trends.unexplained is not None:
+            quiet = _quieten(linear, trends.unexplained, curve)
+            if problem.may_recentre:
                 outcome_fit = sample.nuisances["outcome"] + (linear.y - quiet.y)
-                nuisances = sample.nuisances | {"outcome": outcome_fit}
-                recentred = replace(sample, nuisances=nuisances)
-                y = LinearMoment.of(recentred, self.moment, self.weighting.settings).y
+                # By the same steps as a stored model takes, so that both give the same bits.
+                recentred, settings = _recentred(sample, outcome_fit), self.weighting.settings
+                y = LinearMoment.of(recentred, self.moment, settings).y
                 linear = quiet = replace(linear, y=y)
         candidates = _Candidates(self.weighting, equations_of, linear, curves, trends.folds)
         rows = sample.spaced_rows(MOST_JUDGING_ROWS)
@@ -151,23 +168,22 @@ class Blend(ForestPredictor):
         if 2 * len(rows) < min(len(everyone), MOST_JUDGING_ROWS // 2) or not judged.solvable:
             return {}
         weights = choose_weights(held_out, judged)
-        level, parts = candidates.level(weights, rows, held_out, quiet), weights[:, None, None] * held_out
+        level = candidates.level(weights, rows, held_out, quiet)
+        parts = weights[:, None, None] * held_out
         doubt = parts[:2].sum(axis=0).var(axis=0) * (1 / len(rows) - 1 / len(sample))
         # The judged rows may not fix the forest's mean well enough for a fit that users see.
         if problem.name == MAIN and (doubt > level[1] / 25).any():
             at_everyone = candidates.at(everyone, LEVEL_TREES, context)
             level = candidates.level(weights, everyone, at_everyone, quiet)
-        parts -= parts.mean(axis=1, keepdims=True)
-        shared, whole = ((parts.sum(axis=0) * by).sum(axis=0) for by in (parts[2], parts.sum(axis=0)))
         learnt = {
             "trends": trends.state(),
             "weights": weights,
             "level": level,
-            "trend_level": quiet.level(curves[trends.folds, everyone]),
+            "trend_level": quiet.level(curve),
             "outcome_fit": outcome_fit,
-            "doubts": _doubts(weights),
+            "doubts": _doubts(weights, len(sample)),
             "fallback": fallback_for(_local_outcomes(linear, weights, curves[FOLDS])),
-            "trend_share": float(np.mean(shared / np.where(whole > 0, whole, 1.0)).clip(0, 1)),
+            "trend_share": _trend_share(parts),
         }
         self._local = self._localise(learnt, linear, curves)
         return learnt
@@ -202,8 +218,8 @@ class Blend(ForestPredictor):
         if solution.std_error is not None:
             mean, variance = self._trends.posterior(queries, context)
             gap = solution.estimate - self._in_range(self.learnt["trend_level"] + mean)
-            parts = zip(self.learnt["doubts"], (solution.std_error**2, variance, gap**2), strict=True)
-            solution.std_error = np.sqrt(level_variance + sum(share * part for share, part in parts))
+            parts = solution.std_error**2, variance, level_variance, gap**2
+            solution.std_error = np.sqrt(sum(map(np.multiply, self.learnt["doubts"], parts)))
         return solution
 
     def _in_range(self, estimates: Floats) -> Floats:

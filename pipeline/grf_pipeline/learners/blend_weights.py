@@ -7,18 +7,21 @@ import scipy.special
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.learners.linear_moment import LinearMoment, along
-from grf_pipeline.learners.trend.knobs import K
 
 # Of the forest, the trend with the forest on its residual, and the trend. Forests shrink towards
 # the mean, so they may sum to more than 1.
 _WEIGHTS = np.array([mix for mix in itertools.product(range(15), repeat=3) if sum(mix) < 15]) / 10
 _BLENDS = _WEIGHTS @ [[1, 0, 0], [1, 1, 1], [0, 0, 1]]  # forest, offset, trend
-# Log odds: for each candidate left out, against a sum above 1, and for the trend as it is.
+# Log odds: for each candidate left out, against a sum above 1, and for the constant, the forest
+# and the trend as they are. The trend is judged by one chain on four folds, but used with five
+# chains on all rows. So it is better than it looks, and needs less mending by the forest.
 _PRIOR = (
-    K["sparse"] * (_WEIGHTS == 0).sum(axis=1)
+    2.5 * (_WEIGHTS == 0).sum(axis=1)
     - 3 * (_WEIGHTS.sum(axis=1) - 1).clip(0)
-    + K["forest"] * (_WEIGHTS == [1, 0, 0]).all(axis=1)
-    + K["learner"] * (_WEIGHTS == [0, 0, 1]).all(axis=1)
+    - _WEIGHTS[:, 1]
+    + (_WEIGHTS == [0, 0, 0]).all(axis=1)
+    + (_WEIGHTS == [1, 0, 0]).all(axis=1)
+    + 2 * (_WEIGHTS == [0, 0, 1]).all(axis=1)
 )
 
 
@@ -49,7 +52,9 @@ def choose_weights(held_out: Floats, moment: LinearMoment) -> Floats:
     evidence = np.zeros(len(_BLENDS))
     for residuals, levers, fits in by_outcome:
         gram = np.einsum("ai,bi,i->ab", levers, fits, moment.weights)
-        gains = np.einsum("ka,a->k", _BLENDS, np.einsum("ai,i->a", levers, moment.weights * residuals))
+        gains = np.einsum(
+            "ka,a->k", _BLENDS, np.einsum("ai,i->a", levers, moment.weights * residuals)
+        )
         gains -= np.einsum("ka,ab,kb->k", _BLENDS, gram, _BLENDS) / 2
         left = residuals - np.einsum("a,ai->i", _BLENDS[gains.argmax()], fits)
         exact_fit = 1e-12 * np.average(residuals**2, weights=moment.weights)

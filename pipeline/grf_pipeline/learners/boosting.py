@@ -24,7 +24,7 @@ class Boosting(ForestPredictor):
         sample, settings, linear = problem.sample, self.weighting.settings, self.linear_moment()
         everyone, steps = Queries.training(sample), list[dict[str, Any]]()
         out_of_bag = super().predict(everyone, context).estimate
-        fitted = np.nan_to_num(out_of_bag, nan=linear.level())
+        fitted = np.where(np.isnan(out_of_bag), linear.level(), out_of_bag)
         while len(steps) < settings.boost_steps:
             residual = linear.residuals(fitted)
             equations = self.moment.equations(sample.with_outcomes(residual))

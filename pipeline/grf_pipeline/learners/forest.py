@@ -7,8 +7,8 @@ from grf_pipeline.learners.base import Learner, Problem
 from grf_pipeline.learners.blend import Blend
 from grf_pipeline.learners.boosting import Boosting
 from grf_pipeline.learners.correction import LinearCorrection, usable_columns
-from grf_pipeline.learners.predictors import ForestPredictor, why_not_adaptive
 from grf_pipeline.learners.linear_moment import is_single
+from grf_pipeline.learners.predictors import ForestPredictor, why_not_adaptive
 from grf_pipeline.learners.tuning import tune
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
@@ -22,7 +22,8 @@ def check_refinements(settings: ForestSettings, moment: Moment, sample: Sample) 
     asked = [key for key in ("linear_correction", "boost_steps", "tune") if getattr(settings, key)]
     if settings.adaptive and not moment.refinable:
         raise InputError(
-            f"adaptive needs a regression, probability, linear or effect forest, not one of the {moment.name} moment. Remove it."
+            "adaptive needs a regression, probability, linear or effect forest, not one of the "
+            f"{moment.name} moment. Remove it."
         )
     for key in asked:
         if not moment.refinable or not is_single(sample):

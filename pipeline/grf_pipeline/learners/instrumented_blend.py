@@ -140,7 +140,7 @@ class InstrumentedBlend(Blend):
             "weights": np.zeros(3),
             "level": np.array([level, linear.level_variance(level)]),
             "trend_level": level,
-            "doubts": [1.0, 0.0, 0.0],
+            "doubts": [1.0, 0.0, 1.0, 0.0],
             "fallback": {"pooled": np.zeros(1), "size": 0.0},
             "trend_share": 0.0,
         }

@@ -28,7 +28,9 @@ class InterceptBlend(Blend):
     def _equations(self, outcomes: Floats, fallback: State | None) -> Equations:
         """Those of the slopes alone."""
         sample = self.weighting.sample
-        slopes = LinearEquations(Variables(outcomes), variables(sample, "regressors"), sample.weights)
+        slopes = LinearEquations(
+            Variables(outcomes), variables(sample, "regressors"), sample.weights
+        )
         slopes.parameters = sample.names("regressors") * outcomes.shape[1]
         return slopes
 
@@ -68,7 +70,9 @@ class InterceptBlend(Blend):
     ) -> Solution:
         def listed(intercepts: Floats, slopes: Floats) -> Floats:
             slopes = slopes.reshape(*intercepts.shape, self._averages.size)
-            return np.dstack([intercepts, slopes]).reshape(len(queries), len(self.equations.parameters))
+            return np.dstack([intercepts, slopes]).reshape(
+                len(queries), len(self.equations.parameters)
+            )
 
         solution = super().predict(queries, context, errors, label)
         means, slopes = self._means.predict(queries, context, errors), solution.estimate

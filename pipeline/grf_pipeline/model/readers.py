@@ -53,7 +53,7 @@ def _from_format_3(state: State) -> State:
             owner["trends"] = _as_chains(owner["trends"])
         forest, offset, trend = learnt["weights"]
         unused = max(0.0, 1 - forest - trend + offset)
-        learnt["doubts"] = [forest**2 + unused, (trend - offset / 2) ** 2, 0.0]
+        learnt["doubts"] = [forest**2 + unused, (trend - offset / 2) ** 2, 1.0, 0.0]
         learnt |= {"level": np.array(learnt["level"])[:, None], "trend_level": np.zeros(1)}
     return state
 

@@ -121,7 +121,10 @@ class Strategy(ABC):
         """They keep the weights and clusters, and otherwise have the default settings."""
         sample, equalize = self.forest.sample, self.forest.settings.equalize_cluster_weights
         settings = ForestSettings(
-            n_estimators=AUXILIARY_TREES, bag_size=1, equalize_cluster_weights=equalize, adaptive=adaptive
+            n_estimators=AUXILIARY_TREES,
+            bag_size=1,
+            equalize_cluster_weights=equalize,
+            adaptive=adaptive,
         )
         return Nuisances(sample, resolve(settings, sample, True), self.seed, self.context)
 

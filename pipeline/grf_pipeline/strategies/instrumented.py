@@ -150,7 +150,8 @@ class Instrumented(Strategy):
         first, remedy = np.nan_to_num(ratio.denominator), "Leave the target out, for the compliers."
         if not ratio.alone:
             raise InputError(f"The average over everyone needs a single treatment. {remedy}")
-        ranked = self.regress(first[:, None], "compliance", self.forest.settings.adaptive)[inside.rows, 0]
+        adaptive = self.forest.settings.adaptive
+        ranked = self.regress(first[:, None], "compliance", adaptive)[inside.rows, 0]
         strength = np.prod(inside.mean(first)[:2] ** np.array([2.0, -2.0]))
         count = int(np.clip(strength / (5 * WEAK_FIRST_STAGE), *COMPLIANCE_GROUPS))
         compliance = np.full(len(first), np.nan)

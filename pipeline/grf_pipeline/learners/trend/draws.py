@@ -1,12 +1,12 @@
 """One chain's posterior draws of the trend, as they are stored and evaluated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Floats
+from grf_kernels.arrays import Counts, Floats
 from grf_kernels.learn.evaluate import Basis, CurveList, NodeList, add_curves, add_trees
 from grf_pipeline.learners.trend.terms import make_basis, to_codes
 
@@ -22,6 +22,15 @@ def list_curves(values: Floats) -> CurveList:
     """Those of `values` (slots, terms, SIZE) that are not zero."""
     slots, terms = np.nonzero(values.any(axis=2))
     return CurveList(slots.astype(np.uint32), terms.astype(np.uint32), values[slots, terms])
+
+
+def _no_trees() -> NodeList:
+    nodes, terms = np.zeros(0, np.uint8), np.zeros(0, np.int64)
+    return NodeList(np.zeros(0, np.uint32), nodes, terms, np.zeros(0, np.float32))
+
+
+def _chosen(curves: CurveList, kept: Any) -> CurveList:
+    return CurveList(curves.slots[kept], curves.terms[kept], curves.values[kept])
 
 
 def _merge(curves: CurveList, slots: Any) -> CurveList:
@@ -51,9 +60,8 @@ class Draws:
     @classmethod
     def of_curves(cls, curves: Floats, indices: Floats, index_knots: Floats) -> "Draws":
         """One coefficient without trees. `curves` (2, terms, SIZE) are means, then variances."""
-        trees = NodeList(*(np.zeros(0, kind) for kind in (np.uint32, np.uint8, np.int64, np.float32)))
         means, variances, one = list_curves(curves[:1]), list_curves(curves[1:]), np.ones((1, 1))
-        return cls(list_curves(indices), index_knots, means, trees, one, 0 * one, variances)
+        return cls(list_curves(indices), index_knots, means, _no_trees(), one, 0 * one, variances)
 
     def __len__(self) -> int:
         return len(self.levels)
@@ -67,7 +75,8 @@ class Draws:
 
     def _with_indices(self, basis: Basis) -> Basis:
         indices = sum_curves(basis, self.indices, len(self.index_knots))
-        return Basis(*map(np.vstack, zip(basis, make_basis(indices, self.index_knots), strict=True)))
+        cells, shares = make_basis(indices, self.index_knots)
+        return Basis(np.vstack([basis.cells, cells]), np.vstack([basis.shares, shares]))
 
     def _evaluate(self, basis: Basis, curves: CurveList, trees: NodeList, draws: int) -> Floats:
         """(draws, coefficients, rows)"""
@@ -85,11 +94,18 @@ class Draws:
         total = self._evaluate(self._with_indices(basis), *self._summed, 1)[0]
         return total / len(self) - self.levels.mean(axis=0)[:, None]
 
-    def each(self, basis: Basis) -> tuple[Floats, Floats]:
+    def at(self, basis: Basis) -> tuple[Floats, Floats]:
         """Every draw, (draws, coefficients, rows); and the further variance, (1, rows)."""
         basis = self._with_indices(basis)
         draws = self._evaluate(basis, self.curves, self.trees, len(self)) - self.levels[:, :, None]
         return draws, sum_curves(basis, self.variances, 1)
+
+    def only_trees(self) -> "Draws":
+        return replace(self, curves=_chosen(self.curves, slice(0)))
+
+    def only_curves(self, terms: Counts) -> "Draws":
+        curves = _chosen(self.curves, np.isin(self.curves.terms, terms))
+        return replace(self, curves=curves, trees=_no_trees())
 
     def state(self) -> dict[str, Any]:
         def stored(curves: CurveList) -> dict[str, Any]:

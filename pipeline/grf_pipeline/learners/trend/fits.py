@@ -1,7 +1,8 @@
 """The fitted trend g(x): its draws without each fold of the clusters, and with them all."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,8 +22,7 @@ from grf_pipeline.weightings.base import Queries
 
 FOLDS = 5  # and the number of the fit with all rows
 ROWS_PER_BLOCK, BLOCKS_PER_TASK = 2048, 4  # a block's sums stay in the processor's cache
-PROBED_ROWS = 1000
-NOTABLE = 0.01  # of the trend's variation, for a covariate to be listed
+PROBED_ROWS = 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,10 @@ class Chains(Shared):
             return [[chains[fit]] for chains in self.held_out]
         return self.final or self.held_out
 
+    def each(self, change: Callable[[Draws], Draws]) -> "Chains":
+        """With the fit to all rows changed, chain by chain."""
+        return replace(self, final=[list(map(change, chains)) for chains in self._of(FOLDS)])
+
     def means(self, basis: Basis, fits: Sequence[int]) -> Floats:
         """(fits, rows, parameters)"""
         wanted = {draws for fit in fits for chains in self._of(fit) for draws in chains}
@@ -54,10 +58,14 @@ class Chains(Shared):
         """The mean and the variance given all rows, (2, rows, parameters)."""
         moments = []
         for chains in self._of(FOLDS):
-            draws, further = (np.vstack(own) for own in zip(*(c.each(basis) for c in chains), strict=True))
+            draws, further = (
+                np.vstack(own) for own in zip(*(c.at(basis) for c in chains), strict=True)
+            )
             # Summed in order, so that a row's result does not depend on the others in its block.
             mean = sum(draws) / len(draws)
-            moments.append([mean, sum((draws - mean) ** 2) / len(draws) + sum(further) / len(chains)])
+            moments.append(
+                [mean, sum((draws - mean) ** 2) / len(draws) + sum(further) / len(chains)]
+            )
         return np.concatenate(moments, axis=1).transpose(0, 2, 1)
 
 
@@ -81,7 +89,7 @@ class Trends(Predictor):
     chains: Chains
     folds: Any  # (n): a fit that has not seen the row
     # What a held-out fit of E[y | x] leaves of each outcome. Only a new fit of effects has it.
-    unexplained: Floats | None = field(default=None)
+    unexplained: Floats | None = None
 
     @classmethod
     def flat(cls, covariates: Covariates) -> "Trends":
@@ -94,7 +102,9 @@ class Trends(Predictor):
     def _by_task(self, queries: Queries, context: Context, fits: Sequence[int] | None) -> Floats:
         step = ROWS_PER_BLOCK * BLOCKS_PER_TASK
         tasks = [queries[start : start + step] for start in range(0, max(len(queries), 1), step)]
-        return np.concatenate(list(context.map(_evaluate, tasks, self.chains, self.covariates, fits)), 1)
+        return np.concatenate(
+            list(context.map(_evaluate, tasks, self.chains, self.covariates, fits)), 1
+        )
 
     def means(
         self, queries: Queries, context: Context, fits: Sequence[int] = range(FOLDS + 1)
@@ -116,22 +126,24 @@ class Trends(Predictor):
 
     @cached_property
     def shares_by_covariate(self) -> Floats:
-        """How much the trend moves when each covariate alone is shuffled, as shares of the sum."""
-        count, (terms, knots) = self.covariates.ranks.shape[1], (self.chains.terms, self.chains.knots)
+        """Of the trend's variance: its curves', and half of what shuffling it does to the trees."""
+        chains, count = self.chains, self.covariates.ranks.shape[1]
         rows = np.arange(0, count, -(-count // PROBED_ROWS))
-        basis = make_basis(terms.inputs(Queries(rows=rows), self.covariates), knots)
-        order, whole = np.random.default_rng(0).permutation(len(rows)), self.chains.means(basis, [FOLDS])[0]
-        changes = np.zeros((len(self.covariates.names), whole.shape[1]))
-        for column in self._busiest_columns():
-            shuffled, own = Basis(*map(np.copy, basis)), terms.columns == column
+        basis = make_basis(chains.terms.inputs(Queries(rows=rows), self.covariates), chains.knots)
+        trees = chains.each(Draws.only_trees)
+        order = np.random.default_rng(0).permutation(len(rows))
+        whole = trees.means(basis, [FOLDS])[0]
+        spreads = np.zeros((len(self.covariates.names), whole.shape[1]))
+        for column in chains.present:
+            own = chains.terms.columns == column
+            shuffled = Basis(basis.cells.copy(), basis.shares.copy())
             for values in shuffled:
                 values[own] = values[own][:, order]
-            changes[column] = (self.chains.means(shuffled, [FOLDS])[0] - whole).var(axis=0)
-        shares = (changes / (changes.sum(axis=0) + 1e-300)).sum(axis=1)
+            curves = chains.each(functools.partial(Draws.only_curves, terms=np.flatnonzero(own)))
+            spreads[column] = curves.means(basis, [FOLDS])[0].var(axis=0)
+            spreads[column] += (trees.means(shuffled, [FOLDS])[0] - whole).var(axis=0) / 2
+        shares = (spreads / (spreads.sum(axis=0) + 1e-300)).sum(axis=1)
         return shares / (shares.sum() or 1.0)
-
-    def _busiest_columns(self) -> Counts:
-        return np.unique(self.chains.terms.columns)
 
     def state(self) -> dict[str, Any]:
         chains = self.chains

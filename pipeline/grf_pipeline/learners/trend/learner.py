@@ -8,11 +8,11 @@ import numpy as np
 from grf_kernels.arrays import Bytes, Floats
 from grf_pipeline.learners.base import MAIN, Learner, Problem, shuffled_units
 from grf_pipeline.learners.linear_moment import LinearMoment
-from grf_pipeline.learners.trend.chain import Job, Result, run_chain
+from grf_pipeline.learners.trend.chain import Job
 from grf_pipeline.learners.trend.curve_priors import unit_places
 from grf_pipeline.learners.trend.fits import FOLDS, Chains, Trends
-from grf_pipeline.learners.trend.knobs import K
 from grf_pipeline.learners.trend.regression import Regression, as_regression, centring_fits
+from grf_pipeline.learners.trend.schedule import Result, run_chain
 from grf_pipeline.learners.trend.terms import Terms, choose_knots, make_basis, to_codes
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.tables.sample import Sample
@@ -22,7 +22,9 @@ from grf_pipeline.weightings.forest.settings import ForestSettings
 
 MOST_ROWS = 100_000  # past these, the trend's sampling error is far below the forest's
 MOST_CELLS = 10_000_000
-FEWEST_SWEEPS = 60
+SWEEPS, FEWEST_SWEEPS = 600, 60
+SMALL_TABLE = 4000  # rows; past these each sweep says more, so fewer are needed
+LONGEST, MOST_VISITS = 3.5, 8_000_000  # a long chain's sweeps over the usual; and times its rows
 BETTER_CENTRED = 1.1  # how much more than the centring fit a joint one may leave unexplained
 
 
@@ -48,12 +50,16 @@ class TrendLearner(Learner):
     settings: ForestSettings
     linear: LinearMoment
 
-    def _sweeps(self, regression: Regression) -> int:
-        """A large table needs fewer, as each says more. More trees buy more, up to the default."""
+    def _sweeps(self, regression: Regression) -> tuple[int, int]:
+        """The usual number, and the most. More trees buy more, up to the default forest's."""
         rows, outcomes = regression.outcomes.shape
-        effort = min(1.0, self.settings.n_estimators / ForestSettings.n_estimators) ** K["trees"]
-        effort *= min(1.0, (4000 / rows) ** K["rows"]) / outcomes**0.5
-        return max(FEWEST_SWEEPS, int(K["sweeps"] * effort))
+        effort = min(1.0, self.settings.n_estimators / ForestSettings.n_estimators) ** 0.75
+        usual = SWEEPS * min(1.0, SMALL_TABLE / rows) ** 0.6
+        most = np.clip(MOST_VISITS / rows, usual, LONGEST * usual)
+        usual, most = (
+            max(FEWEST_SWEEPS, int(own * effort / outcomes**0.5)) for own in (usual, most)
+        )
+        return usual, most
 
     def _run(self, job: Job, problem: Problem, context: Context) -> list[list[Result]]:
         """By outcome and fold."""
@@ -83,7 +89,7 @@ class TrendLearner(Learner):
         knots = choose_knots(inputs)
         codes, sweeps = to_codes(make_basis(inputs, knots)), self._sweeps(regression)
         goes_on = problem.name == MAIN
-        job = Job(regression, codes, unit_places(knots), shared, folds[rows], sweeps, float(np.clip(8e6 / len(rows) / 600 / min(1, (4000 / len(rows)) ** 0.6), 1, 3.5)), goes_on)
+        job = Job(regression, codes, unit_places(knots), shared, folds[rows], sweeps, goes_on)
         results, unexplained = self._run(job, problem, context), None
         if not regression.is_mean:
             unexplained = self._unexplained(results, folds)

@@ -13,21 +13,23 @@ import numpy as np
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_pipeline.learners.base import Problem
 from grf_pipeline.learners.linear_moment import LinearMoment, multiplying_columns, multiplying_role
-from grf_pipeline.learners.trend.knobs import K
 from grf_pipeline.tables.sample import Sample
 
 
-class Size(NamedTuple):
+class Kind(NamedTuple):
+    """A part's priors."""
+
     trees: int
-    scale: float  # of their sum's prior, in standard deviations of the outcome
-    spike: float
-    absence: float
-    root: float
-    deep: float
-    firm: float
+    usual_scale: float  # of their sum, in standard deviations of the outcome
+    thrift: float  # past 1, the trees stay switched off unless the data call for them
+    root_splits: float  # the first guess at the share of trees that split at all
+    sparsity: float  # what each term adds to the odds against a curve
 
 
-LEVEL, EFFECT, ARM = Size(*K["mu"]), Size(*K["tau"]), Size(*K["own"])
+LEVEL = Kind(trees=60, usual_scale=1.0, thrift=0.0, root_splits=0.8, sparsity=0.0)
+EFFECT = Kind(trees=30, usual_scale=0.5, thrift=2.3, root_splits=0.3, sparsity=1.0)
+ARM = Kind(trees=20, usual_scale=0.3, thrift=2.3, root_splits=0.2, sparsity=2.0)
+LEAST_BASIS = 1e-3  # a residual is divided by its basis, in single precision
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Regression:
     outcomes: Floats  # (n, outcomes)
     bases: Floats  # (parts, n)
     expected: Floats  # (parts, n): E[basis | x]
-    sizes: list[Size]
+    kinds: list[Kind]
     readout: Floats  # (coefficients, parts)
     pilot: Floats  # (n, outcomes): first residuals, which show how clusters raise the noise
     weights: Floats
@@ -46,8 +48,15 @@ class Regression:
     def is_mean(self) -> bool:
         return len(self.bases) == 1
 
+    @property
+    def first_stored(self) -> int:
+        """The parts from this one on make up the coefficients."""
+        return int(not self.is_mean)
+
     def take(self, rows: Counts) -> "Regression":
-        by_row = {key: getattr(self, key)[rows] for key in ("outcomes", "pilot", "weights", "leverage")}
+        by_row = {
+            key: getattr(self, key)[rows] for key in ("outcomes", "pilot", "weights", "leverage")
+        }
         bases, expected = self.bases.take(rows, axis=1), self.expected.take(rows, axis=1)
         cluster = None if self.cluster is None else self.cluster[rows]
         return replace(self, bases=bases, expected=expected, cluster=cluster, **by_row)
@@ -59,14 +68,14 @@ def centring_fits(sample: Sample) -> Floats:
     return np.hstack([np.empty((len(sample), 0)), *fits])
 
 
-def _of_doses(doses: Floats, reported: int) -> tuple[Floats, list[Size], Floats]:
-    """How to make the bases of (1, doses), their sizes, and the readout of the first doses."""
+def _of_doses(doses: Floats, reported: int) -> tuple[Floats, list[Kind], Floats]:
+    """How to make the bases of (1, doses), their kinds, and the readout of the first doses."""
     scales = 2 * doses.std(axis=0)  # as of an even split into two arms
     mixing = np.diag(1 / np.append(1.0, np.where(scales > 0, scales, 1.0)))
     return mixing, [LEVEL] + [EFFECT] * len(scales), mixing[1 : 1 + reported]
 
 
-def _of_arms(shares: Floats, centred: bool) -> tuple[Floats, list[Size], Floats]:
+def _of_arms(shares: Floats, centred: bool) -> tuple[Floats, list[Kind], Floats]:
     """The same for the arms but the baseline, whose indicators come less their `shares`."""
     arms, shares = len(shares), shares * (not centred)
     level, shared = np.eye(1, 1 + arms), np.append(0.0, np.ones(arms))
@@ -84,19 +93,33 @@ def as_regression(problem: Problem, linear: LinearMoment, centred: bool) -> Regr
     sample, weights, ones = problem.sample, linear.weights, np.ones((1, len(linear.y)))
     pilot, role = linear.residuals(linear.level()), multiplying_role(sample)
     if not role:
-        return Regression(linear.y, ones, ones, [LEVEL], ones[:, :1], pilot, weights, linear.curvature, linear.cluster)
+        return Regression(
+            linear.y,
+            ones,
+            ones,
+            [LEVEL],
+            ones[:, :1],
+            pilot,
+            weights,
+            linear.curvature,
+            linear.cluster,
+        )
     raw = sample.roles[role].values[:, multiplying_columns(sample, problem.moment, role)]
     shares = np.average(raw, axis=0, weights=weights)
     doses = linear.w if centred else raw - shares
     expected = doses - linear.w
     if "instrument" in sample.roles:
         doses = np.hstack([linear.instrument, linear.w - linear.instrument])
-        (mixing, sizes, readout), expected = _of_doses(doses, 1), 0 * doses
-    elif sample.is_discrete(role) and K["own"][0]:
-        mixing, sizes, readout = _of_arms(shares, centred)
+        (mixing, kinds, readout), expected = _of_doses(doses, 1), 0 * doses
+    elif sample.is_discrete(role):
+        mixing, kinds, readout = _of_arms(shares, centred)
     else:
-        mixing, sizes, readout = _of_doses(doses, len(shares))
-    bases, expected = (np.einsum("fa,ai->fi", mixing, np.vstack([ones, own.T])) for own in (doses, expected))
-    bases[abs(bases) < 1e-9] = 0  # rounding must not put a row in another arm
+        mixing, kinds, readout = _of_doses(doses, len(shares))
+    bases, expected = (
+        np.einsum("fa,ai->fi", mixing, np.vstack([ones, own.T])) for own in (doses, expected)
+    )
+    bases[abs(bases) < LEAST_BASIS] = 0
     outcomes = linear.y if centred else sample.roles["outcome"].values
-    return Regression(outcomes, bases, expected, sizes, readout, pilot, weights, linear.curvature, linear.cluster)
+    return Regression(
+        outcomes, bases, expected, kinds, readout, pilot, weights, linear.curvature, linear.cluster
+    )

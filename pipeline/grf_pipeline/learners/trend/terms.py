@@ -33,6 +33,11 @@ def make_basis(inputs: Floats, knots: Floats) -> Basis:
     return basis
 
 
+def from_codes(codes: Bytes) -> Basis:
+    cells = np.minimum(codes // STEPS, KNOTS - 1).astype(np.uint8)
+    return Basis(cells, np.divide(codes - cells * np.uint8(STEPS), STEPS, dtype=np.float32))
+
+
 def to_codes(basis: Basis) -> Bytes:
     return basis.cells * np.uint8(STEPS) + (basis.shares * STEPS + HALF).astype(np.uint8)
 

@@ -1,0 +1,84 @@
+"""The course of one chain: first without a fold of the rows, and then, if wanted, with them all.
+
+The simplest explanations come first: the level before the effects, and curves before trees.
+Otherwise a chain would stay for long with a signal spread over parts that it does not need.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from grf_kernels.arrays import Floats
+from grf_kernels.learn.state import ABSENT, SIZE
+from grf_pipeline.learners.trend.chain import Chain, Job
+from grf_pipeline.learners.trend.draws import Draws
+from grf_pipeline.learners.trend.recording import DRAWS, record
+from grf_pipeline.learners.trend.regression import ARM
+
+SETTLING = 10  # sweeps, after curves are let in
+EAGER_SPLITS, FIXED, LOOSE = 0.9, 1e9, 5.0  # a root's chance while exploring; and two firmnesses
+INTRICATE = 300.0  # what trees explain, in units of the noise, before a chain runs longer
+
+
+class Result(NamedTuple):
+    held_out: Draws
+    unexplained: Floats  # of the fold's outcomes, by the held-out fit of E[y | x]
+    presence: Floats  # how often the coefficients read each shared term
+    final: Draws | None
+
+
+def _find_index(chain: Chain, part: int, sweeps: float) -> None:
+    """If the part has several curves, their mean sum becomes a term."""
+    curves, kept = chain.parts.curves, len(chain.kept)
+    values, presence = np.zeros((kept, SIZE)), np.zeros(kept)
+    chain.run(SETTLING)
+    for _ in range(DRAWS):
+        chain.run(sweeps / DRAWS)
+        values += curves.values[part, :kept] / DRAWS
+        presence += (curves.priors[part, :kept] != ABSENT) / DRAWS
+    size = np.einsum("ta,tab,tb->", values, curves.gram[part, :kept], values)
+    noise = chain.sampler.level_noise[0] * chain.parts.settings["inflation"][part]
+    if (presence > 0.5).sum() > 1 and size > 3 * noise * presence.sum():
+        chain.set_index(part, values)
+        chain.run(SETTLING)
+
+
+def _burn_in(chain: Chain, usual: int, most: int) -> float:
+    """Gives the sweeps that the fit calls for: sharp and intricate ones mix slowly."""
+    kinds = chain.regression.kinds
+    chain.set_tree_priors(0.0, EAGER_SPLITS, FIXED)  # a pure interaction shows in no first split
+    chain.admit(0, with_trees=False)
+    _find_index(chain, 0, usual / 40)
+    chain.admit(0, with_trees=True)
+    chain.run(usual / 20)
+    if not chain.regression.is_mean:
+        for part in (part for part, kind in enumerate(kinds) if part and kind != ARM):
+            chain.admit(part, with_trees=False)
+        _find_index(chain, 1, usual / 20)
+    chain.inflate(chain.residuals)
+    for part in range(len(kinds)):
+        chain.admit(part, with_trees=True)
+    chain.run(usual / 5)
+    sweeps = np.clip(usual * np.sqrt(chain.explained_by_trees().sum() / INTRICATE), usual, most)
+    if sweeps > usual:
+        chain.set_tree_priors(-3.0, EAGER_SPLITS, FIXED)
+        chain.run((sweeps - usual) / 5)
+    thrift, root_splits = np.array([(kind.thrift, kind.root_splits) for kind in kinds]).T
+    chain.set_tree_priors(thrift, root_splits, LOOSE)
+    chain.run(sweeps / 4)
+    return float(sweeps)
+
+
+def run_chain(task: tuple[int, int, np.uint64], job: Job) -> Result:
+    """`task` is the outcome, the fold and the seed."""
+    outcome, fold, seed = task
+    weights, in_fold = job.regression.weights, job.folds == fold
+    chain = Chain(job, outcome, weights * ~in_fold, seed)
+    sweeps = _burn_in(chain, *job.sweeps)
+    held_out = record(chain, sweeps / 2)
+    if not job.goes_on:
+        return Result(held_out.draws, held_out.unexplained[in_fold], held_out.presence, None)
+    chain.weigh(weights)
+    chain.run(sweeps / 8)
+    final = record(chain, sweeps / 2)
+    return Result(held_out.draws, held_out.unexplained[in_fold], final.presence, final.draws)
