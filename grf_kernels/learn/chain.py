@@ -130,35 +130,36 @@ def _update_part(rows: Rows, part: Part, sampler: Sampler) -> None:
 
 
 @step
-def _one_of(parts: Part, index: int) -> Part:
-    axes, gram, occam, values, priors = parts.curves
-    return Part(
-        parts.basis[index],
-        parts.curvature[index],
-        parts.inflation[index],
-        parts.fitted[index],
-        parts.from_trees[index],
-        parts.splitting[index],
-        parts.settings[index],
-        Curves(axes[index], gram[index], occam[index], values[index], priors[index]),
-    )
+def _visit(data: tuple[Bytes, Singles], part: Part, sampler: Sampler) -> None:
+    """Update a part on the residuals in its own units, which are over its basis."""
+    (codes, residuals), before, own = data, sampler.before[0], sampler.before[2]
+    for start in range(0, len(residuals), WIDTH):
+        basis = lanes.read(part.basis, start)
+        ratio = lanes.where(basis == 0.0, 0.0, lanes.read(residuals, start) / basis)
+        lanes.write(before, start, ratio)
+        lanes.write(own, start, ratio)
+    _update_part(Rows(codes, own, part.curvature), part, sampler)
+    for start in range(0, len(residuals), WIDTH):
+        change = lanes.read(own, start) - lanes.read(before, start)
+        lanes.write(part.fitted, start, lanes.read(part.fitted, start) - change)
+        change *= lanes.read(part.basis, start)
+        lanes.write(residuals, start, lanes.read(residuals, start) + change)
 
 
 @kernel
 def sweep(data: tuple[Bytes, Singles], parts: Part, sampler: Sampler, sweeps: int) -> None:
     """`data` is the rows' codes, and their residuals, which stay current."""
-    (codes, residuals), before, own = data, sampler.before[0], sampler.before[2]
+    axes, gram, occam, values, priors = parts.curves
     for _ in range(sweeps):
         for index in range(len(parts.settings)):
-            part = _one_of(parts, index)
-            for start in range(0, len(residuals), WIDTH):
-                basis = lanes.read(part.basis, start)
-                ratio = lanes.where(basis == 0.0, 0.0, lanes.read(residuals, start) / basis)
-                lanes.write(before, start, ratio)
-                lanes.write(own, start, ratio)
-            _update_part(Rows(codes, own, part.curvature), part, sampler)
-            for start in range(0, len(residuals), WIDTH):
-                change = lanes.read(own, start) - lanes.read(before, start)
-                lanes.write(part.fitted, start, lanes.read(part.fitted, start) - change)
-                change *= lanes.read(part.basis, start)
-                lanes.write(residuals, start, lanes.read(residuals, start) + change)
+            part = Part(
+                parts.basis[index],
+                parts.curvature[index],
+                parts.inflation[index],
+                parts.fitted[index],
+                parts.from_trees[index],
+                parts.splitting[index],
+                parts.settings[index],
+                Curves(axes[index], gram[index], occam[index], values[index], priors[index]),
+            )
+            _visit(data, part, sampler)
