@@ -61,6 +61,11 @@ CASES = [
 ]
 
 
+def name_of(group, design, rows, settings):
+    words = (f"{key}={value}" for key, value in settings.items())
+    return " ".join([f"{group}:", getattr(design, "__name__", design), f"n={rows}", *words])
+
+
 def by_econml(python, pairs):
     with tempfile.TemporaryDirectory() as folder:
         for pair in pairs:
@@ -112,9 +117,7 @@ if __name__ == "__main__":
     chosen, ratios = parsing.parse_args(), defaultdict(list)
     heading("Design", "Our MSE", "Peer's MSE", "Ratio")
     for group, design, rows, settings in CASES:
-        words = (f"{key}={value}" for key, value in settings.items())
-        name = " ".join([f"{group}:", getattr(design, "__name__", design), f"n={rows}", *words])
-        if re.search(chosen.only, name):
+        if re.search(chosen.only, name := name_of(group, design, rows, settings)):
             own, peer = compare(design, rows, settings, chosen)
             ratios[group].append(ratio(own, peer))
             show(name, np.mean(own), np.mean(peer), ratios[group][-1])

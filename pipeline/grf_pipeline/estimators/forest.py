@@ -36,7 +36,7 @@ class Forest(ForestSettings, Estimator[ForestKind]):
         return ForestSpecification(moment=moment, settings=settings, learners=learners, **shared)
 
     def trend(self, X: Any) -> Floats:
-        """The smooth trend g(x) that an adaptive fit blends with its forest.
+        """The trend g(x) that an adaptive fit blends with its forest.
 
         Any other fit raises `InputError`. `refinement_` gives the trend's weight in the blend.
 
@@ -47,8 +47,8 @@ class Forest(ForestSettings, Estimator[ForestKind]):
 
         Returns
         -------
-        ndarray of shape (rows,)
-            The trend, before the blend weighs and shifts it.
+        ndarray of shape (rows,), or (rows, parameters) if there are several
+            The trend, before the blend weighs and shifts it. A linear model has its slopes' only.
 
         Examples
         --------

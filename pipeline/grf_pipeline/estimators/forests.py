@@ -30,7 +30,7 @@ class RegressionForest(RegressorMixin, Forest[ForestAnswers]):
     """The conditional mean of an outcome, μ(x) = E[Y | X = x].
 
     The plain forest's estimate is Σ αᵢ(x)·Yᵢ, where αᵢ(x) says how often training row i shares
-    a leaf with x. By default, that is blended with a smooth trend: see `adaptive`.
+    a leaf with x. By default, that is blended with a trend: see `adaptive`.
 
     Fit it with `fit(X, y)`, where y is one column or several.
 
@@ -210,7 +210,7 @@ class CausalForest(EffectForest):
         Σ αᵢ(x)·(1, W̃ᵢ)·(Ỹᵢ − c − τ·W̃ᵢ) = 0
 
     The weight αᵢ(x) says how often training row i shares a leaf with x. By default, the estimate
-    is blended with a smooth trend: see `adaptive`.
+    is blended with a trend: see `adaptive`.
 
     Fit it with `fit(X, y, treatment=…)`. Then `estimate` gives each row's effect,
     `average_effect` their average, and `heterogeneity_test` a test of whether they differ. Any
@@ -523,8 +523,8 @@ class MomentForest(Forest[ForestAnswers]):
     O is one row's observed data. The estimate solves Σ αᵢ(x)·ψ(θ, Oᵢ) = 0, where αᵢ(x) says how
     often training row i shares a leaf with x.
 
-    `fit` takes the columns that the moment needs. Only the moments "mean", "causal" and
-    "instrumental" take `adaptive` and the four parameters after it. For averages of an effect,
+    `fit` takes the columns that the moment needs. Only the moments of means, chances, linear
+    models and effects take `adaptive` and the four parameters after it. For averages of an effect,
     use that effect's own forest, such as `CausalForest`.
 
     Parameters

@@ -59,14 +59,15 @@ nuisance_trees, nuisance_model : optional
 
 {refinement parameters}
 adaptive : bool, default True
-    Blend the forest with a smooth trend, by how well each predicts held-out rows. False gives
-    the plain forest of Athey, Tibshirani and Wager (2019), and is a `MomentForest`'s default.
-    The fit is also plain if a role has several columns, if there are regressors, without
-    honest subsamples, or with under 50 clusters or trees.
+    Blend the forest with a trend of small trees and smooth curves, by how well each predicts
+    held-out rows. False gives the plain forest of Athey, Tibshirani and Wager (2019), and is a
+    `MomentForest`'s default. The fit is also plain with regressors beside a treatment, several
+    instruments or over 25 parameters; without honest subsamples; or with under 50 clusters or
+    trees.
 linear_correction : bool or list of str, default False
     Fit a local line in these covariates, in place of the blend. True takes the four most
     important numeric ones without blanks. Like `boost_steps` and `tune`, it needs one column
-    in each role, and no regressors.
+    in each role, and no regressors, arms or classes.
 ridge : float, optional
     The penalty on that line's slopes, in units of each covariate's variance. By default,
     out-of-bag loss chooses it.
@@ -79,8 +80,7 @@ tune : bool or list of str, default False
 
 {no refinements}
 adaptive, linear_correction, ridge, boost_steps, tune : optional
-    Leave these off, as they are by default. Only regression, causal and instrumental forests
-    take them.
+    Leave these off, as they are by default. Quantile and survival forests do not take them.
 
 {run parameters}
 random_state : int or None, default 0
