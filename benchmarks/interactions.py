@@ -10,7 +10,7 @@ import joblib
 import numpy as np
 from designs import draw, fit, heading, show, squared_error, write_pair
 from jobs import HERE, parser
-from scipy.special import expit
+from scipy import special
 
 from grf_pipeline import MultiArmCausalForest, RegressionForest
 
@@ -26,7 +26,7 @@ def confounded(n, random, through):
     """The average effect is 1."""
     x = random.normal(size=(10, n))
     confounder, truth = CONFOUNDERS[through](x), 1 + x[3] / 2
-    treated = random.random(n) < 0.1 + 0.8 * expit(1.5 * confounder)
+    treated = random.random(n) < 0.1 + 0.8 * special.expit(1.5 * confounder)
     y = 1.5 * confounder + treated * truth + random.normal(size=n)
     return {"X": x.T, "y": y, "treatment": treated}
 
@@ -46,15 +46,15 @@ def three_arms(n, random, spread):
     return {"X": x.T, "y": y, "treatment": arm, "truth": truth.T}
 
 
-def average_effect(index, through, adaptive):
-    train = draw(confounded, 2000, {"through": through}, 0, index)[0]
-    found = fit(train, adaptive=adaptive, random_state=index, n_jobs=1).average_effect().iloc[0]
+def average_effect(seed, index, through, adaptive):
+    train = draw(confounded, 2000, {"through": through}, seed, index)[0]
+    found = fit(train, adaptive=adaptive, random_state=index, n_jobs=1).average_effect()
     return found.ci_low <= 1 <= found.ci_high, found.estimate - 1, found.std_error
 
 
-def targeting(index, spread, adaptive):
+def targeting(seed, index, spread, adaptive):
     """For new rows: sums for the slope of each arm's true effect on its estimate; and gains."""
-    train, test = draw(three_arms, 6000, {"spread": spread}, 0, index)
+    train, test = draw(three_arms, 6000, {"spread": spread}, seed, index)
     forest = fit(train, MultiArmCausalForest, adaptive=adaptive, random_state=index, n_jobs=1)
     found, truth = forest.predict(test["X"]), test["truth"]
     chosen = np.pad(found, [(0, 0), (1, 0)]).argmax(axis=1)
@@ -68,8 +68,8 @@ def _quietly(function, *arguments):
     return function(*arguments)
 
 
-def repeat(count, function, *arguments):
-    tasks = (joblib.delayed(_quietly)(function, index, *arguments) for index in range(count))
+def repeat(seed, count, function, *arguments):
+    tasks = (joblib.delayed(_quietly)(function, seed, index, *arguments) for index in range(count))
     return np.array(joblib.Parallel(2)(tasks), float).T
 
 
@@ -77,14 +77,14 @@ def show_confounding(chosen):
     heading("Confounding through", "Adaptive", "Coverage", "Bias", "Standard error")
     for through in CONFOUNDERS:
         for adaptive in (True, False):
-            found = repeat(chosen.replications, average_effect, through, adaptive)
+            found = repeat(chosen.seed, chosen.replications, average_effect, through, adaptive)
             show(through, adaptive, *found.mean(axis=1))
 
 
 def show_friedman(chosen):
     heading("Friedman's function", "Our RMSE", "LightGBM's", "Our coverage")
     for index in range(3):
-        train, test = pair = draw(friedman, 10_000, {}, 0, index)
+        train, test = pair = draw(friedman, 10_000, {}, chosen.seed, index)
         found, truth = fit(train, RegressionForest).estimate(test["X"]), test["truth"]
         with tempfile.TemporaryDirectory() as folder:
             source = write_pair(pair, Path(folder, "data.csv"))
@@ -98,7 +98,9 @@ def show_arms(chosen):
     heading("Heterogeneity", "Adaptive", "Slope", "Slope", "Gain over the best arm", "Least gain")
     for name, spread in SPREADS.items():
         for adaptive in (True, False):
-            *sums, gains = repeat(chosen.replications // 5, targeting, spread, adaptive)
+            *sums, gains = repeat(
+                chosen.seed, chosen.replications // 5, targeting, spread, adaptive
+            )
             products, squares = np.mean(sums, axis=1).reshape(2, 2)
             show(name, adaptive, *products / squares, gains.mean(), gains.min())
 
@@ -106,6 +108,7 @@ def show_arms(chosen):
 if __name__ == "__main__":
     parsing = parser(__doc__)
     parsing.add_argument("--replications", type=int, default=100)
+    parsing.add_argument("--seed", type=int, default=2028)
     arguments = parsing.parse_args()
     for part in (show_confounding, show_friedman, show_arms):
         if re.search(arguments.only, part.__name__):

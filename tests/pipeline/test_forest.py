@@ -327,7 +327,7 @@ def test_several_outcomes_and_regressors_match_least_squares_under_alpha():
     (X, y, w), random = trial(), np.random.default_rng(1)
     R = pd.DataFrame({"w": w, "r": X[:, 0] + 5 + random.normal(size=500)})
     Y = pd.DataFrame({"small": y, "large": 1000 + 50 * R.r + random.normal(size=500)})
-    forest = LinearModelForest(n_estimators=60).fit(X, Y, regressors=R)
+    forest = LinearModelForest(n_estimators=60, adaptive=False).fit(X, Y, regressors=R)
     table = forest.estimate(X[:1]).set_index("parameter").estimate
     alpha, fits = forest.weights(X[:1]).toarray()[0], forest._model.sample.nuisances
     design = np.column_stack([np.ones(500), R - fits["regressors"]]) * np.sqrt(alpha)[:, None]
@@ -339,7 +339,7 @@ def test_several_outcomes_and_regressors_match_least_squares_under_alpha():
 
 def test_two_arms_with_known_chances_are_the_causal_forest():
     X, y, w = trial()
-    arms = MultiArmCausalForest(n_estimators=60, baseline="placebo")
+    arms = MultiArmCausalForest(n_estimators=60, baseline="placebo", adaptive=False)
     arms.fit(X, y, treatment=np.where(w, "drug", "placebo"), treatment_hat=[0.5, 0.5])
     causal = CausalForest(n_estimators=60, adaptive=False).fit(X, y, treatment=w, treatment_hat=0.5)
     assert arms.parameters_ == ["drug"]

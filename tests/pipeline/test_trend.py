@@ -49,10 +49,10 @@ def outcomes(X, random):
 
 
 def lifetimes(X, random):
-    treated, effect = random.random(len(X)) < 0.5, np.tanh((X.x0 + X.x1).to_numpy() / 2)
-    life, lost = random.uniform(1, 3, len(X)) + treated * effect, random.exponential(15, len(X))
+    treated, effect = random.random(len(X)) < 0.5, -2 * expit(X.x0 + X.x1).to_numpy()
+    life, lost = random.uniform(2, 4, len(X)) + treated * effect, random.exponential(15, len(X))
     roles = {"y": np.minimum(life, lost), "event": life <= lost, "treatment": treated}
-    return CausalSurvivalForest(horizon=4), roles, effect[:, None]
+    return CausalSurvivalForest(horizon=3.9), roles, effect[:, None]
 
 
 KINDS = [arms, classes, slopes, outcomes, lifetimes]
@@ -109,7 +109,7 @@ def test_confounding_through_a_product_is_removed():
     X, random = covariates(3000)
     treated = random.random(3000) < 0.1 + 0.8 * expit(1.5 * X.x0 * X.x1)
     y = 1.5 * X.x0 * X.x1 + treated + random.normal(size=3000)
-    found = CausalForest(n_estimators=400).fit(X, y, treatment=treated).average_effect().iloc[0]
+    found = CausalForest(n_estimators=400).fit(X, y, treatment=treated).average_effect()
     assert abs(found.estimate - 1) < 3 * found.std_error < 0.2
 
 
