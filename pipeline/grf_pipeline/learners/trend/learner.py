@@ -11,7 +11,7 @@ from grf_pipeline.learners.linear_moment import LinearMoment
 from grf_pipeline.learners.trend.chain import Job
 from grf_pipeline.learners.trend.curve_priors import unit_places
 from grf_pipeline.learners.trend.fits import FOLDS, Chains, Trends
-from grf_pipeline.learners.trend.regression import Regression, as_regression, centring_fits
+from grf_pipeline.learners.trend.regression import Regression, as_regression
 from grf_pipeline.learners.trend.schedule import Result, run_chain
 from grf_pipeline.learners.trend.terms import Terms, choose_knots, make_basis, to_codes
 from grf_pipeline.runtime.context import Context
@@ -37,10 +37,12 @@ def _assign_folds(problem: Problem, terms: int) -> Bytes:
 
 
 def _level_inputs(sample: Sample, allowed: list[int], queries: Queries) -> Floats:
-    """What only the outcome's own level may read: the other confounders, and the propensities."""
+    """What only the outcome's own level may read: the other confounders.
+
+    Not the propensities: those of the other rows have seen a held-out row's treatment.
+    """
     others = sorted(set(range(len(sample.confounders.names))) - set(allowed))
-    inputs = Terms.choose(sample.confounders, others).inputs(queries, sample.confounders)
-    return np.vstack([inputs, centring_fits(sample)[queries.rows].T])
+    return Terms.choose(sample.confounders, others).inputs(queries, sample.confounders)
 
 
 @dataclass(frozen=True)

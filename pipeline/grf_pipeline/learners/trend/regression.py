@@ -1,8 +1,8 @@
 """A moment as a regression with varying coefficients: y = Σ basis × part(x) + noise.
 
-A mean has one part. An effect has a part for the outcome's own level, which also reads the controls
-and the propensities, and a part for each dose. Arms share one part, and each adds one of its own,
-so that they borrow strength from each other.
+A mean has one part. An effect has a part for the outcome's own level, which also reads the controls,
+and a part for each dose. Arms share one part, and each adds one of its own, so that they borrow
+strength from each other.
 """
 
 from dataclasses import dataclass, replace
@@ -13,7 +13,6 @@ import numpy as np
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_pipeline.learners.base import Problem
 from grf_pipeline.learners.linear_moment import LinearMoment, multiplying_columns, multiplying_role
-from grf_pipeline.tables.sample import Sample
 
 
 class Kind(NamedTuple):
@@ -62,12 +61,6 @@ class Regression:
         return replace(self, bases=bases, expected=expected, cluster=cluster, **by_row)
 
 
-def centring_fits(sample: Sample) -> Floats:
-    """Those of every role but the outcome, (n, columns)."""
-    fits = [fitted for role, fitted in sample.nuisances.items() if role != "outcome"]
-    return np.hstack([np.empty((len(sample), 0)), *fits])
-
-
 def _of_doses(doses: Floats, reported: int) -> tuple[Floats, list[Kind], Floats]:
     """How to make the bases of (1, doses), their kinds, and the readout of the first doses."""
     scales = 2 * doses.std(axis=0)  # as of an even split into two arms
@@ -91,19 +84,9 @@ def as_regression(problem: Problem, linear: LinearMoment, centred: bool) -> Regr
     too, which takes up noise and the confounding.
     """
     sample, weights, ones = problem.sample, linear.weights, np.ones((1, len(linear.y)))
-    pilot, role = linear.residuals(linear.level()), multiplying_role(sample)
-    if not role:
-        return Regression(
-            linear.y,
-            ones,
-            ones,
-            [LEVEL],
-            ones[:, :1],
-            pilot,
-            weights,
-            linear.curvature,
-            linear.cluster,
-        )
+    by_row = linear.residuals(linear.level()), weights, linear.curvature, linear.cluster
+    if not (role := multiplying_role(sample)):
+        return Regression(linear.y, ones, ones, [LEVEL], ones[:, :1], *by_row)
     raw = sample.roles[role].values[:, multiplying_columns(sample, problem.moment, role)]
     shares = np.average(raw, axis=0, weights=weights)
     doses = linear.w if centred else raw - shares
@@ -120,6 +103,4 @@ def as_regression(problem: Problem, linear: LinearMoment, centred: bool) -> Regr
     )
     bases[abs(bases) < LEAST_BASIS] = 0
     outcomes = linear.y if centred else sample.roles["outcome"].values
-    return Regression(
-        outcomes, bases, expected, kinds, readout, pilot, weights, linear.curvature, linear.cluster
-    )
+    return Regression(outcomes, bases, expected, kinds, readout, *by_row)
