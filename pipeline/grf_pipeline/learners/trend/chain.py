@@ -96,7 +96,7 @@ def _new_sampler(trees: int, terms: int, rows: int, seed: np.uint64) -> Sampler:
 
 
 class Chain:
-    """Its terms are the shared ones that it `kept`, then the indices, then the level's own.
+    """Its terms are the shared ones that it `kept`, then the shared indices, then the level's own.
 
     It works on the outcome in standard deviations, which are its `unit`.
     """
@@ -104,13 +104,10 @@ class Chain:
     def __init__(self, job: Job, outcome: int, weights: Floats, seed: np.uint64) -> None:
         self.job, self.regression, self.rows = job, job.regression, len(weights)
         kept = directions.screen(job.codes, job.regression, outcome, weights)
-        self.kept, indices = kept[kept < job.shared], 1 + job.regression.first_stored
-        self.indices = slice(len(self.kept), len(self.kept) + indices)
-        self.index_values = np.zeros((indices, job.shared, SIZE))
-        self.index_knots = np.zeros((indices, KNOTS))
-        gaps = [len(self.kept)] * indices
-        self.codes = _padded(np.insert(job.codes[kept], gaps, 0, axis=0), np.uint8)
-        self._places = np.insert(job.places[kept], gaps, 0, axis=0)
+        self.kept = kept[kept < job.shared]
+        self.index_values, self.index_knots = np.zeros((0, job.shared, SIZE)), np.zeros((0, KNOTS))
+        self.codes, self.places = _padded(job.codes[kept], np.uint8), job.places[kept]
+        self._is_index = np.zeros(len(kept), bool)
         y = job.regression.outcomes[:, outcome]
         self.outcome = y - np.average(y, weights=weights)
         self.unit = np.sqrt(np.average(self.outcome**2, weights=weights)) or 1.0
@@ -123,6 +120,10 @@ class Chain:
         self.weigh(weights)
         self.inflate(_padded(job.regression.pilot[:, outcome] / self.unit, np.float32))
 
+    @property
+    def indices(self) -> slice:
+        return slice(len(self.kept), len(self.kept) + len(self.index_knots))
+
     def _list_cuts(self, term: int) -> None:
         cuts = self.sampler.cuts
         if len(codes := np.flatnonzero(np.bincount(self.codes[term, : self.rows]))[:-1]):
@@ -130,12 +131,12 @@ class Chain:
             cuts.places[term, codes] = np.arange(len(codes))
 
     def _prepare_curves(self, terms: slice) -> None:
-        curves, places = self.parts.curves, self._places[terms]
+        curves, places = self.parts.curves, self.places[terms]
         for part, (axes, gram, occam) in enumerate(zip(*curves[:3], strict=True)):
             gram[terms], rows = 0, self._effective_rows[part]
             add_grams(self.codes[terms], self.parts.curvature[part], np.empty(CODES), gram[terms])
             axes[terms] = curve_priors.make_axes(places, gram[terms], curves.gram[0, terms], rows)
-            axes[self.indices, curve_priors.LINE] = 0  # that would only count its curves twice
+            axes[self._is_index, curve_priors.LINE] = 0  # that would only count its curves twice
             occam[terms] = curve_priors.occam_factors(axes[terms])
 
     def weigh(self, weights: Floats) -> None:
@@ -177,13 +178,42 @@ class Chain:
         centred = sums - np.average(sums, axis=1, weights=curvature)[:, None]
         return (curvature * centred**2).sum(axis=1) / self.sampler.level_noise[0]
 
-    def set_index(self, part: int, values: Floats) -> None:
-        """The sum of these curves (kept terms, SIZE) becomes a term, which may be bent or cut."""
+    def scores(self, part: int) -> Floats:
+        return (self._weights * self.parts.basis[part] * self.residuals)[: self.rows].astype(float)
+
+    def _make_room(self, term: int) -> None:
+        """For a new term at this position, which nothing reads yet."""
+
+        def widened(values: Any, axis: int, new: float = 0) -> Any:
+            return np.ascontiguousarray(np.insert(values, term, new, axis=axis))
+
+        parts, sampler = self.parts, self.sampler
+        *arrays, priors = parts.curves
+        curves = Curves._make([*(widened(own, 1) for own in arrays), widened(priors, 1, ABSENT)])
+        inflation = np.insert(parts.inflation, term, parts.settings["inflation"], axis=1)
+        self.parts = parts._replace(curves=curves, inflation=np.ascontiguousarray(inflation))
+        sampler.trees.terms[sampler.trees.terms >= term] += 1
+        codes, places, counts = sampler.cuts
+        cuts = Cuts(widened(codes, 0), widened(places, 0), widened(counts, 0, 1))
+        self.sampler = sampler._replace(cuts=cuts, uses=widened(sampler.uses, 0))
+        self.codes, self.places = widened(self.codes, 0), widened(self.places, 0)
+        self._is_index = widened(self._is_index, 0, True)
+
+    def add_index(self, values: Floats, shared: bool) -> None:
+        """The sum of these curves (kept terms, SIZE) becomes a term, which may be bent or cut.
+
+        Unless it is `shared`, it is the level's own.
+        """
         inputs = sum_curves(from_codes(self.codes[: len(values)]), list_curves(values[None]), 1)
-        knots, term = choose_knots(inputs[:, : self.rows]), self.indices.start + part
-        self.index_values[part, self.kept], self.index_knots[part] = values, knots[0]
+        knots, term = choose_knots(inputs[:, : self.rows]), self.indices.stop
+        self._make_room(term)
+        admitted = self.parts.settings["terms"][: None if shared else 1]
+        admitted += admitted > 0
+        if shared:
+            self.index_knots = np.vstack([self.index_knots, knots])
+            self.index_values = np.pad(self.index_values, [(0, 1), (0, 0), (0, 0)])
+            self.index_values[-1, self.kept] = values
         self.codes[term] = to_codes(make_basis(inputs, knots))[0]
-        self._places[term] = curve_priors.unit_places(knots)[0]
+        self.places[term] = curve_priors.unit_places(knots)[0]
         self._list_cuts(term)
-        self.parts.curves.priors[:, term] = ABSENT
         self._prepare_curves(slice(term, term + 1))

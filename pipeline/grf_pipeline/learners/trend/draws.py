@@ -100,8 +100,9 @@ class Draws:
         draws = self._evaluate(basis, self.curves, self.trees, len(self)) - self.levels[:, :, None]
         return draws, sum_curves(basis, self.variances, 1)
 
-    def only_trees(self) -> "Draws":
-        return replace(self, curves=_chosen(self.curves, slice(0)))
+    def only_joint(self, terms: int) -> "Draws":
+        """The trees and the indices' curves, where the covariates have so many `terms`."""
+        return replace(self, curves=_chosen(self.curves, self.curves.terms >= terms))
 
     def only_curves(self, terms: Counts) -> "Draws":
         curves = _chosen(self.curves, np.isin(self.curves.terms, terms))

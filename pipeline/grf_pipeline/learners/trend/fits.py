@@ -126,13 +126,13 @@ class Trends(Predictor):
 
     @cached_property
     def shares_by_covariate(self) -> Floats:
-        """Of the trend's variance: its curves', and half of what shuffling it does to the trees."""
+        """Of the trend's variance: its curves', and half of what shuffling it does to the rest."""
         chains, count = self.chains, self.covariates.ranks.shape[1]
         rows = np.arange(0, count, -(-count // PROBED_ROWS))
         basis = make_basis(chains.terms.inputs(Queries(rows=rows), self.covariates), chains.knots)
-        trees = chains.each(Draws.only_trees)
+        joint = chains.each(functools.partial(Draws.only_joint, terms=len(chains.knots)))
         order = np.random.default_rng(0).permutation(len(rows))
-        whole = trees.means(basis, [FOLDS])[0]
+        whole = joint.means(basis, [FOLDS])[0]
         spreads = np.zeros((len(self.covariates.names), whole.shape[1]))
         for column in chains.present:
             own = chains.terms.columns == column
@@ -141,7 +141,7 @@ class Trends(Predictor):
                 values[own] = values[own][:, order]
             curves = chains.each(functools.partial(Draws.only_curves, terms=np.flatnonzero(own)))
             spreads[column] = curves.means(basis, [FOLDS])[0].var(axis=0)
-            spreads[column] += (trees.means(shuffled, [FOLDS])[0] - whole).var(axis=0) / 2
+            spreads[column] += (joint.means(shuffled, [FOLDS])[0] - whole).var(axis=0) / 2
         shares = (spreads / (spreads.sum(axis=0) + 1e-300)).sum(axis=1)
         return shares / (shares.sum() or 1.0)
 

@@ -9,6 +9,7 @@ from grf_kernels.arrays import Bytes, Floats
 from grf_pipeline.learners.base import MAIN, Learner, Problem, shuffled_units
 from grf_pipeline.learners.linear_moment import LinearMoment
 from grf_pipeline.learners.trend.chain import Job
+from grf_pipeline.learners.trend.consensus import Consensus
 from grf_pipeline.learners.trend.curve_priors import unit_places
 from grf_pipeline.learners.trend.fits import FOLDS, Chains, Trends
 from grf_pipeline.learners.trend.regression import Regression, as_regression
@@ -64,13 +65,25 @@ class TrendLearner(Learner):
         return usual, most
 
     def _run(self, job: Job, problem: Problem, context: Context) -> list[list[Result]]:
-        """By outcome and fold."""
-        pairs = list(itertools.product(range(self.linear.y.shape[1]), range(FOLDS)))
-        seeds = random_seeds(problem.seed, f"{problem.name} trend", len(pairs))
-        tasks = [(*pair, seed) for pair, seed in zip(pairs, seeds, strict=True)]
-        label = f"Fitting the {problem.name} trend"
-        results = list(context.map(run_chain, tasks, job, label=label))
-        return [results[start : start + FOLDS] for start in range(0, len(results), FOLDS)]
+        """By outcome and fold. A chain that strays from the others gets a second try."""
+
+        def run(pairs: list[tuple[int, int]], stream: str) -> dict[tuple[int, int], Result]:
+            seeds = random_seeds(problem.seed, f"{problem.name} {stream}", len(pairs))
+            tasks = [(*pair, seed) for pair, seed in zip(pairs, seeds, strict=True)]
+            results = context.map(run_chain, tasks, job, label=f"Fitting the {problem.name} trend")
+            return dict(zip(pairs, results, strict=True))
+
+        outcomes = range(self.linear.y.shape[1])
+        first = run(list(itertools.product(outcomes, range(FOLDS))), "trend")
+        results = [[first[outcome, fold] for fold in range(FOLDS)] for outcome in outcomes]
+        if problem.name == MAIN:
+            noise = self.linear.level_variance(self.linear.level()).reshape(len(results), -1)
+            judges = [Consensus(job, *own) for own in zip(results, noise.sum(axis=1), strict=True)]
+            strays = [pair for pair, result in first.items() if judges[pair[0]].rejects(result)]
+            for (outcome, fold), second in run(strays, "trend again").items():
+                tries = results[outcome][fold], second
+                results[outcome][fold] = min(tries, key=judges[outcome].distance)
+        return results
 
     def _unexplained(self, results: list[list[Result]], folds: Bytes) -> Floats:
         """Rows in no fold keep what the centring left."""

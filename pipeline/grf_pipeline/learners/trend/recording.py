@@ -39,13 +39,14 @@ def _snapshot(chain: Chain, draw: int) -> tuple[CurveList, NodeList]:
 
 
 def _terms_in_use(chain: Chain) -> Flags:
-    """Of those that the chain kept."""
-    first, kept, parts = chain.regression.first_stored, len(chain.kept), chain.parts
-    in_use = np.any(parts.curves.priors[first:, :kept] != ABSENT, axis=0)
+    """Of those that the chain kept. A pair's terms count if its indices do."""
+    first, parts = chain.regression.first_stored, chain.parts
+    in_use = np.any(parts.curves.priors[first:] != ABSENT, axis=0)
     for own in parts.settings[first:][chain.explained_by_trees()[first:] > WORKING_TREES]:
         terms = chain.sampler.trees.terms[own["first_tree"] :][: own["trees"]]
-        in_use[terms[(terms > LEAF) & (terms < kept)]] = True
-    return in_use
+        in_use[terms[terms > LEAF]] = True
+    members = chain.index_values[in_use[chain.indices]].any(axis=2)[:, chain.kept]
+    return in_use[: len(chain.kept)] | members[members.sum(axis=1) == 2].any(axis=0)
 
 
 def _centred(draws: Draws, chain: Chain) -> Draws:

@@ -1,8 +1,8 @@
 """A moment as a regression with varying coefficients: y = Σ basis × part(x) + noise.
 
-A mean has one part. An effect has a part for the outcome's own level, which also reads the controls,
-and a part for each dose. Arms share one part, and each adds one of its own, so that they borrow
-strength from each other.
+A mean has one part. An effect has a part for the outcome's own level, which also reads the
+controls, and a part for each dose. Arms share one part, and each adds one of its own, so that they
+borrow strength from each other.
 """
 
 from dataclasses import dataclass, replace

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_kernels.learn.state import ABSENT, SIZE
 from grf_pipeline.learners.trend.chain import Chain, Job
 from grf_pipeline.learners.trend.draws import Draws
-from grf_pipeline.learners.trend.recording import DRAWS, record
+from grf_pipeline.learners.trend.indices import add_link, add_pairs
+from grf_pipeline.learners.trend.recording import record
 from grf_pipeline.learners.trend.regression import ARM
 
-SETTLING = 10  # sweeps, after curves are let in
 EAGER_SPLITS, FIXED, LOOSE = 0.9, 1e9, 5.0  # a root's chance while exploring; and two firmnesses
 INTRICATE = 300.0  # what trees explain, in units of the noise, before a chain runs longer
 
@@ -27,34 +26,20 @@ class Result(NamedTuple):
     final: Draws | None
 
 
-def _find_index(chain: Chain, part: int, sweeps: float) -> None:
-    """If the part has several curves, their mean sum becomes a term."""
-    curves, kept = chain.parts.curves, len(chain.kept)
-    values, presence = np.zeros((kept, SIZE)), np.zeros(kept)
-    chain.run(SETTLING)
-    for _ in range(DRAWS):
-        chain.run(sweeps / DRAWS)
-        values += curves.values[part, :kept] / DRAWS
-        presence += (curves.priors[part, :kept] != ABSENT) / DRAWS
-    size = np.einsum("ta,tab,tb->", values, curves.gram[part, :kept], values)
-    noise = chain.sampler.level_noise[0] * chain.parts.settings["inflation"][part]
-    if (presence > 0.5).sum() > 1 and size > 3 * noise * presence.sum():
-        chain.set_index(part, values)
-        chain.run(SETTLING)
-
-
 def _burn_in(chain: Chain, usual: int, most: int) -> float:
     """Gives the sweeps that the fit calls for: sharp and intricate ones mix slowly."""
     kinds = chain.regression.kinds
     chain.set_tree_priors(0.0, EAGER_SPLITS, FIXED)  # a pure interaction shows in no first split
     chain.admit(0, with_trees=False)
-    _find_index(chain, 0, usual / 40)
+    add_link(chain, 0, usual / 40)
+    add_pairs(chain, 0)
     chain.admit(0, with_trees=True)
     chain.run(usual / 20)
     if not chain.regression.is_mean:
         for part in (part for part, kind in enumerate(kinds) if part and kind != ARM):
             chain.admit(part, with_trees=False)
-        _find_index(chain, 1, usual / 20)
+        add_link(chain, 1, usual / 20)
+        add_pairs(chain, 1)
     chain.inflate(chain.residuals)
     for part in range(len(kinds)):
         chain.admit(part, with_trees=True)
