@@ -97,12 +97,14 @@ def test_the_chances_of_classes_are_chances_even_far_from_the_data():
     np.testing.assert_allclose(chances.sum(axis=1), 1)
 
 
-def test_a_pure_interaction_goes_to_the_trend():
+@pytest.mark.parametrize("factor", [np.sign, np.positive], ids=["steps", "lines"])
+def test_a_pure_interaction_goes_to_the_trend(factor):
     X, random = covariates(1500)
-    truth = np.sign(X.x0) * np.sign(X.x1)
+    truth = factor(X.x0) * factor(X.x1)
     forest = RegressionForest(n_estimators=200).fit(X, truth + random.normal(size=1500))
     assert forest.refinement_["trend_covariates"] == ["x0", "x1"]
     assert np.mean((forest.trend(X) - truth) ** 2) < 0.1
+    assert set(forest.feature_importances_.argsort()[-2:]) == {0, 1}
 
 
 def test_confounding_through_a_product_is_removed():

@@ -181,6 +181,10 @@ class Chain:
     def scores(self, part: int) -> Floats:
         return (self._weights * self.parts.basis[part] * self.residuals)[: self.rows].astype(float)
 
+    def misfit(self) -> float:
+        """The residuals' sum of squares, over the sum of the weights."""
+        return float(np.average(self.residuals.astype(float) ** 2, weights=self._weights))
+
     def _make_room(self, term: int) -> None:
         """For a new term at this position, which nothing reads yet."""
 

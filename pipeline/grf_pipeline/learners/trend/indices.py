@@ -42,24 +42,24 @@ def _standard_lines(chain: Chain) -> Floats:
     return lines / np.sqrt(np.where(variances > 1e-12, variances, np.inf))[:, None]
 
 
-def add_pairs(chain: Chain, part: int) -> None:
-    """Where the scores follow a product ab, a + b and a − b become terms.
+def add_pairs(chain: Chain, part: int) -> int:
+    """Where the scores follow a product ab, a + b and a − b become terms. Gives how many pairs.
 
     Trees need many rows to follow a product, but it is just ((a + b)² − (a − b)²) / 4.
     """
     if (kept := len(chain.kept)) < 2:
-        return
+        return 0
     lines, terms = _standard_lines(chain), np.arange(kept, dtype=np.uint32)
     rows = slice(0, chain.rows, -(-chain.rows * kept**2 // MOST_PRODUCTS))
     basis = from_codes(np.ascontiguousarray(chain.codes[:kept, rows]))
     values = sum_curves(basis, CurveList(terms, terms, lines), kept)
     squares, untried = values**2, np.triu(np.ones((kept, kept)), 1)
-    for _ in range(MOST_PAIRS):
+    for found in range(MOST_PAIRS):
         weighted = values * chain.scores(part)[rows]
         errors = np.sqrt(np.einsum("ai,bi->ab", weighted**2, squares)) + 1e-30
         strengths = untried * abs(np.einsum("ai,bi->ab", weighted, values)) / errors
         if strengths.max() < 2 * np.sqrt(np.log(kept)) + MARGIN:
-            return
+            return found
         first, second = np.unravel_index(strengths.argmax(), strengths.shape)
         untried[first, second] = 0
         for sign in (1, -1):
@@ -67,3 +67,4 @@ def add_pairs(chain: Chain, part: int) -> None:
             index[first], index[second] = lines[first], sign * lines[second]
             chain.add_index(index, shared=part >= chain.regression.first_stored)
         chain.run(2 * SETTLING)
+    return MOST_PAIRS

@@ -13,8 +13,8 @@ from grf_pipeline.learners.trend.draws import Draws, list_curves
 from grf_pipeline.learners.trend.terms import from_codes
 
 DRAWS = 20
-PROBED_ROWS = 5000
-WORKING_TREES = 30.0  # what trees explain, in units of the noise, if their splits mean something
+PROBED_ROWS, GLANCED_ROWS = 5000, 300
+WORKING_TREE = 10.0  # what a tree explains, in units of the noise, if its splits mean something
 
 
 class Recording(NamedTuple):
@@ -42,8 +42,12 @@ def _terms_in_use(chain: Chain) -> Flags:
     """Of those that the chain kept. A pair's terms count if its indices do."""
     first, parts = chain.regression.first_stored, chain.parts
     in_use = np.any(parts.curves.priors[first:] != ABSENT, axis=0)
-    for own in parts.settings[first:][chain.explained_by_trees()[first:] > WORKING_TREES]:
-        terms = chain.sampler.trees.terms[own["first_tree"] :][: own["trees"]]
+    trees, rows = chain.sampler.trees, slice(0, chain.rows, -(-chain.rows // GLANCED_ROWS))
+    spreads = np.take_along_axis(trees.values, trees.labels[:, rows], axis=1).var(axis=1)
+    for own, curvature in zip(parts.settings[first:], parts.curvature[first:], strict=True):
+        its = slice(own["first_tree"], own["first_tree"] + own["trees"])
+        explained = spreads[its] * curvature.sum(dtype=float) / chain.sampler.level_noise[0]
+        terms = trees.terms[its][explained > WORKING_TREE * own["inflation"]]
         in_use[terms[terms > LEAF]] = True
     members = chain.index_values[in_use[chain.indices]].any(axis=2)[:, chain.kept]
     return in_use[: len(chain.kept)] | members[members.sum(axis=1) == 2].any(axis=0)

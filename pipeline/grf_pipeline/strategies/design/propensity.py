@@ -151,6 +151,14 @@ def _isotonic(score: Floats, member: Floats, weights: Floats) -> Floats:
     return scipy.optimize.isotonic_regression(shares, weights=sizes).x[places]
 
 
+def _sloped(score: Floats, shares: Floats, weights: Floats) -> Floats:
+    """A line through the steps' middles, so that a slight change of rank moves no weight far."""
+    heights, steps = np.unique(shares, return_inverse=True)
+    weights = weights + 1e-12
+    middles = np.bincount(steps, weights * score) / np.bincount(steps, weights)
+    return np.interp(score, middles, heights)
+
+
 def _off_support(arm: Arm, score: Floats) -> Flags:
     """The rows for which no member of the arm can stand.
 
@@ -180,7 +188,8 @@ def _calibrate(arm: Arm, score: Floats, inside: Flags) -> Floats:
     if min(len(members), len(others)) > FEWEST_IN_TAIL:
         low, high = members[FEWEST_IN_TAIL - 1], others[-FEWEST_IN_TAIL]
         merged = score[inside].clip(low, max(low, high))
-        propensity[inside] = _isotonic(merged, arm.member[inside], arm.weights[inside])
+        shares = _isotonic(merged, arm.member[inside], arm.weights[inside])
+        propensity[inside] = _sloped(merged, shares, arm.weights[inside])
     return propensity
 
 
