@@ -1,6 +1,6 @@
 """python boosted.py DATA: LightGBM's predictions at the test rows of DATA, one to a line.
 
-Five-fold cross-validation chooses the size of the trees, their smoothing and their number.
+A held-out fifth chooses the size of the trees, their smoothing and their number.
 """
 
 import itertools
@@ -21,12 +21,14 @@ def training_rows():
     return lightgbm.Dataset(X[~is_test], table.y[~is_test])
 
 
-def cross_validate(settings):
+def validate(settings):
     stopping = [lightgbm.early_stopping(100, verbose=False)]
-    found = lightgbm.cv(settings, training_rows(), 5000, stratified=False, callbacks=stopping)
+    held_out = np.arange((~is_test).sum()) % 5 == 0
+    folds = [(np.flatnonzero(~held_out), np.flatnonzero(held_out))]
+    found = lightgbm.cv(settings, training_rows(), 5000, folds=folds, callbacks=stopping)
     return found["valid l2-mean"]
 
 
 trials = [FIXED | dict(zip(GRID, own, strict=True)) for own in itertools.product(*GRID.values())]
-best, losses = min(((own, cross_validate(own)) for own in trials), key=lambda pair: pair[1][-1])
+best, losses = min(((own, validate(own)) for own in trials), key=lambda pair: pair[1][-1])
 np.savetxt(sys.stdout, lightgbm.train(best, training_rows(), len(losses)).predict(X[is_test]))

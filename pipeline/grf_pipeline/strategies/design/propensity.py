@@ -17,12 +17,15 @@ from grf_pipeline.learners.base import shuffled_units
 from grf_pipeline.learners.nuisances import Nuisances
 from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.strategies.design.segments import deep_trees
+from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.features import numeric_columns
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest.growth import random_seeds
 
 DEEP_TREES = 48
 FOLDS = 5
+REFITS, FEW_MEMBERS = 3, 500
 MOST_LOGISTIC_ROWS, MOST_LOGISTIC_CELLS, MOST_LOGISTIC_COLUMNS = 10_000, 2_000_000, 40
 FEWEST_EXPECTED = 20  # members that an even chance would have put among rows that have none
 CLIFF = 15  # members among the next rows, which show that an empty stretch is no smooth tail
@@ -126,6 +129,19 @@ def _linear_index(arm: Arm, seed: int) -> Floats:
     return index
 
 
+def _steadied(arm: Arm, nuisances: Nuisances) -> Floats:
+    """The centring fit, averaged with fits on other folds if a trend rests on few members."""
+    members = min(arm.member.sum(), (1 - arm.member).sum())
+    if not nuisances.settings.adaptive or nuisances.learners or members > FEW_MEMBERS:
+        return arm.fitted
+    column, seeds = (
+        Columns(["arm"], arm.member[:, None]),
+        random_seeds(nuisances.seed, "arm", REFITS),
+    )
+    fits = [replace(nuisances, seed=int(seed >> 33)).regress(column, "arm")[:, 0] for seed in seeds]
+    return np.mean([arm.fitted, *fits], axis=0)
+
+
 def _rank_rows(arm: Arm, nuisances: Nuisances) -> Floats:
     """Held-out log odds of the arm."""
     equations = MeanEquations(arm.member[:, None], arm.weights)
@@ -133,7 +149,8 @@ def _rank_rows(arm: Arm, nuisances: Nuisances) -> Floats:
     trees = deep_trees(nuisances.grower, equations, rarer, DEEP_TREES, "overlap", nuisances.context)
     boxes = trees.solve(equations, Queries.training(arm.sample), nuisances.context).estimate[:, 0]
     linear = _linear_index(arm, nuisances.seed)
-    scores = np.column_stack([arm.log_odds(arm.fitted), arm.log_odds(boxes), linear])
+    fitted = _steadied(arm, nuisances)
+    scores = np.column_stack([arm.log_odds(fitted), arm.log_odds(boxes), linear])
     rows = arm.sample.spaced_rows(5 * MOST_LOGISTIC_ROWS)
     # A held-out fit leans against its own row, so a negative slope would only undo the holding out.
     while True:
