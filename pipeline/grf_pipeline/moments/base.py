@@ -41,7 +41,8 @@ class Moment(Documented, ABC):
     stabilize : bool
         The default of a forest's `stabilize_splits`.
     refinable : bool
-        Whether a forest may take `adaptive`, `linear_correction`, `boost_steps` and `tune`.
+        Whether a forest may take `adaptive`; and, with one column in each role, the other
+        refinements.
     strategy : str or None
         For the effect of a treatment, the name of the strategy that makes it causal.
     assigned : str
