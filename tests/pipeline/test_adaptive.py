@@ -48,9 +48,13 @@ def test_a_smooth_truth_is_found_better(kind, options, ratio):
     assert error(kind, options)[0] < ratio * error(kind, {"adaptive": False})[0]
 
 
-def test_a_step_is_left_to_the_forest_and_noise_to_a_constant():
-    _, stepped = error(CausalForest, {}, shape=lambda X: 5.0 * (X.a > 0.3) * (X.b > 0))
-    assert stepped.refinement_["forest"] > 0.9 > 0.2 > stepped.refinement_["trend"]
+def test_a_step_is_found_better_than_by_the_forest_and_noise_is_left_to_a_constant():
+    box = {"shape": lambda X: 5.0 * (X.a > 0.3) * (X.b > 0)}
+    adaptive, plain = (
+        sum(error(CausalForest, {"adaptive": on}, seed=seed, **box)[0] for seed in range(5))
+        for on in (True, False)
+    )
+    assert adaptive < plain
     flat = {"shape": lambda X: 1 + 0 * X.a}
     assert (
         error(CausalForest, {}, **flat)[1].predict().std()

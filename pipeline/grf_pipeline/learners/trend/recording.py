@@ -7,14 +7,15 @@ import numpy as np
 
 from grf_kernels.arrays import Flags, Floats
 from grf_kernels.learn.evaluate import CurveList, NodeList
-from grf_kernels.learn.state import ABSENT, LEAF, SIZE
+from grf_kernels.learn.state import ABSENT, DEPTHS, LEAF, NODES, SIZE
 from grf_pipeline.learners.trend.chain import Chain
 from grf_pipeline.learners.trend.draws import Draws, list_curves
 from grf_pipeline.learners.trend.terms import from_codes
 
 DRAWS = 20
 PROBED_ROWS, GLANCED_ROWS = 5000, 300
-WORKING_TREE = 10.0  # what a tree explains, in units of the noise, if its splits mean something
+WORKING_SPLITS = 10.0  # what the splits on a term explain, in units of the noise, if it matters
+MAIN_MEMBER = 0.25  # of an index's largest curve
 
 
 class Recording(NamedTuple):
@@ -38,19 +39,37 @@ def _snapshot(chain: Chain, draw: int) -> tuple[CurveList, NodeList]:
     return curves, NodeList(slots, node.astype(np.uint8), terms, values)
 
 
+def _split_gains(chain: Chain) -> Floats:
+    """(trees, NODES): the variance of each tree that lies between the two sides of each node."""
+    trees, rows = chain.sampler.trees, slice(0, chain.rows, -(-chain.rows // GLANCED_ROWS))
+    places = trees.labels[:, rows] + NODES * np.arange(len(trees.labels))[:, None]
+    shares = np.bincount(places.ravel(), minlength=trees.values.size).reshape(-1, NODES)
+    shares = shares / places.shape[1] + 1e-12
+    sums, gains = shares * trees.values, np.zeros(shares.shape)
+    for depth in reversed(range(DEPTHS - 1)):
+        nodes = np.arange(2**depth, 2 ** (depth + 1))
+        left, right = 2 * nodes, 2 * nodes + 1
+        shares[:, nodes] += shares[:, left] + shares[:, right]
+        sums[:, nodes] += sums[:, left] + sums[:, right]
+        gaps = sums[:, left] / shares[:, left] - sums[:, right] / shares[:, right]
+        gains[:, nodes] = gaps**2 * shares[:, left] * shares[:, right] / shares[:, nodes]
+    return gains
+
+
 def _terms_in_use(chain: Chain) -> Flags:
-    """Of those that the chain kept. A pair's terms count if its indices do."""
+    """Of those that the chain kept. An index's main terms count if it does."""
     first, parts = chain.regression.first_stored, chain.parts
     in_use = np.any(parts.curves.priors[first:] != ABSENT, axis=0)
-    trees, rows = chain.sampler.trees, slice(0, chain.rows, -(-chain.rows // GLANCED_ROWS))
-    spreads = np.take_along_axis(trees.values, trees.labels[:, rows], axis=1).var(axis=1)
+    terms, gains = chain.sampler.trees.terms, _split_gains(chain)
     for own, curvature in zip(parts.settings[first:], parts.curvature[first:], strict=True):
         its = slice(own["first_tree"], own["first_tree"] + own["trees"])
-        explained = spreads[its] * curvature.sum(dtype=float) / chain.sampler.level_noise[0]
-        terms = trees.terms[its][explained > WORKING_TREE * own["inflation"]]
-        in_use[terms[terms > LEAF]] = True
-    members = chain.index_values[in_use[chain.indices]].any(axis=2)[:, chain.kept]
-    return in_use[: len(chain.kept)] | members[members.sum(axis=1) == 2].any(axis=0)
+        splits = terms[its] > LEAF
+        explained = np.bincount(terms[its][splits], gains[its][splits], len(in_use))
+        noise = chain.sampler.level_noise[0] * own["inflation"]
+        in_use |= explained * curvature.sum(dtype=float) > WORKING_SPLITS * noise
+    sizes = np.ptp(chain.index_values[in_use[chain.indices]], axis=2)[:, chain.kept]
+    members = sizes > MAIN_MEMBER * sizes.max(axis=1, keepdims=True, initial=0)
+    return in_use[: len(chain.kept)] | members.any(axis=0)
 
 
 def _centred(draws: Draws, chain: Chain) -> Draws:
