@@ -48,6 +48,16 @@ class Emitter:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), arguments)
 
+    def has(self, feature: str) -> bool:
+        """Whether the processor that is compiled for has it."""
+        return f"+{feature}" in self.context.codegen().magic_tuple()[2].split(",")
+
+    def table(self, name: str, content: bytes) -> Any:
+        """A pointer to constant bytes."""
+        return self.context.insert_unique_const(
+            self.ir.module, name, cgutils.make_bytearray(content)
+        )
+
     def cast(self, value: Any, position: int, dtype: Any = types.int64) -> Any:
         """The argument at this position, as another scalar type."""
         return self.context.cast(self.ir, value, self.types[position], dtype)

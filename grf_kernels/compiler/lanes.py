@@ -7,6 +7,7 @@ between two vectors, or a vector and a number, which is cast to the vector's typ
 comparisons and shifts are unsigned.
 """
 
+import itertools
 import operator
 from typing import Any
 
@@ -92,9 +93,37 @@ def write(emit: Emitter, array: Any, start: Any, values: Any) -> None:
     emit.ir.store(values, emit.address(array, start, values.type), align=1)
 
 
+def _append_by_table(emit: Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any:
+    """AVX2 cannot pack lanes, and LLVM would move them one by one. A table gives the order."""
+    words, per_lane = Lanes(types.uint32, HALF).vector, 2 if emit.types[2] == DOUBLES else 1
+    width, rising = HALF // per_lane, words(list(range(HALF)))
+    orders = [
+        sorted(range(HALF), key=lambda word: not bits >> word // per_lane & 1)
+        for bits in range(2**width)
+    ]
+    table = emit.table(f"packing order {width}", bytes(itertools.chain(*orders)))
+    all_bits = emit.ir.zext(emit.ir.bitcast(keep, I16), I64)
+    for first in range(0, WIDTH, width):
+        chunk = emit.shuffle(values, values, range(first, first + width))
+        bits = emit.ir.and_(emit.ir.lshr(all_bits, I64(first)), I64(2**width - 1))
+        entry = emit.ir.gep(table, [I64(0), emit.ir.mul(bits, I64(HALF))])
+        order = emit.ir.bitcast(entry, Lanes(types.uint8, HALF).vector.as_pointer())
+        order = emit.ir.zext(emit.ir.load(order, align=1), words)
+        packed = emit.call("llvm.x86.avx2.permd", words, emit.ir.bitcast(chunk, words), order)
+        count = emit.ir.ctpop(bits)
+        used = emit.repeat(emit.ir.trunc(emit.ir.mul(count, I64(per_lane)), I32))
+        mask = emit.ir.icmp_signed("<", rising, emit.shuffle(used, used, range(HALF)))
+        address = emit.address(array, start, words)
+        emit.call("llvm.masked.store.v8i32.p0", ir.VoidType(), packed, address, I32(1), mask)
+        start = emit.ir.add(start, count)
+    return start
+
+
 @operation(lambda array, start, values, keep: types.int64)
 def append(emit: Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any:
     """Write values[keep] from array[start] on, and return the position after them."""
+    if emit.has("avx2") and not emit.has("avx512f"):
+        return _append_by_table(emit, array, start, values, keep)
     # LLVM would pack sixteen doubles through memory.
     part = Lanes(emit.types[2].dtype, HALF if emit.types[2] == DOUBLES else WIDTH)
     name, width = f"llvm.experimental.vector.compress.{part.suffix}", part.vector.count
@@ -132,20 +161,16 @@ def gather(emit: Emitter, array: Any, positions: Any) -> Any:
     return emit.call(name, vector, addresses, I32(1), MASK.vector([1] * WIDTH), vector(None))
 
 
-def _permutes(emit: Emitter) -> bool:
-    return "+avx512f" in emit.context.codegen().magic_tuple()[2]
-
-
 @operation(lambda: types.int64)
 def _longest_to_permute(emit: Emitter) -> Any:
-    return I64(256 if _permutes(emit) else 0)
+    return I64(256 if emit.has("avx512f") else 0)
 
 
 @operation(lambda low, high, positions: INTEGERS)
 def _permute(emit: Emitter, low: Any, high: Any, positions: Any) -> Any:
     """[*low, *high][positions % 32], on processors that have the instruction."""
     name = "llvm.x86.avx512.vpermi2var.d.512"
-    return emit.call(name, low.type, low, positions, high) if _permutes(emit) else low
+    return emit.call(name, low.type, low, positions, high) if emit.has("avx512f") else low
 
 
 @step
