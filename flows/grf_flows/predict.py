@@ -42,7 +42,8 @@ def estimate(job: Job, config: PredictConfig, model: Path) -> Path:
     queries = QueryFile(data, answers.sample.covariates, id_name, job.context.warn)
     if data.id and next(queries.batches())[2].ids is None:
         raise InputError(f"{data.path}: there is no id column {data.id!r}.")
-    alpha_columns = scoring.training_rows(model, answers.sample) if config.output.weights else None
+    count, wanted = answers.model.rows, config.output.weights
+    alpha_columns = scoring.training_rows(model, count) if wanted else None
     return scoring.write_estimates(job, answers, queries, alpha_columns)
 
 

@@ -9,23 +9,29 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from grf_flows import scoring
 from grf_flows.config import RunConfig, read_run_config
 from grf_flows.job import Job
+from grf_flows.large import LargeTable, identities_of, numbers_in, read_table
 from grf_flows.queries import QueryFile, read_ids
 from grf_flows.training import choose_covariates, drop_blank_rows, fit_arguments, training_source
+from grf_kernels.arrays import Counts
 from grf_pipeline.estimators.forest import Forest
-from grf_pipeline.model.effect_answers import EffectAnswers, answers_of
+from grf_pipeline.model.answers import Answers
+from grf_pipeline.model.answers_of import answers_of
+from grf_pipeline.model.effect_answers import EffectAnswers
 from grf_pipeline.model.schema import model_state, restore_sample, sample_state
 from grf_pipeline.publish.exports import Identities
 from grf_pipeline.publish.needs import Needs
 from grf_pipeline.runtime import storage
 from grf_pipeline.runtime.backend import count_threads
 from grf_pipeline.runtime.checkpoints import Checkpoints
-from grf_pipeline.runtime.errors import blaming
+from grf_pipeline.runtime.errors import InputError, blaming
 from grf_pipeline.runtime.locations import is_url
 from grf_pipeline.tables.columns import select
 from grf_pipeline.tables.covariates import Covariates
@@ -33,6 +39,7 @@ from grf_pipeline.tables.restatement import refuse_restatements
 from grf_pipeline.tables.sample import Sample
 
 IDS, ANALYSED = "ids.arrow", "analysed.arrow"  # in the training folder
+PARTITIONS = "partitions"  # in the job's cache: a partitioned table, which no path holds
 
 
 def prepare(config: str, overrides: Sequence[str] = ()) -> Job:
@@ -53,15 +60,57 @@ def stages(job: Job, config: RunConfig) -> None:
     job.call(summarise, config, training, model, estimates)
 
 
+def _note_data(job: Job, sample: Sample, sheet: str | None, **facts: Any) -> None:
+    """For the manifest. `facts` has the covariates' names."""
+    job.manifest["config"]["data"] |= {"covariates": facts.pop("covariates"), "sheet": sheet}
+    kinds = dict(zip(sample.covariates.names, sample.covariates.kinds, strict=True))
+    job.manifest["data"] = facts | {"kinds": kinds}
+
+
+def _check_sample(job: Job, config: RunConfig, sample: Sample, shape: tuple[int, int]) -> None:
+    if config.data.covariates is None:
+        with blaming(config.data.path):
+            refuse_restatements(sample, unchosen=True)
+    queries = _query_file(job, config, sample.covariates)
+    _check_needs(job, config, shape, sample, queries.check() if queries else 0)
+
+
+def _keep_large(job: Job, config: RunConfig, large: LargeTable) -> None:
+    """Its partitions stay where the tasks run, for as long as the job does."""
+    (sample, frame), warn = (large.core.sample, large.core.frame), job.context.warn
+    with blaming(config.data.path):
+        config.analysis.columns(select(frame, config.analysed_columns), warn)
+        select(frame, config.data.names("id"))
+    if config.output.weights and not config.predict:
+        raise InputError(
+            f"output.weights would pair each of {len(large.table):,} rows with most of the others. "
+            "Name the rows whose weights you want in [predict], or raise forest.max_growing_rows."
+        )
+    _check_sample(job, config, sample, (len(sample), len(large.covariates)))
+    facts = {
+        "rows": len(large.table),
+        "dropped_rows": large.read.dropped,
+        "left_out": large.left_out,
+    }
+    facts |= {"sha256": large.read.fingerprint, "covariates": large.covariates}
+    _note_data(job, sample, config.data.sheet or frame.attrs["sheet"], **facts)
+    job.manifest["data"] |= {"core_rows": len(sample), "partitions": len(large.table.edges) - 1}
+    job.cache[PARTITIONS] = large.table
+
+
 def read(job: Job, config: RunConfig) -> Path:
     """Check and encode the data before any tree grows, and return the training folder."""
     data, warn = config.data, job.context.warn
-    table = (source := training_source(config, warn)).read()
+    table = read_table(job, config, source := training_source(config, warn))
     (training := job.work / "training").mkdir()
+    if isinstance(table, LargeTable):
+        _keep_large(job, config, table)
+        return training
+    config.specification.warn_if_whole(len(table), job.context)
     with blaming(data.path):
         covariates, left_out = choose_covariates(table, config, warn)  # before dropping leaves gaps
         table, dropped = drop_blank_rows(table, data, warn)
-        X, given = fit_arguments(table, covariates, config)
+        X, given = fit_arguments(table, covariates, data, config.analysis.names("along"))
         config.analysis.columns(analysed := select(table, config.analysed_columns), warn)
         analysed.to_feather(training / ANALYSED)
         if data.id:
@@ -71,42 +120,42 @@ def read(job: Job, config: RunConfig) -> Path:
     _check_needs(job, config, shape, sample=None, queries=0)
     with blaming(data.path):
         sample = config.specification.sample(X, given, job.context)
-        if data.covariates is None:
-            refuse_restatements(sample, unchosen=True)
     del X, given
-    queries = _query_file(job, config, sample.covariates)
-    _check_needs(job, config, shape, sample, queries.check() if queries else 0)
+    _check_sample(job, config, sample, shape)
     state = {"sample": sample_state(sample), "large": sample.covariates.large, "dropped": dropped}
     storage.write_state(training, state)
-    job.manifest["config"]["data"] |= {"covariates": covariates, "sheet": sheet}
-    job.manifest["data"] = {
-        "rows": len(sample),
-        "dropped_rows": len(dropped),
-        "left_out": left_out,
-        "sha256": source.fingerprint(),
-        "kinds": dict(zip(sample.covariates.names, sample.covariates.kinds, strict=True)),
-    }
+    facts = {"rows": len(sample), "dropped_rows": len(dropped), "left_out": left_out}
+    _note_data(job, sample, sheet, **facts, sha256=source.fingerprint(), covariates=covariates)
     return training
+
+
+def _training_sample(job: Job, training: Path) -> tuple[Sample, list[int]]:
+    """With the rows that were dropped, which the model of a partitioned table does not list."""
+    if table := job.cache.get(PARTITIONS):
+        return table.coding.core, []
+    # Read as a checkpoint, the sample's file is linked into the model and not written again.
+    stored = storage.read_state(training, verify=False, checkpoint=True)
+    sample = restore_sample(stored["sample"])
+    sample.covariates.spill(stored["large"])
+    return sample, stored["dropped"]
 
 
 def fit(job: Job, config: RunConfig, training: Path) -> Path:
     """Fit the model, and return the folder to which it is being saved."""
-    # Read as a checkpoint, the sample's file is linked into the model and not written again.
-    stored = storage.read_state(training, verify=False, checkpoint=True)
-    sample, context = restore_sample(stored["sample"]), job.on_cluster(config.estimator.n_jobs)
-    sample.covariates.spill(stored["large"])
+    (sample, dropped), table = _training_sample(job, training), job.cache.get(PARTITIONS)
+    context = job.on_cluster(config.estimator.n_jobs)
     if needs := job.manifest.get("needs"):
         context.report(str(Needs(**needs)))
     with blaming(config.data.path):
-        answers = answers_of(fitted := config.specification.fit(sample, context), context)
+        answers = answers_of(fitted := config.specification.fit(sample, context, table), context)
         answers.warn_of(answers.design_checks)
         if isinstance(answers, EffectAnswers):
             answers.require_overlap()
-
     (model := job.folder / "model").mkdir()
-    run = {"id": config.data.id, "dropped": stored["dropped"]}
+    run = {"id": config.data.id, "dropped": dropped}
     (model / scoring.RUN_FILE).write_text(json.dumps(run), encoding="utf-8")
-    state = model_state(fitted) | {"checkpoints": dict(context.checkpoints.in_use)}
+    # A partitioned table's checkpoints include whole nuisance forests, which no model needs.
+    state = model_state(fitted) | {"checkpoints": {} if table else dict(context.checkpoints.in_use)}
     # In the background, or a cluster would stand idle while the client writes.
     background = job.resources.enter_context(ThreadPoolExecutor(1))
     job.writing.append(background.submit(storage.write_state, model, state, link=True))
@@ -124,26 +173,45 @@ def fit(job: Job, config: RunConfig, training: Path) -> Path:
 def estimate(job: Job, config: RunConfig, training: Path, model: Path) -> Path:
     """Score the file in [predict], or else the training rows. Returns the file of estimates."""
     answers = scoring.open_answers(job, model, config.custom_moment)
-    numbers = scoring.training_rows(model, answers.sample)
     queries = _query_file(job, config, answers.sample.covariates)
-    rows = queries or Identities(numbers, _training_ids(config, training))
-    return scoring.write_estimates(job, answers, rows, numbers if config.output.weights else None)
+    rows = queries or _training_rows(job, config, training, model, answers)
+    numbers = _row_numbers(job, config, training, model, answers) if config.output.weights else None
+    return scoring.write_estimates(job, answers, rows, numbers)
 
 
 def summarise(job: Job, config: RunConfig, training: Path, model: Path, estimates: Path) -> Path:
     """Make the analyses, write their tables and the report, and return the report's path."""
     analysis = scoring.open_analysis(job, model, config.custom_moment, estimates)
-    columns = config.analysis.columns(pd.read_feather(training / ANALYSED), job.context.warn)
+    columns, confounders = config.analysis.by_name(), analysis.answers.sample.confounders
+    if not analysis.answers.model.table:
+        categorical = [confounders.names[column] for column in confounders.categorical]
+        analysed = pd.read_feather(training / ANALYSED)
+        columns = config.analysis.columns(analysed, job.context.warn, categorical)
     analysis.run(config.analysis, columns, out_of_bag=not config.predict)
-    numbers = scoring.training_rows(model, analysis.answers.sample)
-    analysis.write(job.folder, Identities(numbers, _training_ids(config, training)))
+    analysis.write(job.folder, _training_rows(job, config, training, model, analysis.answers))
     checkpoints = job.context.checkpoints
     job.manifest["checkpoints"] = {"reused": checkpoints.reused, "computed": checkpoints.computed}
     return scoring.write_report(job, analysis, config.data.path, new_rows=bool(config.predict))
 
 
-def _training_ids(config: RunConfig, training: Path) -> pd.Series | None:
-    return pd.read_feather(training / IDS)[config.data.id] if config.data.id else None
+def _training_rows(
+    job: Job, config: RunConfig, training: Path, model: Path, answers: Answers
+) -> Identities | list[Any]:
+    """Their numbers and ids. For a partitioned table, those are a layer of it."""
+    name = config.data.id
+    if table := answers.model.table:
+        return job.recall(IDS, lambda: identities_of(table, name, job.context))
+    ids = pd.read_feather(training / IDS)[name] if name else None
+    return Identities(scoring.training_rows(model, len(answers.sample)), ids)
+
+
+def _row_numbers(
+    job: Job, config: RunConfig, training: Path, model: Path, answers: Answers
+) -> Counts:
+    rows = _training_rows(job, config, training, model, answers)
+    if isinstance(rows, Identities):
+        return rows.rows
+    return np.concatenate(list(answers.context.map(numbers_in, [[own] for own in rows])))
 
 
 def _query_file(job: Job, config: RunConfig, covariates: Covariates) -> QueryFile | None:

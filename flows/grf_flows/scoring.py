@@ -10,15 +10,16 @@ from grf_flows.job import Job
 from grf_flows.queries import IdsAreText, QueryFile
 from grf_kernels.arrays import Counts
 from grf_pipeline.model.answers import Answers
-from grf_pipeline.model.effect_answers import answers_of
+from grf_pipeline.model.answers_of import answers_of
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.folder import open_model
+from grf_pipeline.model.partitioned_answers import PartitionedAnswers
 from grf_pipeline.publish import report
 from grf_pipeline.publish.analysis import Analysis
 from grf_pipeline.publish.exports import EstimateWriter, Identities, Overview
+from grf_pipeline.publish.partitioned_exports import write_out_of_bag
 from grf_pipeline.report.page import number
 from grf_pipeline.runtime.errors import blaming
-from grf_pipeline.tables.sample import Sample
 
 RUN_FILE = "run.json"  # in the model's folder: the id column, and the training rows dropped
 
@@ -39,10 +40,10 @@ def read_run_file(model: Path) -> dict[str, Any]:
     return json.loads(file.read_bytes()) if file.exists() else {"id": None, "dropped": []}
 
 
-def training_rows(model: Path, sample: Sample) -> Counts:
+def training_rows(model: Path, count: int) -> Counts:
     """The numbers of a model's training rows in their file."""
     dropped = np.array(read_run_file(model)["dropped"], int)
-    return np.delete(np.arange(len(sample) + len(dropped)), dropped)
+    return np.delete(np.arange(count + len(dropped)), dropped)
 
 
 def _kind_of_estimates(model: Model, new_rows: bool) -> str:
@@ -51,12 +52,22 @@ def _kind_of_estimates(model: Model, new_rows: bool) -> str:
 
 
 def write_estimates(
-    job: Job, answers: Answers, rows: QueryFile | Identities, alpha_columns: Counts | None
+    job: Job,
+    answers: Answers,
+    rows: QueryFile | Identities | list[Any],
+    alpha_columns: Counts | None,
 ) -> Path:
-    """Score a file, or the training rows out of bag. α is written if its columns are numbered."""
+    """Score a file, or the training rows out of bag. α is written if its columns are numbered.
+
+    The training `rows` of a partitioned table are identified by a layer of it.
+    """
 
     def write(integer_ids: bool) -> EstimateWriter:
         with EstimateWriter(answers, job.folder, alpha_columns) as writer:
+            if isinstance(rows, list):
+                assert isinstance(answers, PartitionedAnswers)
+                writer.add_counts(*write_out_of_bag(answers, rows, job.folder))
+                return writer
             if isinstance(rows, Identities):
                 writer.write_out_of_bag(rows)
                 return writer
@@ -103,7 +114,7 @@ def write_report(job: Job, analysis: Analysis, data: str, new_rows: bool) -> Pat
     refinement = job.manifest["refinement"] = model.predictor.describe()
     facts = {
         "data": name,
-        "training rows": f"{len(sample):,}",
+        "training rows": f"{model.rows:,}",
         **{role: ", ".join(columns.names) for role, columns in sample.roles.items()},
         "covariates": ", ".join(sample.covariates.names),
         "estimates": (kind := _kind_of_estimates(model, new_rows)),

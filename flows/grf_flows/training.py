@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from grf_flows.config import DataSection, RunConfig
+from grf_kernels.arrays import Flags
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.publish.needs import require_memory
 from grf_pipeline.runtime.errors import InputError, Warn, suggest
@@ -31,13 +32,16 @@ def training_source(config: RunConfig, warn: Warn) -> Source:
     data = config.data
     wanted = data.names(*FIT_KEYS, "id", "covariates", "categorical") + config.analysed_columns
     labels = data.names("id", "cluster", "categorical")
-    source = Source(
+    return Source(
         data.path, wanted, labels, data.decimal, bool(data.covariates), data.sheet, warn=warn
     )
-    if not data.covariates:
+
+
+def read_whole(source: Source) -> pd.DataFrame:
+    if not source.only_named:
         remedy = "Fit on a sample, and score the rest with grf predict."
-        require_memory(source.stored_bytes(), f"Reading {data.path}", remedy)
-    return source
+        require_memory(source.stored_bytes(), f"Reading {source.path}", remedy)
+    return source.read()
 
 
 def choose_covariates(
@@ -60,22 +64,31 @@ def choose_covariates(
     return names, left_out
 
 
-def drop_blank_rows(
-    table: pd.DataFrame, data: DataSection, warn: Warn
-) -> tuple[pd.DataFrame, list[int]]:
-    """The table without the rows that lack a role, a weight or a cluster, and their numbers."""
+def filled_rows(table: pd.DataFrame, data: DataSection) -> Flags | None:
+    """With data.drop_blank: the rows that have every role, their weight and their cluster."""
     if not data.drop_blank:
-        return table, []
+        return None
     blank = [
         column.isna() if column.dtype.kind in "biufmM" else normalised_text(column).isna()
         for _, column in select(table, data.names(*ROLES, "sample_weight")).items()
     ]
     blank += [blank_labels(labels) for _, labels in select(table, data.names("cluster")).items()]
-    if dropped := np.flatnonzero(np.any(blank, axis=0)).tolist():
-        count = len(dropped)
+    return ~np.any(blank, axis=0)
+
+
+def warn_of_dropped(count: int, warn: Warn) -> None:
+    if count:
         warn(f"Dropped {count:,} row(s) with a blank outcome, other role, cluster or weight.")
-        table = table.drop(index=dropped).reset_index(drop=True)
-    return table, dropped
+
+
+def drop_blank_rows(
+    table: pd.DataFrame, data: DataSection, warn: Warn
+) -> tuple[pd.DataFrame, list[int]]:
+    """The table with only its `filled_rows`, and the numbers of the others."""
+    filled = filled_rows(table, data)
+    dropped = [] if filled is None else np.flatnonzero(~filled).tolist()
+    warn_of_dropped(len(dropped), warn)
+    return (table[filled].reset_index(drop=True) if dropped else table), dropped
 
 
 def _argument(table: pd.DataFrame, key: str, value: Any) -> Any:
@@ -88,19 +101,19 @@ def _argument(table: pd.DataFrame, key: str, value: Any) -> Any:
 
 
 def fit_arguments(
-    table: pd.DataFrame, covariates: list[str], config: RunConfig
+    table: pd.DataFrame, covariates: list[str], data: DataSection, along: list[str]
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """X, and the other arguments by name. Columns in data.categorical become categories."""
     given = {
-        key: _argument(table, key, getattr(config.data, key))
+        key: _argument(table, key, getattr(data, key))
         for key in FIT_KEYS
-        if key == "outcome" or getattr(config.data, key) != []
+        if key == "outcome" or getattr(data, key) != []
     }
     X = select(table, covariates)
-    select(X, config.analysis.names("along"))  # refuses one that is no covariate
+    select(X, along)  # refuses one that is no covariate
     frames = [frame for frame in (X, given.get("controls")) if frame is not None]
     owners = {normalised_name(column): (frame, column) for frame in frames for column in frame}
-    for name in config.data.names("categorical"):
+    for name in data.names("categorical"):
         if normalised_name(name) not in owners:
             raise InputError(f"data.categorical: {name!r} is no covariate. {suggest(name, owners)}")
         frame, column = owners[normalised_name(name)]

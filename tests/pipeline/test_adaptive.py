@@ -143,7 +143,7 @@ def test_identical_on_every_back_end_after_storage_and_in_other_units(options, c
 def test_held_out_estimates_ignore_their_own_and_later_folds():
     X, y, roles, _ = problem(CausalForest, 800)
     forest, known = CausalForest(n_estimators=60), {"outcome_hat": 0, "treatment_hat": 0.5}
-    folds, before = forest.fit(X, y, **roles, **known)._answers.in_sequence
+    folds, before, _ = forest.fit(X, y, **roles, **known)._answers.in_sequence
     after = forest.fit(X, np.where(folds >= 3, -5 * y, y), **roles, **known)._answers.in_sequence[1]
     np.testing.assert_array_equal(after[folds <= 3], before[folds <= 3])
     assert (after[folds == 4] != before[folds == 4]).all()

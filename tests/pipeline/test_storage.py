@@ -16,7 +16,7 @@ from grf_pipeline import InputError, InstrumentalForest, LocalGMM, MomentForest,
 from grf_pipeline.model.readers import upgrade
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime import storage
-from grf_pipeline.runtime.spill import allocate, to_disk
+from grf_pipeline.runtime.mapping import allocate, to_disk
 from grf_pipeline.solvers.mean import MeanEquations
 from stored.make_release import list_models, make_table, psi
 

@@ -16,16 +16,17 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 from grf_kernels.arrays import Floats
 from grf_pipeline.inference.results import Curve, Table
 from grf_pipeline.model.answers import Answers
-from grf_pipeline.model.effect_answers import answers_of
+from grf_pipeline.model.answers_of import answers_of
 from grf_pipeline.model.estimates import diagnostics_table
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.folder import save_model
 from grf_pipeline.model.specification import Specification
 from grf_pipeline.runtime.backend import count_threads
-from grf_pipeline.runtime.cluster import choose_backend
+from grf_pipeline.runtime.cluster import choose_backend, default_client
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.docstrings import Documented
 from grf_pipeline.runtime.errors import checked, fields_of
+from grf_pipeline.tables.row_labels import is_lazy
 
 NOT_STORED = ("client", "moment", "nuisance_model")  # objects; what they produced is stored
 AnswersKind = TypeVar("AnswersKind", bound=Answers)
@@ -50,9 +51,9 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
     @abstractmethod
     def _specify(self, **shared: Any) -> Specification: ...
 
-    def _context(self) -> Context:
+    def _context(self, client: Any = None) -> Context:
         n_jobs = checked(RunSettings, fields_of(self, RunSettings)).n_jobs
-        return Context(choose_backend(n_jobs, self.client), threads=count_threads(n_jobs))
+        return Context(choose_backend(n_jobs, self.client or client), threads=count_threads(n_jobs))
 
     def _adopt(self, model: Model) -> Self:
         self._fitted = model
@@ -155,7 +156,8 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
             "treatment_hat": treatment_hat,
             "instrument_hat": instrument_hat,
         }
-        self._adopt(specify(self).fit_tables(X, given, self._context()))
+        context = self._context(default_client() if is_lazy(X) or is_lazy(y) else None)
+        self._adopt(specify(self).fit_tables(X, given, context))
         self._answers.warn_of(self._answers.design_checks)
         return self
 
@@ -200,7 +202,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         >>> table[table.ci_low > 0].columns[:6].tolist()
         ['row', 'parameter', 'estimate', 'std_error', 'ci_low', 'ci_high']
         """
-        table = self._answers.labelled(self._answers.table, X)
+        table = self._answers.labelled(self._answers.tabulate, X)
         self._answers.warn_of(self._answers.checks if X is None else ())
         return table
 
@@ -312,7 +314,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         >>> sum(block.shape[0] for block in model.weight_blocks(X[:3]))
         3
         """
-        return self._model.weighting.weights(self._answers.queries(X), self._answers.context)
+        return self._answers.weight_blocks(X)
 
     def weights(self, X: Any = None) -> scipy.sparse.csr_array:
         """The weight α that each training row has in each estimate.
@@ -358,7 +360,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
     def _nuisance(self, role: str) -> Floats:
         if role not in self._model.sample.nuisances:
             raise AttributeError(f"This fit did not centre the {role}.")
-        return _narrow(self._model.sample.nuisances[role])
+        return _narrow(self._answers.nuisance(role))
 
     outcome_hat_ = property(lambda self: self._nuisance("outcome"), doc="E[Y | X], as used.")
     treatment_hat_ = property(lambda self: self._nuisance("treatment"), doc="E[W | X], as used.")

@@ -27,7 +27,7 @@ class EffectForest(Forest[EffectAnswers]):
         >>> model.scores().mean().round().to_dict()
         {'treatment': 2.0}
         """
-        return self._answers.effects.scores()
+        return self._answers.scores()
 
     def average_effect(
         self, target: str | None = None, subset: Any = None, by: Any = None
@@ -70,7 +70,7 @@ class EffectForest(Forest[EffectAnswers]):
         >>> model.outcome_levels().estimate.round().tolist()  # untreated, treated and the lift
         [2.0, 4.0, 1.0]
         """
-        return self._answers.effects.outcome_levels(subset)
+        return self._answers.summaries.outcome_levels(subset)
 
     def unadjusted_effect(self) -> Estimates:
         """The plain comparison, which ignores the covariates.
@@ -130,7 +130,7 @@ class EffectForest(Forest[EffectAnswers]):
         >>> model.best_linear_projection("urban").estimate.round().to_dict()
         {'intercept': 1.0, 'urban': 2.0}
         """
-        return self._answers.effects.best_linear_projection(A, target, subset)
+        return self._answers.summaries.best_linear_projection(A, target, subset)
 
     def rank_average_effect(self, priority: Any = None, subset: Any = None) -> RankAverage:
         """How well a ranking of the rows finds the large effects.

@@ -1,5 +1,6 @@
 """What every forest adds: its trees, and what they rely on."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -12,11 +13,18 @@ from grf_pipeline.model.forest_answers import ForestAnswers
 from grf_pipeline.model.specification import ForestSpecification, Specification, nuisance_learners
 from grf_pipeline.moments import make_moment
 from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import checked, fields_of
+from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest import trees
 from grf_pipeline.weightings.forest.settings import ForestSettings
+from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 ForestKind = TypeVar("ForestKind", bound=ForestAnswers)
+
+
+def _leaves(forest: ForestWeighting, queries: Queries, context: Context) -> Any:
+    return trees.leaf_indices(forest, queries)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -78,7 +86,7 @@ class Forest(ForestSettings, Estimator[ForestKind]):
         >>> model.apply(X[:3]).shape == (3, model.n_estimators)
         True
         """
-        return trees.leaf_indices(self._answers.forest, self._answers.queries(X))
+        return self._answers.at_queries(functools.partial(_leaves, self._answers.forest), X)
 
     def tree_table(self, index: int) -> pd.DataFrame:
         """One tree, as a table.

@@ -17,7 +17,7 @@ from grf_pipeline.inference.results import Curve, Estimates, RankAverage
 from grf_pipeline.inference.training_rows import TrainingRows
 from grf_pipeline.runtime.docstrings import Documented
 from grf_pipeline.runtime.errors import InputError, Warn, issue_warning, suggest
-from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, by_arm, overlap_weights
+from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, by_arm
 from grf_pipeline.strategies.scores.comparison import arm_contrasts
 from grf_pipeline.strategies.scores.contrast import Contrast
 from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
@@ -51,6 +51,8 @@ class Effects(Documented):
         The baseline arm, if the arms have names.
     warn : callable
         What receives the text of each warning.
+    among_others : bool
+        Whether the fit has further effects, so that terms must name theirs.
 
     Examples
     --------
@@ -72,6 +74,7 @@ class Effects(Documented):
     seed: int = 0
     baseline: str | None = None
     warn: Warn = issue_warning
+    among_others: bool = False
 
     @classmethod
     def from_fitted(
@@ -137,16 +140,13 @@ class Effects(Documented):
         """The population of the rows in the mask `subset`, or of all rows if it is None."""
         if subset is None:
             return self.population
-        mask = self.rows.frame(subset, "subset").iloc[:, 0]
-        if not pd.api.types.is_bool_dtype(mask):
-            raise InputError("subset must hold True or False for each training row.")
-        return self.population.reweight(mask.to_numpy(bool, na_value=False))
+        return self.population.reweight(as_mask(self.rows.frame(subset, "subset")))
 
     def _complete(self, frame: pd.DataFrame, subset: Any) -> Population:
         """The rows in which none of these numeric columns is blank."""
         population = self.within(subset)
         usable = np.isfinite(frame.to_numpy()).all(axis=1)
-        if lacking := int((~usable[population.rows]).sum()):
+        if lacking := population.tally(~usable):
             self.warn(
                 f"{lacking:,} row(s) are blank or infinite in {list(frame)}, and left out "
                 "of what uses them."
@@ -155,7 +155,7 @@ class Effects(Documented):
 
     def prefix(self, contrast: Contrast) -> str:
         """What leads a term's name, to tell several effects apart."""
-        return f"{contrast.name}: " if len(self.contrasts) > 1 else ""
+        return f"{contrast.name}: " if len(self.contrasts) > 1 or self.among_others else ""
 
     def scores(self) -> pd.DataFrame:
         """The doubly robust score of each row.
@@ -207,19 +207,23 @@ class Effects(Documented):
             rows = self._by_group(by, population, target)
         return Estimates.of(rows).against(self.baseline)
 
-    def _each(self, make: Callable[[Contrast], list[SummaryRow]]) -> list[SummaryRow]:
-        """The rows of every effect that has some. One arm's fault does not hide the others."""
-        rows, faults = [], []
-        for contrast in self.contrasts:
+    def each_of(self, names: list[str], make: Callable[[int], list[Any]]) -> list[Any]:
+        """The results of each named effect that has some. One's fault does not hide the others."""
+        results, faults = [], []
+        for number, name in enumerate(names):
             try:
-                rows += make(contrast)
+                results += make(number)
             except InputError as error:
-                faults.append((contrast.name, error))
-        if len(faults) == len(self.contrasts):
+                faults.append((name, error))
+        if len(faults) == len(names):
             raise faults[0][1]
         for name, fault in faults:
             self.warn(f"The effect of {name} is left out. {fault}")
-        return rows
+        return results
+
+    def _each(self, make: Callable[[Contrast], list[SummaryRow]]) -> list[SummaryRow]:
+        names = [contrast.name for contrast in self.contrasts]
+        return self.each_of(names, lambda number: make(self.contrasts[number]))
 
     def left_out(self, population: Population) -> list[str]:
         """For each headline that leaves rows out, a sentence on who they are."""
@@ -281,13 +285,17 @@ class Effects(Documented):
         >>> effects.calibration_test().estimate.round().to_dict()
         {'mean': 1.0, 'differential': 1.0}
         """
+        return self.calibration_with(None)
+
+    def calibration_with(self, product: Floats | None) -> Estimates:
+        """`calibration_test`, given any `product` of the centred treatment and the effect."""
         rows = []
         for contrast in self.contrasts:
             outcome, population = contrast.calibration_outcome(), self.population
             effect, prefix = contrast.effect, self.prefix(contrast)
             if not np.isfinite(outcome + effect)[population.rows].all():
                 population = contrast.scored_part(population, self.warn)[0]
-            rows += calibration(population, outcome, effect, contrast.treatment, prefix)
+            rows += calibration(population, outcome, effect, contrast.treatment, prefix, product)
         return Estimates.of(rows).against(self.baseline)
 
     def best_linear_projection(
@@ -315,8 +323,7 @@ class Effects(Documented):
         for contrast in self.contrasts:
             population, ending = contrast.scored_part(everyone, self.warn)
             if target == "overlap":
-                propensity = contrast.require_arms("The overlap projection").propensity
-                weights = overlap_weights(propensity)
+                weights = contrast.require_arms("The overlap projection").overlap_weights
                 population, ending = population.reweight(weights), ""
             names = [self.prefix(contrast) + name for name in ("intercept", *frame)]
             rows += projection(population, contrast, frame.to_numpy(), f"projection{ending}", names)
@@ -377,18 +384,36 @@ class Effects(Documented):
         toc = Curve.of(shares, curve, "share treated", "effect above the average")
         return RankAverage.of(rows, toc=toc).against(self.baseline)
 
-    def gain(self, costs: list[Floats]) -> Curve:
-        """Each contrast's mean gain against the mean spend per row, by effect per cost."""
+    def by_percentile(self, percentiles: list[Floats], groups: int) -> Estimates:
+        """Each contrast's average in equal groups of its rows' percentiles."""
+        rows = []
+        for contrast, places in zip(self.contrasts, percentiles, strict=True):
+            population, ending = contrast.scored_part(self.population, self.warn)
+            member = np.floor(places * groups)
+            for group in np.unique(member[population.rows]):
+                term = f"{self.prefix(contrast)}group {group + 1:.0f} of {groups}"
+                part = population.reweight(member == group)
+                rows.append(contrast.average_within(part, f"group_effect{ending}", term))
+        return Estimates.of(rows).against(self.baseline)
+
+    def gain(self, costs: list[Floats], priorities: list[Floats]) -> Curve:
+        """Each contrast's mean gain against the mean spend per row, in order of priority."""
         spends, rows = [], []
-        for contrast, cost in zip(self.contrasts, costs, strict=True):
+        for contrast, cost, priority in zip(self.contrasts, costs, priorities, strict=True):
             population = contrast.scored_part(self.population, self.warn)[0]
             budgets = np.append(0, SHARES) * population.average(cost)
-            ranking = Ranking(population, contrast.scores, contrast.effect / cost)
+            ranking = Ranking(population, contrast.scores, priority)
             gains = functools.partial(ranking.gains, cost, budgets)
             spends += budgets.tolist()
             for gain, error in zip(*with_errors(population, gains, self.seed), strict=True):
                 rows.append(Estimate(gain, error, population.degrees).row("gain", contrast.name))
         return Curve.of(spends, rows, "spend per row", "gain per row")
+
+
+def as_mask(subset: pd.DataFrame) -> Flags:
+    if not pd.api.types.is_bool_dtype(mask := subset.iloc[:, 0]):
+        raise InputError("subset must hold True or False for each training row.")
+    return mask.to_numpy(bool, na_value=False)
 
 
 def _group_label(column: str, value: Any) -> str:

@@ -1,6 +1,7 @@
 """Estimates for tests: each fold's come from a fit to the folds before it, choices included."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,26 +20,34 @@ from grf_pipeline.weightings.forest.settings import resolve
 FOLDS = 5
 
 
+class Sequence(NamedTuple):
+    folds: Counts  # −1 for a row without weight
+    estimates: Floats  # NaN in fold 0
+    predictors: list[ForestPredictor]  # of folds 1, 2, …
+
+
 def predict_in_sequence(
     fitted: ForestPredictor, asked: ForestLearner, seed: int, context: Context
-) -> tuple[Counts, Floats]:
-    """Each row's fold (−1 without weight) and estimates. Those of fold 0 are NaN."""
+) -> Sequence:
+    """Fit to the first fold, then to the first two, and so on."""
     forest, moment = fitted.weighting, fitted.moment
     sample, folds = forest.sample, np.full(len(forest.sample), -1)
     everyone = Population.of(forest.target_weights, sample.cluster)
     folds[everyone.rows] = everyone.folds(FOLDS, np.random.default_rng([seed, 0, FOLDS]))
     trees = max(100, asked.settings.n_estimators // 8)
     smaller, by_fold = replace(asked.settings, n_estimators=trees, bag_size=1, tune=False), []
+    predictors = []
     for fold in range(1, folds.max() + 1):
         past = sample.take(np.flatnonzero((folds >= 0) & (folds < fold)))
         with blaming(f"Held-out fold {fold}"):
             learner = replace(asked, settings=resolve(smaller, past, moment.stabilize))
             predictor = learner.fit(Problem(Grower(past, seed), moment, f"fold {fold}"), context)
+        predictors.append(predictor)
         queries = Queries(points=sample.covariates.values(folds == fold))
         by_fold.append(predictor.predict(queries, context).estimate)
     estimates = np.full((len(folds), by_fold[0].shape[1]), np.nan)
     estimates[np.argsort(folds, kind="stable")[(folds < 1).sum() :]] = np.vstack(by_fold)
-    return folds, estimates
+    return Sequence(folds, estimates, predictors)
 
 
 def _follows(values: Floats, source: Floats) -> int:

@@ -1,6 +1,7 @@
 """Whom to treat: a shallow tree that maximises the doubly robust reward net of cost."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -108,6 +109,8 @@ class Policy(Estimates):
         The rules, in the form that `predict` applies.
     covariates : Covariates
         The training rows' covariates, with which new rows are matched.
+    training_leaves : callable or None
+        For a partitioned table, what finds the rule that holds in each training row.
 
     Examples
     --------
@@ -125,6 +128,7 @@ class Policy(Estimates):
     leaves: list[Rule]
     actions: list[str]
     covariates: Covariates
+    training_leaves: Callable[[], Counts] | None = None
 
     @property
     def rules(self) -> list[str]:
@@ -150,41 +154,56 @@ class Policy(Estimates):
         >>> result.predict(pd.DataFrame({"age": 40, "urban": [0, 1]})).tolist()
         ['control', 'treat']
         """
-        if X is None:
-            columns = _used(self.leaves, self.covariates, slice(None))
-            count = self.covariates.ranks.shape[1]
-        else:
+        actions = np.array(self.actions)
+        if X is not None:
             points = self.covariates.match(X)
-            columns, count = dict(enumerate(points.T)), len(points)
-        return np.array(self.actions)[_actions(self.leaves, columns, count)]
+            return actions[_actions(self.leaves, dict(enumerate(points.T)), len(points))]
+        find = self.training_leaves or functools.partial(leaves_of, self.leaves, self.covariates)
+        return actions[[leaf.action for leaf in self.leaves]][find()]
 
     def __repr__(self) -> str:
         return "\n".join([*self.rules, "", super().__repr__()])
 
 
-def learn_policy(
+def find_rules(
     population: Population,
     rewards: Floats,
-    names: tuple[Covariates, list[str]],
+    covariates: Covariates,
     depth: int,
     seed: int,
     context: Context,
-) -> Policy:
-    """`rewards` (actions, n) is 0 for the first action. `names` is (covariates, actions)."""
-    (covariates, actions), count = names, rewards.shape[1]
+) -> tuple[list[Rule], Population, Population]:
+    """The rules, the half that found them and the other half. `rewards` is (actions, n)."""
     halves = population.folds(2, np.random.default_rng([seed, depth]))
     learning, held_out = (population.take(np.flatnonzero(halves == half)) for half in (0, 1))
     weighted = np.zeros_like(rewards)
     weighted[:, learning.rows] = rewards[:, learning.rows] * learning.omega
     rules = _Search(covariates, weighted, depth, context).cross_validated(learning, seed)
-    columns = _used(rules, covariates, slice(None))
-    earned = rewards[_actions(rules, columns, count), np.arange(count)]
+    return rules, learning, held_out
+
+
+def leaves_of(rules: list[Rule], covariates: Covariates) -> Counts:
+    """The number of the rule that holds in each row."""
+    columns, count = _used(rules, covariates, slice(None)), covariates.ranks.shape[1]
+    return np.select([rule.holds(columns, count) for rule in rules], range(len(rules)))
+
+
+def value_policy(
+    rules: list[Rule],
+    held_out: Population,
+    rewards: Floats,
+    leaves: Counts,
+    names: tuple[Covariates, list[str]],
+) -> Policy:
+    """`rewards` (actions, n) is 0 for the first action. `names` is (covariates, actions)."""
+    covariates, actions = names
+    earned = rewards[np.array([rule.action for rule in rules])[leaves], np.arange(len(leaves))]
     gains = [
         held_out.mean(earned - reward).row("policy_value", f"against {action} for all")
         for action, reward in zip(actions, rewards, strict=True)
     ]
-    for rule in rules:
-        mask = rule.holds(columns, count)
+    for leaf, rule in enumerate(rules):
+        mask = leaves == leaf
         if len(np.unique(held_out.units[mask[held_out.rows]])) > 1:
             for other in [rule.action] if rule.action else range(1, len(actions)):
                 who = "if" if rule.conditions else "for"

@@ -9,15 +9,23 @@ from grf_pipeline.strategies.scores.population import Population
 
 
 def calibration(
-    population: Population, outcome: Floats, fitted: Floats, treatment: Floats, prefix: str = ""
+    population: Population,
+    outcome: Floats,
+    fitted: Floats,
+    treatment: Floats,
+    prefix: str = "",
+    product: Floats | None = None,
 ) -> list[SummaryRow]:
     """Regress the outcome on the treatment × the mean fit, and × the deviation from it.
 
     Both coefficients are 1 for a calibrated fit. Tests are one-sided: out-of-bag fits lean
     against their own row, so a negative coefficient is no evidence. A constant term is left out.
+    Stand-ins bring the `product` of the treatment and the fit as a column of its own.
     """
     mean = population.average(fitted)
     terms = {"mean": treatment * mean, "differential": treatment * (fitted - mean)}
+    if product is not None:
+        terms["differential"] = product - terms["mean"]
     if mean == 0:
         del terms["mean"]
     if np.ptp(fitted[population.rows]) <= 1e-12 * abs(mean):

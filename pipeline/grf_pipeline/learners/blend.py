@@ -17,13 +17,16 @@ from grf_pipeline.learners.base import MAIN, Problem
 from grf_pipeline.learners.blend_weights import choose_weights
 from grf_pipeline.learners.linear_moment import LinearMoment, along, multiplying_role
 from grf_pipeline.learners.predictors import ForestPredictor
+from grf_pipeline.learners.reweighing import weigh_in_table
 from grf_pipeline.learners.trend.fits import FOLDS, Trends
 from grf_pipeline.learners.trend.learner import TrendLearner
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations, Solution
+from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest.filling import fill_leaves, is_fillable
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 MOST_JUDGING_ROWS = 50_000
@@ -46,6 +49,11 @@ def _doubts(weights: Floats, rows: int) -> list[float]:
     forest, offset, trend = weights
     unused, unseen = max(0.0, 1 - forest - trend + offset), min(1.0, 5000 / rows) ** 0.5
     return [forest**2 + 0.7 * unused + 0.1 * unseen, trend**2, 3.0, min(trend, 1.0)]
+
+
+def _doubts_when_filled(weights: Floats) -> list[float]:
+    """Full leaves have little noise but all their bias. The trend's doubts and the gap show it."""
+    return [weights[0] ** 2 + 0.1, max(weights[2] ** 2, 0.5), 3.0, 0.5]
 
 
 @dataclass(frozen=True)
@@ -132,9 +140,11 @@ class Blend(ForestPredictor):
     def _choose(self, problem: Problem, linear: LinearMoment, context: Context) -> dict[str, Any]:
         return self._weigh_candidates(problem, linear, context)
 
-    def _equations(self, outcomes: Floats, fallback: State | None) -> Equations:
-        """F for these centred outcomes. Only a subclass has a `fallback`."""
-        return self.moment.equations(self.weighting.sample.with_outcomes(outcomes))
+    def local_equations(
+        self, sample: Sample, outcomes: Floats, fallback: State | None
+    ) -> Equations:
+        """F for these centred outcomes of the sample. Only a subclass has a `fallback`."""
+        return self.moment.equations(sample.with_outcomes(outcomes))
 
     def _weigh_candidates(
         self,
@@ -146,7 +156,7 @@ class Blend(ForestPredictor):
         """What the blend learns; or nothing, if too few rows have an out-of-bag estimate."""
 
         def equations_of(outcomes: Floats) -> Equations:
-            return self._equations(outcomes, fallback_for(outcomes))
+            return self.local_equations(self.weighting.sample, outcomes, fallback_for(outcomes))
 
         sample, everyone = problem.sample, np.arange(len(linear.y))
         trends = TrendLearner(self.weighting.settings, linear).fit(problem, context)
@@ -194,29 +204,70 @@ class Blend(ForestPredictor):
         """`_local`, from the trends at all the training rows."""
         outcomes = _local_outcomes(linear, learnt["weights"], curves[FOLDS])
         held_out = curves[learnt["trends"]["folds"], np.arange(len(outcomes))]
-        return self._equations(outcomes, learnt["fallback"]), held_out
+        return self.local_equations(self.weighting.sample, outcomes, learnt["fallback"]), held_out
 
     @cached_property
-    def _trends(self) -> Trends:
+    def trends(self) -> Trends:
         return Trends.restore(self.weighting.sample.covariates, self.learnt["trends"])
 
+    def moment_at(self, sample: Sample) -> LinearMoment:
+        """The moment that judges the candidates, on the core or on a partition."""
+        return LinearMoment.of(sample, self.moment, self.weighting.settings, self._core_moment)
+
+    @cached_property
+    def _core_moment(self) -> LinearMoment:
+        return self.linear_moment()
+
+    def fallback_in(self, table: PartitionedTable, outcomes: Floats) -> State | None:
+        """That of these centred outcomes of the core, once the leaves are filled from the table."""
+        return None
+
+    def equations_at(self, sample: Sample) -> Equations:
+        curve = self.trends.final(sample)
+        outcomes = _local_outcomes(self.moment_at(sample), self.learnt["weights"], curve)
+        return self.local_equations(sample, outcomes, self.learnt["fallback"])
+
+    def fill(self, table: PartitionedTable, stage: str, context: Context) -> None:
+        """Full leaves make the forest worth more, so the candidates are first weighed again."""
+        if not is_fillable(self.equations):
+            return
+        forest, core = self.weighting, self.weighting.sample
+        if found := weigh_in_table(self, table, stage, context):
+            weights, linear = found["weights"], self._core_moment
+            outcomes = _local_outcomes(linear, weights, self.trends.final(core, context))
+            self.learnt = self.learnt | {
+                "weights": weights,
+                "level": found["level"],
+                "trend_level": found["trend_level"],
+                "doubts": _doubts_when_filled(weights),
+                "fallback": self.fallback_in(table, outcomes),
+                "trend_share": _trend_share(found["parts"]),
+            }
+            self._local = None
+        equations = self._localised(context)[0], self.equations_at
+        self.leaf_means = fill_leaves(forest, *equations, table, context, stage)
+
+    def _localised(self, context: Context) -> tuple[Equations, Floats]:
+        if self._local is None:  # the blend was stored, or has been weighed again
+            curves = self.trends.means(Queries.training(self.weighting.sample), context)
+            self._local = self._localise(self.learnt, self.linear_moment(), curves)
+        return self._local
+
     def trend(self, queries: Queries, context: Context) -> Floats:
-        curves = self._trends.means(queries, context, [FOLDS])[0]
+        curves = self.trends.means(queries, context, [FOLDS])[0]
         return curves[:, 0] if curves.shape[1] == 1 else curves
 
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""
     ) -> Solution:
         (forest, _, trend), (level, level_variance) = self.learnt["weights"], self.learnt["level"]
-        if self._local is None:  # the blend was stored, not learnt here
-            curves = self._trends.means(Queries.training(self.weighting.sample), context)
-            self._local = self._localise(self.learnt, self.linear_moment(), curves)
-        (equations, held_out), rows = self._local, queries.rows
-        curve = self._trends.means(queries, context, [FOLDS])[0] if rows is None else held_out[rows]
-        solution = self.weighting.solve(equations, queries, context, errors, label)
+        (equations, held_out), rows = self._localised(context), queries.rows
+        curve = self.trends.held_out(queries, context) if rows is None else held_out[rows]
+        filled = self.weighting.filled(self.leaf_means)
+        solution = filled.solve(equations, queries, context, errors, label)
         solution.estimate = self._in_range(level + trend * curve + forest * solution.estimate)
         if solution.std_error is not None:
-            mean, variance = self._trends.posterior(queries, context)
+            mean, variance = self.trends.posterior(queries, context)
             gap = solution.estimate - self._in_range(self.learnt["trend_level"] + mean)
             parts = solution.std_error**2, variance, level_variance, gap**2
             solution.std_error = np.sqrt(sum(map(np.multiply, self.learnt["doubts"], parts)))
@@ -238,7 +289,7 @@ class Blend(ForestPredictor):
 
     def importance(self) -> Floats:
         """The forest's importances and the trend's, in their shares of the estimates' variance."""
-        shares = self._trends.shares_by_covariate
+        shares = self.trends.shares_by_covariate
         share = self.learnt["trend_share"] * shares.any()
         return (1 - share) * super().importance() + share * shares
 

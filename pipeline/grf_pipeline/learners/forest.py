@@ -14,6 +14,7 @@ from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.forest.routing import LeafMeans
 from grf_pipeline.weightings.forest.settings import TUNABLE, ForestSettings
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
@@ -62,7 +63,10 @@ class ForestLearner(Learner):
         forest = problem.grower.grow(equations, settings, problem.name, context)
         refined = self._refinement(problem.sample)(forest, problem.moment, equations, trials)
         refined.learnt = refined.learn(problem, context)
-        return refined if refined.learnt else refined.plain()
+        predictor = refined if refined.learnt else refined.plain()
+        if problem.table:
+            predictor.fill(problem.table, problem.name, context)
+        return predictor
 
 
 def restore_forest_predictor(
@@ -72,5 +76,6 @@ def restore_forest_predictor(
     kinds = {kind.name: kind for kind in (ForestPredictor, blend, LinearCorrection, Boosting)}
     refinement = state["refinement"] or {"name": ForestPredictor.name, "learnt": {}}
     forest = ForestWeighting.restore(sample, state["weighting"])
-    kind = kinds[refinement["name"]]
-    return kind(forest, moment, moment.equations(sample), state["trials"], refinement["learnt"])
+    kind, means = kinds[refinement["name"]], list(map(LeafMeans, state.get("leaf_means", [])))
+    learnt = state["trials"], refinement["learnt"], means or None
+    return kind(forest, moment, moment.equations(sample), *learnt)

@@ -21,6 +21,7 @@ from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE, LinearEquations, Varia
 from grf_pipeline.solvers.local_fit import LocalMoments
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.settings import ForestSettings
@@ -111,10 +112,24 @@ class FirstStage:
 
 
 class InstrumentedBlend(Blend):
-    def _equations(self, outcomes: Floats, fallback: State | None) -> Equations:
+    def local_equations(
+        self, sample: Sample, outcomes: Floats, fallback: State | None
+    ) -> Equations:
         if fallback is None:  # a model of format 1 or 2
-            return super()._equations(outcomes, fallback)
-        return FallbackEquations(self.weighting.sample, outcomes, **fallback)
+            return super().local_equations(sample, outcomes, fallback)
+        return FallbackEquations(sample, outcomes, **fallback)
+
+    def moment_at(self, sample: Sample) -> LinearMoment:
+        linear = super().moment_at(sample)
+        if not (stage := self._first_stage):
+            return linear
+        curve = stage.trends.held_out(Queries.training(sample), Context())
+        return replace(linear, instrument=linear.instrument * (stage.level + curve))
+
+    def fallback_in(self, table: PartitionedTable, outcomes: Floats) -> State:
+        core = self.weighting.sample
+        size = self.learnt["fallback"]["size"] * len(table) / len(core)
+        return {"pooled": replace(self.moment_at(core), y=outcomes).level(), "size": size}
 
     def _neighbourhood_size(self, context: Context) -> float:
         """The typical effective number of rows under α."""

@@ -21,13 +21,15 @@ from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.solvers.linear import LinearEquations, Variables
 from grf_pipeline.tables.columns import Columns
+from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 
 
 class InterceptBlend(Blend):
-    def _equations(self, outcomes: Floats, fallback: State | None) -> Equations:
+    def local_equations(
+        self, sample: Sample, outcomes: Floats, fallback: State | None
+    ) -> Equations:
         """Those of the slopes alone."""
-        sample = self.weighting.sample
         slopes = LinearEquations(
             Variables(outcomes), variables(sample, "regressors"), sample.weights
         )

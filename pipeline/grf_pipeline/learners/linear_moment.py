@@ -1,7 +1,8 @@
 """The moment s·d(y − θ′w) = 0 of means, effects or slopes, and the loss that goes with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -50,24 +51,31 @@ class LinearMoment:
     instrument: Floats  # (n, k)
     weights: Floats
     cluster: Indices | None
+    origin: dict[str, Any] = field(default_factory=dict)  # how the columns were centred and scaled
 
     @classmethod
-    def of(cls, sample: Sample, moment: Moment, settings: ForestSettings) -> "LinearMoment":
-        y = sample.residuals("outcome")
+    def of(
+        cls, sample: Sample, moment: Moment, settings: ForestSettings, like: Any = None
+    ) -> "LinearMoment":
+        """A partition's must be `like` that of the core."""
+        y, origin = sample.residuals("outcome"), dict(like.origin) if like else {}
         weights = sample.target_weights(settings.equalize_cluster_weights)
         if sample.flat is not None:  # their effect is known, and would only dilute the others'
             weights = weights * ~sample.flat.all(axis=1)
         if not (role := multiplying_role(sample)):
             return cls(y, np.ones((len(y), 1)), np.ones((len(y), 1)), weights, sample.cluster)
 
-        def centred(columns: Floats) -> Floats:
-            return columns - np.average(columns, axis=0, weights=weights)
+        def centred(name: str, columns: Floats) -> Floats:
+            if not like:
+                origin[name] = np.average(columns, axis=0, weights=weights)
+            return columns - origin[name]
 
-        w = z = centred(sample.residuals(role)[:, multiplying_columns(sample, moment, role)])
+        w = z = centred("w", sample.residuals(role)[:, multiplying_columns(sample, moment, role)])
         if "instrument" in sample.roles:
-            z = centred(sample.residuals("instrument"))
-            z *= np.einsum("i,ia,ia", weights, z, w) / (np.einsum("i,ia,ia", weights, z, z) or 1.0)
-        return cls(centred(y), w, z, weights, sample.cluster)
+            z = centred("z", sample.residuals("instrument"))
+            slope = np.einsum("i,ia,ia", weights, z, w) / (np.einsum("i,ia,ia", weights, z, z) or 1)
+            z *= origin.setdefault("first stage", slope)
+        return cls(centred("y", y), w, z, weights, sample.cluster, origin)
 
     def take(self, rows: Counts) -> "LinearMoment":
         cluster = None if self.cluster is None else self.cluster[rows]

@@ -1,20 +1,26 @@
 """E[column | covariates and controls] at each training row, from models blind to its unit."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.learners.base import Learner, OutOfFold, Problem
+from grf_pipeline.learners.base import Learner, OutOfFold, Predictor, Problem
 from grf_pipeline.learners.forest import ForestLearner
+from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.moments.mean import Mean
 from grf_pipeline.moments.probability import Probability
+from grf_pipeline.runtime.backend import Carried
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.solvers.base import Solution
 from grf_pipeline.tables.columns import Columns
+from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.growth import Grower
@@ -38,33 +44,72 @@ def _key(grower: Grower, settings: ForestSettings, context: Context, *parts: Any
 
 
 @dataclass(frozen=True)
-class CentringForest(Learner):
-    """The default learner of nuisances. Only its out-of-bag values are kept."""
+class Centring(Predictor):
+    """A forest's fit of the column with this `name`, which may be `tempered`."""
 
-    settings: ForestSettings
+    forest: ForestPredictor
+    name: str
+    tempered: bool
 
-    def _out_of_bag(self, problem: Problem, context: Context) -> dict[str, Floats]:
-        predictor = ForestLearner(self.settings).fit(problem, context)
-        everyone = Queries.training(problem.sample)
-        label = f"Centring the {problem.name}"
-        fitted = predictor.predict(everyone, context, label=label).estimate
-        if predictor.learnt and problem.name != "outcome" and problem.sample.is_discrete("outcome"):
-            plain = predictor.plain().predict(everyone, context, label=label).estimate
-            fitted = _temper(fitted, plain)
+    def predict(
+        self, queries: Queries, context: Context, errors: bool = False, label: str = ""
+    ) -> Solution:
+        fitted = self.forest.predict(queries, context, label=label).estimate
+        if self.tempered:
+            fitted = _temper(fitted, self._plain.predict(queries, context, label=label).estimate)
             if fitted.shape[1] > 1:
                 fitted /= fitted.sum(axis=1, keepdims=True)
         if count := int(np.isnan(fitted).any(axis=1).sum()):
             raise InputError(
-                f"{count:,} row(s) have no out-of-bag fit of the {problem.name}, so it cannot be "
+                f"{count:,} row(s) have no out-of-bag fit of the {self.name}, so it cannot be "
                 "centred. Raise n_estimators, keep prune_leaves on, or give known nuisances."
             )
-        return {"fitted": fitted}
+        return Solution.of(fitted)
+
+    @cached_property
+    def _plain(self) -> ForestPredictor:
+        return self.forest.plain()
+
+    def state(self) -> dict[str, Any]:
+        return self.forest.state()
+
+
+@dataclass(frozen=True)
+class CentringForest(Learner):
+    """The default learner of nuisances. `fit` keeps only its out-of-bag values."""
+
+    settings: ForestSettings
+
+    def grow(self, problem: Problem, context: Context) -> Centring:
+        """The fit itself, which can also predict at the rows of a partition."""
+        forest = ForestLearner(self.settings).fit(problem, context)
+        is_chance = problem.name != "outcome" and problem.sample.is_discrete("outcome")
+        return Centring(forest, problem.name, is_chance and bool(forest.learnt))
 
     def fit(self, problem: Problem, context: Context) -> OutOfFold:
+        def out_of_bag() -> State:
+            everyone, label = Queries.training(problem.sample), f"Centring the {problem.name}"
+            solution = self.grow(problem, context).predict(everyone, context, label=label)
+            return {"fitted": solution.estimate}
+
         values = problem.sample.roles["outcome"].values
         key = _key(problem.grower, self.settings, context, problem.name, values)
-        kept = context.checkpoints.remember(key, lambda: self._out_of_bag(problem, context))
-        return OutOfFold(kept["fitted"])
+        return OutOfFold(context.checkpoints.remember(key, out_of_bag)["fitted"])
+
+
+def on_confounders(sample: Sample) -> Sample:
+    """With the controls among the covariates, as nuisance fits see them."""
+    return replace(sample, covariates=sample.confounders, controls=None)
+
+
+def _as_outcome(role: str, sample: Sample) -> Sample:
+    roles = {"outcome": sample.roles[role]}
+    return replace(on_confounders(sample), roles=roles, nuisances={}, flat=None)
+
+
+def _centre_partition(partition: Partition, fit: Carried) -> Arrays:
+    fitted = fit.value.predict(Queries.training(partition.sample), Context()).estimate
+    return {f"{fit.value.name}_hat": fitted}
 
 
 @dataclass
@@ -76,10 +121,11 @@ class Nuisances:
     seed: int
     context: Context
     learners: Mapping[str, Learner] = field(default_factory=dict)  # by role
+    table: PartitionedTable | None = None  # if the sample is only the core of one
 
     def __post_init__(self) -> None:
         if self.sample.controls:
-            self.sample = replace(self.sample, covariates=self.sample.confounders, controls=None)
+            self.sample = on_confounders(self.sample)
             mtry = default_mtry(len(self.sample.covariates.names))
             self.settings = replace(self.settings, mtry=mtry)
         self.grower = Grower(self.sample, self.seed)
@@ -89,10 +135,18 @@ class Nuisances:
         key = _key(self.grower, self.settings, self.context, *inputs)
         return self.context.checkpoints.remember(key, make)
 
+    def _problem(self, columns: Columns, name: str) -> Problem:
+        sample = replace(self.sample, roles={"outcome": columns}, nuisances={})
+        return Problem(self.grower.on(sample), Probability() if columns.labels else Mean(), name)
+
+    def grow(self, columns: Columns, name: str, table: PartitionedTable | None = None) -> Centring:
+        """A forest's fit of these columns. Its leaves are filled from any `table`."""
+        problem = replace(self._problem(columns, name), table=table)
+        return CentringForest(self.settings).grow(problem, self.context)
+
     def regress(self, columns: Columns, name: str) -> Floats:
         """Out-of-fold values of the columns of the role `name`, or of others that it stands for."""
-        sample = replace(self.sample, roles={"outcome": columns}, nuisances={})
-        problem = Problem(self.grower.on(sample), Probability() if columns.labels else Mean(), name)
+        sample = (problem := self._problem(columns, name)).sample
         learner = self.learners.get(name, CentringForest(self.settings))
         predictor = learner.fit(problem, self.context)
         fitted = predictor.predict(Queries.training(sample), self.context).estimate
@@ -100,7 +154,16 @@ class Nuisances:
             raise InputError(f"nuisance_model predicts blank or infinite values of the {name}.")
         return fitted
 
+    def _fit_role(self, columns: Columns, role: str) -> Floats:
+        if not self.table:
+            return self.regress(columns, role)
+        seen = replace(self.table, view=functools.partial(_as_outcome, role))
+        fit, label = self.grow(columns, role, seen), f"Centring the {role}"
+        layer = seen.store(self.context, _centre_partition, Carried(fit), label=label)
+        self.table = self.table.with_layer(layer)
+        return fit.predict(Queries.training(self.sample), self.context).estimate
+
     def centre(self, sample: Sample, roles: Iterable[str]) -> Sample:
-        """The sample with a nuisance fit for each of these roles."""
-        fits = {role: self.regress(sample.roles[role], role) for role in roles}
+        """The sample with a nuisance fit for each of these roles. Any `table` gets them too."""
+        fits = {role: self._fit_role(sample.roles[role], role) for role in roles}
         return replace(sample, nuisances=sample.nuisances | fits)

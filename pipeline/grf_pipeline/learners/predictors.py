@@ -12,8 +12,11 @@ from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Equations, Solution
+from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
+from grf_pipeline.weightings.forest.filling import fill_leaves, is_fillable
+from grf_pipeline.weightings.forest.routing import LeafMeans
 from grf_pipeline.weightings.forest.settings import ForestSettings
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
@@ -68,10 +71,27 @@ class ForestPredictor(LocalPredictor):
     weighting: ForestWeighting
     trials: list[dict[str, Any]] | None = None  # of any tuning
     learnt: dict[str, Any] = field(default_factory=dict)  # plain values and arrays
+    leaf_means: list[LeafMeans] | None = None  # if the leaves were filled from a partitioned table
 
     def learn(self, problem: Problem, context: Context) -> dict[str, Any]:
         """What a refinement finds out from the grown forest. If nothing, the forest stays plain."""
         return {}
+
+    def equations_at(self, sample: Sample) -> Equations:
+        """Those that `predict` solves under α, on the rows of a partition."""
+        return self.moment.equations(sample)
+
+    def fill(self, table: PartitionedTable, stage: str, context: Context) -> None:
+        """Fill the leaves from the whole table, if their sums are all that a solve needs."""
+        if is_fillable(self.equations):
+            equations = self.equations, self.equations_at
+            self.leaf_means = fill_leaves(self.weighting, *equations, table, context, stage)
+
+    def predict(
+        self, queries: Queries, context: Context, errors: bool = False, label: str = ""
+    ) -> Solution:
+        forest = self.weighting.filled(self.leaf_means)
+        return forest.solve(self.equations, queries, context, errors, label)
 
     def plain(self) -> "ForestPredictor":
         """The same forest without its refinement."""
@@ -98,4 +118,7 @@ class ForestPredictor(LocalPredictor):
 
     def state(self) -> dict[str, Any]:
         refinement = {"name": self.name, "learnt": self.learnt} if self.learnt else None
-        return super().state() | {"refinement": refinement, "trials": self.trials}
+        state = super().state() | {"refinement": refinement, "trials": self.trials}
+        if self.leaf_means:
+            state["leaf_means"] = [means.values for means in self.leaf_means]
+        return state

@@ -1,16 +1,20 @@
 """What any model can answer. X is new rows, or None for the training rows, out of bag."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.inference import diagnostics
 from grf_pipeline.inference.results import Curve, Table
 from grf_pipeline.model import estimates
 from grf_pipeline.model.fitted import Model
+from grf_pipeline.model.lazy_estimates import estimate_lazily
 from grf_pipeline.runtime.backend import lazy_property
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
@@ -19,10 +23,16 @@ from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.strategies.design.checks import Check
 from grf_pipeline.tables.oddities import Oddities
-from grf_pipeline.tables.row_labels import collected, label_rows, labels_of
-from grf_pipeline.weightings.base import Queries
+from grf_pipeline.tables.row_labels import collected, is_lazy, label_rows, labels_of
+from grf_pipeline.weightings.base import Queries, Weighting
 
 POINTS_ALONG, LEVELS_ALONG = 40, 20
+
+
+def _solved(
+    weighting: Weighting, equations: Equations, queries: Queries, context: Context
+) -> Floats:
+    return weighting.solve(equations, queries, context).estimate
 
 
 class Answers:
@@ -81,17 +91,39 @@ class Answers:
         estimates.warn_of_status(estimates.count_status(solution), self.context.warn)
         return solution
 
-    def table(self, solution: Solution) -> pd.DataFrame:
-        return estimates.estimates_table(solution, self.model.parameters, self.model.baseline)
+    @property
+    def tabulate(self) -> Callable[[Solution], pd.DataFrame]:
+        """Makes the table of estimates. It holds nothing else, so that it can go to a task."""
+        names: dict[str, Any] = {
+            "parameters": self.model.parameters,
+            "baseline": self.model.baseline,
+        }
+        return functools.partial(estimates.estimates_table, **names)
 
     def labelled(self, make: Callable[[Solution], pd.DataFrame], X: Any) -> pd.DataFrame:
         """A table of the solutions at X, under the index of its rows."""
+        if is_lazy(X) and hasattr(X, "columns"):
+            self.warn_of_errors()
+            return estimate_lazily(X, Answers, replace(self.model, table=None, index=None), make)
         table = make(self.solution(X := collected(X)))
         return label_rows(table, self.model.index if X is None else labels_of(X))
 
+    def at_queries(self, function: Callable[[Queries, Context], Any], X: Any) -> Any:
+        """An array with a line for each row."""
+        return function(self.queries(X), self.context)
+
+    def nuisance(self, role: str) -> Floats:
+        return self.sample.nuisances[role]
+
+    def weights(self, queries: Queries) -> Iterator[scipy.sparse.csr_array]:
+        return self.model.weighting.weights(queries, self.context)
+
+    def weight_blocks(self, X: Any) -> Iterator[scipy.sparse.csr_array]:
+        return self.weights(self.queries(X))
+
     def under_weights(self, equations: Equations, X: Any) -> Floats:
         """The solutions of other equations under the same α."""
-        return self.model.weighting.solve(equations, self.queries(X), self.context).estimate
+        return self.at_queries(functools.partial(_solved, self.model.weighting, equations), X)
 
     def cdf(self, values: Any, X: Any) -> Floats:
         outcomes = self.sample.as_observed().roles["outcome"]
@@ -112,7 +144,7 @@ class Answers:
             values = np.unique(covariates.quantiles(column, levels))
         points = np.tile(covariates.typical(), (len(values), 1))
         points[:, column] = values
-        table = self.table(self.model.solve(Queries(points), self.context, errors=True))
+        table = self.tabulate(self.model.solve(Queries(points), self.context, errors=True))
         table = table.rename(columns={"parameter": "term", "row": "value"})
         table["value"] = [covariates.show(column, x) for x in points[table["value"], column]]
         if covariates.kinds[column] == "date":

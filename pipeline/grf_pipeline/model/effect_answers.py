@@ -10,25 +10,34 @@ import pandas as pd
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.inference import diagnostics
+from grf_pipeline.inference.averages import average
 from grf_pipeline.inference.effects import Effects
 from grf_pipeline.inference.held_out import find_echo, fold_percentiles, level_folds
-from grf_pipeline.inference.policy import Policy, learn_policy
+from grf_pipeline.inference.policy import Policy, find_rules, leaves_of, value_policy
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table
 from grf_pipeline.inference.training_rows import TrainingRows
-from grf_pipeline.learners.predictors import ForestPredictor
-from grf_pipeline.model.answers import Answers
-from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.forest_answers import ForestAnswers
 from grf_pipeline.runtime.backend import lazy_property
-from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.solvers.base import Status
+from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.strategies.base import STRATEGIES, Strategy
 from grf_pipeline.strategies.design.checks import Check, why_decided
+from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.tables.columns import finite_columns
 from grf_pipeline.weightings.base import Queries
 
 PROBE_ROWS = 500  # on which a priority is compared with the fit's own estimates
+
+HELD_OUT = "held-out forest"  # the name of our own priority
+
+
+def require_estimates(out_of_bag: Solution) -> Floats:
+    if count := int((out_of_bag.status == Status.NO_NEIGHBOURS).sum()):
+        raise InputError(
+            f"{count:,} row(s) have no out-of-bag estimate, and a summary needs them "
+            "all. Raise n_estimators or lower sample_fraction."
+        )
+    return out_of_bag.estimate
 
 
 class EffectAnswers(ForestAnswers):
@@ -46,18 +55,38 @@ class EffectAnswers(ForestAnswers):
     @lazy_property
     def effects(self) -> Effects:
         """The out-of-bag effects with their nuisances."""
-        solution = self.out_of_bag()
-        if count := int((solution.status == Status.NO_NEIGHBOURS).sum()):
-            raise InputError(
-                f"{count:,} row(s) have no out-of-bag estimate, and a summary needs them "
-                "all. Raise n_estimators or lower sample_fraction."
-            )
-        return self._effects_of(solution.estimate)
+        return self._effects_of(require_estimates(self.out_of_bag()))
+
+    @lazy_property
+    def without_estimates(self) -> Effects:
+        """For what needs the arms and propensities only, and so no out-of-bag pass."""
+        return self._effects_of(np.zeros((len(self.sample), len(self.model.parameters))))
+
+    @property
+    def summaries(self) -> Any:
+        """What gives the averages, the levels and the projections."""
+        return self.effects
+
+    def scores(self) -> pd.DataFrame:
+        return self.effects.scores()
+
+    def headline(self, number: int) -> tuple[SummaryRow, Floats]:
+        """One contrast's, and each row's weight in the population that it describes."""
+        contrast, everyone = self.effects.contrasts[number], self.effects.population
+        summary, members = (
+            average(contrast, everyone, None, ""),
+            contrast.members_of(contrast.widest(everyone)),
+        )
+        return summary, self.forest.target_weights * members
+
+    def left_out(self) -> list[str]:
+        """For each headline that leaves rows out, a sentence on who they are."""
+        return self.effects.left_out(self.effects.population)
 
     @lazy_property
     def _held_out(self) -> tuple[Effects, list[Floats]]:
         """Effects fitted on earlier folds only, and each row's percentile of them in its fold."""
-        folds, estimates = self.in_sequence
+        folds, estimates, _ = self.in_sequence
         effects = self._effects_of(estimates)
         places = [fold_percentiles(contrast.effect, folds) for contrast in effects.contrasts]
         return replace(effects, population=effects.population.reweight(folds > 0)), places
@@ -70,7 +99,7 @@ class EffectAnswers(ForestAnswers):
     def average_effect(
         self, target: str | None = None, subset: Any = None, by: Any = None
     ) -> Estimates:
-        averages = self.effects.average_effect(target, subset, by)
+        averages = self.summaries.average_effect(target, subset, by)
         self.warn_of(self.checks)
         return averages
 
@@ -91,25 +120,32 @@ class EffectAnswers(ForestAnswers):
         if priority is not None:
             return self._rank_by(priority, subset)
         effects, percentiles = self._held_out
-        rules = [{"held-out forest": places} for places in percentiles]
+        rules = [{HELD_OUT: places} for places in percentiles]
         return effects.rank(effects.within(subset), rules, one_sided=True)
 
-    def _rank_by(self, priority: Any, subset: Any) -> RankAverage:
-        effects, rows = self.effects, self.sample.spaced_rows(PROBE_ROWS)
-        population, rules = effects.priorities(priority, subset)
+    def echoes(self, priorities: dict[str, Floats]) -> dict[str, tuple[int, int]]:
+        """For each priority that only restates this fit's estimates: the contrast, and the sign."""
+        rows, echoes = self.sample.spaced_rows(PROBE_ROWS), {}
         points = self.sample.covariates.values(rows)
         in_sample = self.model.solve(Queries(points), self.context, errors=False).estimate
         columns = self.model.effect_columns.ravel()
         fits = [self.out_of_bag().estimate[rows][:, columns], in_sample[:, columns]]
-        for name, values in list(rules.items()):
+        for name, values in priorities.items():
             if echo := find_echo(values[rows], fits, points):
-                (effects, percentiles), (contrast, sign) = self._held_out, echo
-                population = population.reweight(self.in_sequence[0] > 0)
-                rules[name] = sign * percentiles[contrast]
+                echoes[name] = echo
                 self.context.warn(
                     f"The priority {name!r} is this fit's own estimate, which has seen these rows. "
                     "Each fold is ranked by a fit to the folds before it instead."
                 )
+        return echoes
+
+    def _rank_by(self, priority: Any, subset: Any) -> RankAverage:
+        effects = self.effects
+        population, rules = effects.priorities(priority, subset)
+        for name, (contrast, sign) in self.echoes(rules).items():
+            effects, percentiles = self._held_out
+            population = population.reweight(self.in_sequence.folds > 0)
+            rules[name] = sign * percentiles[contrast]
         return effects.rank(population, [rules] * len(effects.contrasts), one_sided=False)
 
     def effect_groups(self, groups: int) -> Estimates:
@@ -117,50 +153,56 @@ class EffectAnswers(ForestAnswers):
             raise InputError(
                 f"groups = {groups!r} is not valid: give a whole number from 2 to 100."
             )
-        (effects, percentiles), rows = self._held_out, []
-        for contrast, places in zip(effects.contrasts, percentiles, strict=True):
-            population, ending = contrast.scored_part(effects.population, effects.warn)
-            member = np.floor(places * groups)
-            for group in np.unique(member[population.rows]):
-                term = f"{effects.prefix(contrast)}group {group + 1:.0f} of {groups}"
-                part = population.reweight(member == group)
-                rows.append(contrast.average_within(part, f"group_effect{ending}", term))
-        return Estimates.of(rows).against(self.model.baseline)
+        return self._groups(groups)
 
-    def _costs(self, cost: Any) -> list[Floats]:
-        """Each contrast's cost per row, from a number, a column, or a dict of those by arm."""
-        names = [contrast.name for contrast in self.effects.contrasts]
+    def _groups(self, groups: int) -> Estimates:
+        effects, percentiles = self._held_out
+        return effects.by_percentile(percentiles, groups)
+
+    def cost_by_contrast(self, cost: Any) -> list[Any]:
+        """From a number, a column, or a dict of those by arm."""
+        names = [contrast.name for contrast in self.without_estimates.contrasts]
         costs = cost if isinstance(cost, Mapping) else dict.fromkeys(names, cost)
         if (by_name := {str(arm): value for arm, value in costs.items()}).keys() != set(names):
             raise InputError(f"cost must give a value for each of {names}.")
-        frames = (self.effects.rows.frame(by_name[name], "cost") for name in names)
+        return [by_name[name] for name in names]
+
+    def _costs(self, cost: Any) -> list[Floats]:
+        """Each contrast's cost per row."""
+        frames = (self.effects.rows.frame(own, "cost") for own in self.cost_by_contrast(cost))
         return [finite_columns(frame, "cost").values[:, 0] for frame in frames]
 
     def gain_curve(self, cost: Any) -> Curve:
         if np.min(costs := self._costs(cost)) <= 0:
             raise InputError("A budget needs costs above 0.")
-        return self._held_out[0].gain(costs)
+        effects = self._held_out[0]
+        by_contrast = zip(effects.contrasts, costs, strict=True)
+        return effects.gain(costs, [contrast.effect / own for contrast, own in by_contrast])
 
-    def policy_tree(self, depth: int, cost: Any) -> Policy:
-        sample, contrasts, population = self.sample, self.effects.contrasts, self.effects.population
+    def actions(self, depth: int) -> list[str]:
+        """Those among which a policy of this depth chooses, if there can be one."""
         if depth not in (1, 2):
             raise InputError(f"depth = {depth!r} is not valid: an exact search takes 1 or 2.")
-        if not sample.is_discrete("treatment") or len(sample.names("outcome")) > 1:
+        if not self.sample.is_discrete("treatment") or len(self.sample.names("outcome")) > 1:
             raise InputError("A policy needs one outcome, and a treatment that is 0 or 1, or arms.")
-        actions = ["control", "treat"]
-        if self.model.baseline is not None:
-            actions = [self.model.baseline, *(contrast.name for contrast in contrasts)]
+        if self.model.baseline is None:
+            return ["control", "treat"]
+        return [self.model.baseline, *(own.name for own in self.without_estimates.contrasts)]
+
+    def policy_tree(self, depth: int, cost: Any) -> Policy:
+        actions, covariates = self.actions(depth), self.sample.covariates
+        contrasts, population = self.effects.contrasts, self.effects.population
         for contrast in contrasts:
             population = contrast.scored_part(population, self.context.warn)[0]
         net = [c.net(costs) for c, costs in zip(contrasts, self._costs(cost), strict=True)]
-        rewards, names = np.array([np.zeros(len(sample)), *net]), (sample.covariates, actions)
-        return learn_policy(population, rewards, names, depth, self.model.seed, self.context)
+        rewards, seed = np.array([np.zeros(len(self.sample)), *net]), self.model.seed
+        rules, _, held_out = find_rules(population, rewards, covariates, depth, seed, self.context)
+        leaves = leaves_of(rules, covariates)
+        return value_policy(rules, held_out, rewards, leaves, (covariates, actions))
 
     @lazy_property
     def balance(self) -> Table:
-        """It needs the propensities only, and so no out-of-bag pass."""
-        effects = self._effects_of(np.zeros((len(self.sample), len(self.model.parameters))))
-        tables = []
+        effects, tables = self.without_estimates, []
         for contrast in effects.contrasts:
             arms = contrast.require_arms("Balance")
             table = diagnostics.balance(arms, effects.population, self.sample.confounders)
@@ -170,16 +212,13 @@ class EffectAnswers(ForestAnswers):
     def _check_design(self) -> Iterator[Check]:
         yield from super()._check_design()
         yield from self.strategy.checks()
+        yield from self._strength_checks()
+
+    def _strength_checks(self) -> Iterator[Check]:
+        return self.strategy.strength_checks()
 
     def _check_results(self) -> Iterator[Check]:
         yield from super()._check_results()
         with suppress(InputError):  # there are no arms to compare
             for name, table in self.balance.table.groupby("term", sort=False):
                 yield from diagnostics.imbalance(table, name)
-
-
-def answers_of(model: Model, context: Context) -> Answers:
-    """All that this model can answer."""
-    if not isinstance(model.predictor, ForestPredictor):
-        return Answers(model, context)
-    return (EffectAnswers if model.moment.strategy else ForestAnswers)(model, context)

@@ -13,6 +13,7 @@ from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Solution
 from grf_pipeline.strategies.base import strategy_of
 from grf_pipeline.strategies.design.guards import Guards
+from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
 
@@ -25,6 +26,18 @@ class Model:
     seed: int
     guards: Guards | None = None  # of a forest of effects
     index: pd.Index | None = None  # of the training rows, if they came with one
+    # If `sample` is only the core of a partitioned table. The table itself is never stored.
+    table_rows: int | None = None
+    table: PartitionedTable | None = None
+    lazy: bool = False  # whether it came as a Dask DataFrame, and so results by row are such too
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({"table": None, "index": None} if self.table else {})
+
+    @property
+    def rows(self) -> int:
+        """How many training rows there were."""
+        return self.table_rows or len(self.sample)
 
     @property
     def moment(self) -> Moment:

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.inference import diagnostics
-from grf_pipeline.inference.held_out import level_folds, predict_in_sequence
+from grf_pipeline.inference.held_out import Sequence, level_folds, predict_in_sequence
 from grf_pipeline.inference.projection import calibration
 from grf_pipeline.inference.refits import drop_and_refit
 from grf_pipeline.inference.results import Estimates, Importance
@@ -33,11 +32,12 @@ class ForestAnswers(Answers):
     @property
     def _learner(self) -> ForestLearner:
         """As it was asked for, before any tuning."""
-        asked = {key: self.model.options[key] for key in field_names(ForestSettings)}
+        options = self.model.options
+        asked = {key: options[key] for key in field_names(ForestSettings) if key in options}
         return ForestLearner(checked(ForestSettings, asked), blend_of(self.model.moment))
 
     @lazy_property
-    def in_sequence(self) -> tuple[Counts, Floats]:
+    def in_sequence(self) -> Sequence:
         """Each row's fold, and its estimate from the folds before."""
         return predict_in_sequence(self.predictor, self._learner, self.model.seed, self.context)
 
@@ -58,7 +58,7 @@ class ForestAnswers(Answers):
             raise InputError("Some rows have no out-of-bag estimate. Raise n_estimators.")
         population, rows = Population.of(self.forest.target_weights, self.sample.cluster), []
         if self.predictor.saw_every_outcome:
-            folds, estimates = self.in_sequence
+            folds, estimates, _ = self.in_sequence
             fitted = level_folds(estimates[:, 0], folds)[:, None]
             population = population.reweight(np.isfinite(fitted[:, 0]))
         for name, y, fit in zip(outcomes.names, outcomes.values.T, fitted.T, strict=True):

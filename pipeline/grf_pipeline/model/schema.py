@@ -60,8 +60,9 @@ def model_state(model: Model) -> State:
         "fingerprint": model.predictor.equations.fingerprint(),
         "sample": sample_state(model.sample),
         "seed": model.seed,
-        "index": store_labels(model.index),
+        "index": store_labels(None if model.table_rows else model.index),
         "guards": model.guards and model.guards.learnt,
+        **({"table_rows": model.table_rows} if model.table_rows else {}),
         **model.predictor.state(),
     }
 
@@ -75,5 +76,5 @@ def restore_model(state: State, moment: Moment) -> Model:
     else:
         predictor = restore_local_predictor(sample, moment, options["small_sample"], state)
     guards = Guards(sample, state["guards"]) if state.get("guards") else None
-    index = restore_labels(state["index"])
-    return Model(state["estimator"], options, predictor, state["seed"], guards, index)
+    rows = restore_labels(state["index"]), state.get("table_rows")
+    return Model(state["estimator"], options, predictor, state["seed"], guards, *rows)

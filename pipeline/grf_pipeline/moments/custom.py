@@ -106,6 +106,14 @@ class CustomMoment(Moment):
     def centred(self) -> tuple[str, ...]:
         return tuple(self.centre)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker may lack the user's files."""
+        return vars(self) | {"psi": pack(self.psi, self.jacobian), "jacobian": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.psi, self.jacobian = pickle.loads(state["psi"])
+
     def options(self) -> dict[str, Any]:
         fields = fields_of(self, type(self))
         return {name: value for name, value in fields.items() if name not in ("psi", "jacobian")}

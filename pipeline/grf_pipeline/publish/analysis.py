@@ -1,6 +1,6 @@
 """The analyses of one run: which to make, and their results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +11,13 @@ import pandas as pd
 from pydantic import Field
 
 from grf_pipeline.inference.results import COLUMNS, Estimates, Table
-from grf_pipeline.model import estimates
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.effect_answers import EffectAnswers
 from grf_pipeline.model.forest_answers import ForestAnswers
+from grf_pipeline.model.partitioned_effect_answers import PartitionedEffectAnswers
 from grf_pipeline.model.specification import ForestSpecification, Specification
-from grf_pipeline.publish.exports import Identities, Overview, RowFiles
+from grf_pipeline.publish.exports import Identities, Overview, RowFiles, scores_table
+from grf_pipeline.publish.partitioned_exports import write_scores
 from grf_pipeline.runtime.errors import InputError, Warn, field_names
 from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
 from grf_pipeline.tables.columns import (
@@ -62,8 +63,16 @@ class AnalysisSettings:
                 kind = "a causal, multi-arm or instrumental forest"
                 raise InputError(f"analysis.{key} needs {kind}. Remove it.")
 
-    def columns(self, table: pd.DataFrame, warn: Warn) -> dict[str, pd.DataFrame]:
-        """The columns that the analyses name, checked before anything is fitted."""
+    def by_name(self) -> dict[str, Any]:
+        """`columns` for a partitioned table, which finds them itself."""
+        return {key: self.names(key) for key in COLUMN_KEYS} | {
+            "by": {name: name for name in self.names("by")}
+        }
+
+    def columns(
+        self, table: pd.DataFrame, warn: Warn, categorical: Collection[str] = ()
+    ) -> dict[str, pd.DataFrame]:
+        """The columns that the analyses name, checked. Some covariates are `categorical`."""
         columns = {key: select(table, self.names(key)) for key in COLUMN_KEYS}
         finite_columns(columns["cost"], "cost")
         for name in columns["by"]:
@@ -71,8 +80,12 @@ class AnalysisSettings:
                 columns["by"][name] = as_numbers(columns["by"][[name]])[name]
             except InputError:
                 columns["by"][name] = columns["by"][name].replace("", None)
-        as_terms(columns["projection"], warn)
-        return columns | {"priority": as_numbers(columns["priority"])}
+        as_terms(terms := columns["projection"], warn)
+        labels = set(map(normalised_name, categorical))
+        terms = terms.astype(
+            {name: "category" for name in terms if normalised_name(name) in labels}
+        )
+        return columns | {"projection": terms, "priority": as_numbers(columns["priority"])}
 
 
 @dataclass
@@ -124,9 +137,9 @@ class Analysis:
         if settings.averages:
             self._attempt("averages", _averages, forest)
         if "averages" in self.results:
-            self.left_out = forest.effects.left_out(forest.effects.population)
-            if forest.effects.contrasts[0].arms:
-                self._attempt("levels", forest.effects.outcome_levels)
+            self.left_out = forest.left_out()
+            if forest.without_estimates.contrasts[0].arms:
+                self._attempt("levels", forest.summaries.outcome_levels, None)
                 self._attempt("balance", lambda: forest.balance)
             cheap = settings.heterogeneity or not forest.predictor.saw_every_outcome
             if forest.strategy.calibrates and cheap:
@@ -134,11 +147,8 @@ class Analysis:
         for name in columns["by"]:
             self._attempt(f"by {name}", forest.average_effect, by=columns["by"][name])
         if settings.projection:
-            confounders = forest.sample.confounders
-            categorical = {normalised_name(confounders.names[j]) for j in confounders.categorical}
-            names = [name for name in columns["projection"] if normalised_name(name) in categorical]
-            terms = columns["projection"].astype(dict.fromkeys(names, "category"))
-            self._attempt("projection", lambda: forest.effects.best_linear_projection(terms))
+            project, terms = forest.summaries.best_linear_projection, columns["projection"]
+            self._attempt("projection", project, terms, "all", None)
         if settings.priority:
             self._attempt("priority", forest.rank_average_effect, columns["priority"])
         cost = columns["cost"] if isinstance(settings.cost, str) else settings.cost
@@ -175,14 +185,20 @@ class Analysis:
         summary = Estimates(pd.concat(tables, ignore_index=True)[COLUMNS])
         return summary.against(self.answers.model.baseline).table
 
-    def write(self, folder: Path, training: Identities) -> None:
+    def _write_scores(self, forest: EffectAnswers, folder: Path, training: Any) -> None:
+        if isinstance(forest, PartitionedEffectAnswers):
+            write_scores(forest, training, folder)
+            return
+        scores = forest.scores()
+        with RowFiles(folder) as files:
+            for span, block in training.blocks(scores.shape[1]):
+                files.append("scores", scores_table(scores[span], block))
+
+    def write(self, folder: Path, training: Identities | list[Any]) -> None:
+        """A partitioned table's `training` rows are identified by a layer of it."""
         self.summary().to_parquet(folder / "summary.parquet", index=False)
         if isinstance(self.answers, EffectAnswers) and "averages" in self.results:
-            scores = self.answers.effects.scores()
-            with RowFiles(folder) as files:
-                for span, block in training.blocks(scores.shape[1]):
-                    table = estimates.by_parameter(len(block.rows), list(scores))
-                    files.append("scores", block.label(table.assign(score=np.ravel(scores[span]))))
+            self._write_scores(self.answers, folder, training)
         tables = {name: self.results[name] for name in TABLES if name in self.results}
         rankings = [name for name in ("heterogeneity", "priority") if name in self.results]
         tables |= {f"{name} toc": self.results[name].toc for name in rankings}
@@ -194,7 +210,7 @@ class Analysis:
 
 def _averages(forest: EffectAnswers) -> Estimates:
     """The headline, then the others that the data identify, then the plain comparison."""
-    tables, arms = [forest.average_effect().table], forest.effects.contrasts[0].arms
+    tables, arms = [forest.average_effect().table], forest.without_estimates.contrasts[0].arms
     for target in (*("treated", "control", "trimmed") * bool(arms), "overlap"):
         with suppress(InputError):
             tables.append(forest.average_effect(target).table)

@@ -1,10 +1,11 @@
 """The Parquet files of a run, written a block of rows at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,6 @@ from grf_kernels.arrays import Counts
 from grf_pipeline.inference.diagnostics import outside_range
 from grf_pipeline.model import estimates
 from grf_pipeline.model.answers import Answers
-from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.tables.cell_text import TEXT
@@ -55,6 +55,49 @@ def check_id_name(name: str | None) -> None:
         raise InputError(f"The id column may not be called {name!r}, which outputs use.")
 
 
+def to_arrow(frame: pd.DataFrame) -> pa.Table:
+    return pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+
+
+def parquet_writer(where: Any, schema: pa.Schema, **options: Any) -> pq.ParquetWriter:
+    counters = [name for name in ("row", "training_row") if name in schema.names]
+    return pq.ParquetWriter(
+        where,
+        schema,
+        use_dictionary=["parameter", "status", "label", "baseline"],
+        column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
+        **options,
+    )
+
+
+def scores_table(scores: pd.DataFrame, identities: Identities) -> pd.DataFrame:
+    table = estimates.by_parameter(len(scores), list(scores))
+    return identities.label(table.assign(score=np.ravel(scores)))
+
+
+@dataclass(frozen=True)
+class RowTables:
+    """Makes the rows of each file that goes with a model's estimates."""
+
+    tabulate: Callable[[Solution], pd.DataFrame]
+    parameters: list[str]
+    has_labels: bool
+
+    @classmethod
+    def for_model(cls, answers: Answers) -> "RowTables":
+        has_labels = bool(answers.sample.roles["outcome"].labels)
+        return cls(answers.tabulate, answers.model.parameters, has_labels)
+
+    def of(self, solution: Solution, identities: Identities) -> dict[str, pd.DataFrame]:
+        tables = {"estimates": self.tabulate(solution)}
+        if solution.diagnostics:
+            tables["diagnostics"] = estimates.diagnostics_table(solution)
+        if self.has_labels:
+            labels = pd.array(estimates.likeliest(solution.estimate, self.parameters), TEXT)
+            tables["labels"] = pd.DataFrame({"row": np.arange(len(labels)), "label": labels})
+        return {name: identities.label(table) for name, table in tables.items()}
+
+
 class RowFiles(ExitStack[None]):
     """Parquet files that grow by a block at a time."""
 
@@ -63,15 +106,9 @@ class RowFiles(ExitStack[None]):
         self._folder, self._writers = folder, dict[str, pq.ParquetWriter]()
 
     def append(self, name: str, frame: pd.DataFrame) -> None:
-        table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+        table = to_arrow(frame)
         if name not in self._writers:
-            counters = frame.columns.intersection(["row", "training_row"])
-            writer = pq.ParquetWriter(
-                self._folder / f"{name}.parquet",
-                table.schema,
-                use_dictionary=["parameter", "status", "label", "baseline"],
-                column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
-            )
+            writer = parquet_writer(self._folder / f"{name}.parquet", table.schema)
             self._writers[name] = self.enter_context(writer)
         self._writers[name].write_table(table.cast(self._writers[name].schema))
 
@@ -94,6 +131,25 @@ class Overview:
                 overview.add(file.read_row_group(group).to_pandas())
         return overview
 
+    def expect(self, rows: int, first: int) -> None:
+        """Prepare for only a part, from the `first` of all the rows, that `join` will take."""
+        self.rows = first
+        self._thin(rows)
+
+    def _thin(self, rows: int) -> None:
+        while rows * len(self._parameters) > MOST_SAMPLED * self._stride:
+            self._stride *= 2
+
+    @classmethod
+    def join(cls, parts: Sequence["Overview"]) -> "Overview":
+        """Of consecutive parts."""
+        whole = cls(parts[0]._parameters)
+        whole.rows, whole.sample = parts[-1].rows, pd.concat([part.sample for part in parts])
+        for part in parts:
+            whole.status.update(part.status)
+            whole._sums += part._sums
+        return whole
+
     def add(self, table: pd.DataFrame) -> None:
         """Count the next block of the table of estimates."""
         width = len(self._parameters)
@@ -103,8 +159,7 @@ class Overview:
         self.status.update(table["status"].value_counts().to_dict())
         table = table.assign(row=self.rows + np.arange(len(table)) // width)
         self.rows += len(table) // width
-        while self.rows * width > MOST_SAMPLED * self._stride:
-            self._stride *= 2
+        self._thin(self.rows)
         pooled = pd.concat([self.sample, table[table["row"] % self._stride == 0]])
         self.sample = pooled[pooled["row"] % self._stride == 0]
 
@@ -127,7 +182,11 @@ class EstimateWriter(RowFiles):
 
     def write_out_of_bag(self, identities: Identities) -> None:
         solution, queries = self.answers.out_of_bag(errors=True), self.answers.queries(None)
-        self._write(solution, identities, queries, self.answers.context)
+        self._write(solution, identities, queries)
+
+    def add_counts(self, overview: Overview, row_status: Counts) -> None:
+        """Those of rows that tasks have written."""
+        self.overview, self._row_status = overview, row_status
 
     def write_new_rows(self, X: pd.DataFrame, identities: Identities) -> None:
         """Score one batch. After the first, a running count takes the place of the progress."""
@@ -141,32 +200,25 @@ class EstimateWriter(RowFiles):
             outside = self.model.sample.covariates.outside(points)
             solution.diagnostics["outside_range"] = outside
             self.outside += int(outside.sum())
-        self._write(solution, identities, Queries(points), context)
+        self._write(solution, identities, Queries(points))
 
-    def _write(
-        self, solution: Solution, identities: Identities, queries: Queries, context: Context
-    ) -> None:
+    def _write(self, solution: Solution, identities: Identities, queries: Queries) -> None:
         self._row_status += estimates.count_status(solution)
         for span, block in identities.blocks(len(self.model.parameters)):
             self._write_block(solution.take(span), block)
         if self.training_rows is not None:
             remaining = identities.rows
-            for alpha in self.model.weighting.weights(queries, context):
+            for alpha in self.answers.weights(queries):
                 rows, remaining = np.split(remaining, [alpha.shape[0]])
                 rows = np.repeat(rows, np.diff(alpha.indptr))
                 columns = {"row": rows, "training_row": self.training_rows[alpha.indices]}
                 self.append("weights", pd.DataFrame(columns | {"weight": alpha.data}, copy=False))
 
     def _write_block(self, solution: Solution, identities: Identities) -> None:
-        table = self.answers.table(solution)
-        self.overview.add(table)
-        self.append("estimates", identities.label(table))
-        if solution.diagnostics:
-            self.append("diagnostics", identities.label(estimates.diagnostics_table(solution)))
-        if self.model.sample.roles["outcome"].labels:
-            labels = estimates.likeliest(solution.estimate, self.model.parameters)
-            table = pd.DataFrame({"row": np.arange(len(labels)), "label": pd.array(labels, TEXT)})
-            self.append("labels", identities.label(table))
+        tables = RowTables.for_model(self.answers).of(solution, identities)
+        self.overview.add(tables["estimates"])
+        for name, table in tables.items():
+            self.append(name, table)
 
     def warn(self) -> None:
         """Warn of whatever was amiss in all the rows written."""

@@ -193,7 +193,7 @@ def overlap(forest: Any, *, ax: Any = None) -> None:
 @_figure
 def propensities(answers: Any, *, ax: Any = None) -> None:
     """`overlap`, for a run's answers."""
-    arms = answers.effects.contrasts[0].require_arms("This figure")
+    arms = answers.without_estimates.contrasts[0].require_arms("This figure")
     samples = {
         name: arms.propensity[1][member > 0]
         for name, member in zip(arms.names, arms.member, strict=True)

@@ -4,23 +4,29 @@ A task is a pure function of its arguments and results come back in order, so th
 change the time that a job takes but not one bit of its result.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
+import dask
 import joblib
+from dask.sizeof import sizeof
 
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.runtime.mapping import to_disk
 
 Result = TypeVar("Result")
 Submit = Callable[[Any], Any]  # an item to its future
 
 TASKS_AHEAD = 4  # per worker: enough to keep it busy, few enough to bound unread results
+
+WORTH_A_FILE = 500_000  # bytes
 
 
 def lazy_property(make: Callable[[Any], Result]) -> "cached_property[Result]":
@@ -32,6 +38,13 @@ def lazy_property(make: Callable[[Any], Result]) -> "cached_property[Result]":
 
 class Shared:
     """Marks an immutable object that many tasks read. It travels to a cluster only once."""
+
+
+class Carried(Shared):
+    """Any value, as one that many tasks read."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 class Scratch(Shared):
@@ -51,6 +64,15 @@ class Scratch(Shared):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scratch, ()
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _set_aside(item: Any, function: Callable[..., Any], *common: Any) -> Any:
+    result = function(item, *common)
+    return to_disk(result) if sizeof(result) > WORTH_A_FILE else result
 
 
 class Backend(ABC):
@@ -75,8 +97,23 @@ class Backend(ABC):
         """Like `map`, for results that only later tasks read. A cluster does not send them back."""
         return list(self.map(function, items, *common))
 
+    def store(
+        self, function: Callable[..., Any], items: Iterable[Any], *common: Any
+    ) -> Generator[Any, None, None]:
+        """Like `map`, for results that together may exceed memory. Only tasks may open them."""
+        return self.map(_set_aside, items, function, *common)
+
+    def compute(self, delayed: list[Any]) -> list[Any]:
+        """`store`, for the results of Dask's own graphs."""
+        kept = [dask.delayed(_set_aside)(own, _itself) for own in delayed]
+        return list(dask.compute(*kept, scheduler="threads", num_workers=self.workers))
+
+    def everywhere(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
+        """The result in each process that runs tasks just now."""
+        return [function(*arguments)]
+
     def map(
-        self, function: Callable[..., Result], items: Sequence[Any], *common: Any
+        self, function: Callable[..., Result], items: Iterable[Any], *common: Any
     ) -> Generator[Result, None, None]:
         """Yield function(item, *common) for each item, in order.
 
@@ -91,15 +128,26 @@ class Backend(ABC):
                     argument.idle.clear()
 
     def _results(
-        self, function: Callable[..., Result], items: Sequence[Any], common: Sequence[Any]
+        self, function: Callable[..., Result], items: Iterable[Any], common: Sequence[Any]
     ) -> Generator[Result, None, None]:
-        pending: deque[Any] = deque()
+        return self._in_order(function, items, common, self._collect)
+
+    def _in_order(
+        self,
+        function: Callable[..., Any],
+        items: Iterable[Any],
+        common: Sequence[Any],
+        finish: Callable[[Any], Any],
+    ) -> Generator[Any, None, None]:
+        pending, remaining = deque[Any](), iter(items)
         with self._submitter(function, common) as submit:
             try:
-                for done in range(len(items)):
-                    ahead = min(len(items), done + TASKS_AHEAD * self.workers)
-                    pending.extend(submit(items[i]) for i in range(done + len(pending), ahead))
-                    result = self._collect(pending[0])
+                while True:
+                    room = max(0, TASKS_AHEAD * self.workers - len(pending))
+                    pending.extend(map(submit, itertools.islice(remaining, room)))
+                    if not pending:
+                        return
+                    result = finish(pending[0])
                     pending.popleft()
                     yield result
             finally:
@@ -113,9 +161,9 @@ class Threads(Backend):
         self.workers = workers
 
     def _results(
-        self, function: Callable[..., Result], items: Sequence[Any], common: Sequence[Any]
+        self, function: Callable[..., Result], items: Iterable[Any], common: Sequence[Any]
     ) -> Generator[Result, None, None]:
-        if min(self.workers, len(items)) > 1:
+        if self.workers > 1 and not (isinstance(items, Sized) and len(items) < 2):
             return super()._results(function, items, common)
         # Starting a thread would cost more than a small fit's task.
         return (function(item, *common) for item in items)

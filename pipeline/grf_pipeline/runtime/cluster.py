@@ -6,7 +6,7 @@ import uuid
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from grf_pipeline.runtime.version import code_version, mismatch
 
 RECOUNT = 0.5  # seconds after which the workers are counted again
 WORKER_SHARE = 0.2  # of a worker's memory limit, for trees and leaf means that are not spilled
+WORTH_WAITING = 3  # tasks per thread, for a worker that has the data
 PATIENCE = 600.0  # seconds without any worker; a job queue can be slow to start them
 
 
@@ -43,6 +44,7 @@ def _hold(value: Shared) -> Shared:
 
 # The cluster's copy of each shared object. It is released when the object is.
 _copies: weakref.WeakKeyDictionary[Shared, Any] = weakref.WeakKeyDictionary()
+_homes: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()  # by future
 
 
 class Cluster(Backend):
@@ -104,11 +106,26 @@ class Cluster(Backend):
             copy = _copies[value] = self._submit(_hold, value)
         return copy
 
-    def _idlest(self) -> str | None:
-        """Dask would queue every task where the data are, and idle workers steal only slowly."""
+    def _idlest(self, home: str | None) -> str | None:
+        """Dask would queue every task where the data are, and idle workers steal only slowly.
+
+        The `home` of a task's own data is worth a short wait.
+        """
         self._assigned = {future: at for future, at in self._assigned.items() if not future.done()}
         load = Counter(self._assigned.values())
-        return min(self._threads, key=lambda at: load[at] / self._threads[at], default=None)
+
+        def wait(at: str) -> float:
+            return load[at] / self._threads[at] - WORTH_WAITING * (at == home)
+
+        return min(self._threads, key=wait, default=None)
+
+    def _home(self, item: Any) -> str | None:
+        """Where the first stored result in an item was sent to be made."""
+        from distributed import Future
+
+        while isinstance(item, list) and item:
+            item = item[0]
+        return _homes.get(item) if isinstance(item, Future) else None
 
     def _submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         key = _task_key(function)
@@ -123,10 +140,10 @@ class Cluster(Backend):
         remote, self._last_had_workers = self._remote(list(common)), time.monotonic()
 
         def submit(item: Any) -> Any:
-            worker = self._idlest()
+            worker = self._idlest(self._home(item))
             options = {"workers": [worker], "allow_other_workers": True} if worker else {}
             future = self._submit(function, self._remote(item), *remote, **options)
-            self._assigned[future] = worker
+            self._assigned[future] = _homes[future] = worker
             return future
 
         try:
@@ -138,11 +155,36 @@ class Cluster(Backend):
         remote = self._remote(list(common))
         return [self._submit(function, self._remote(item), *remote) for item in items]
 
+    def store(
+        self, function: Callable[..., Any], items: Iterable[Any], *common: Any
+    ) -> Generator[Any, None, None]:
+        """Dask moves them to the workers' disks as need be, and makes lost ones again."""
+        return self._in_order(function, items, common, self._settle)
+
+    def compute(self, delayed: list[Any]) -> list[Any]:
+        with self._connected():
+            futures = list(map(self._settle, self.client.compute(delayed)))
+            places = self.client.who_has(futures)
+        _homes.update({future: next(iter(places[future.key]), None) for future in futures})
+        return futures
+
+    def everywhere(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        while not self._current_threads():
+            self._require_workers()
+            time.sleep(RECOUNT)
+        with self._connected():
+            replies = self.client.run(function, *arguments, on_error="return")
+        return [reply for reply in replies.values() if not isinstance(reply, OSError)]  # lost ones
+
+    def _settle(self, future: Any) -> Any:
+        self._wait(future, fetch=False)
+        return future
+
     def _cancel(self, futures: Iterable[Any]) -> None:
         if futures and self.client.status == "running":
             self.client.cancel(list(futures))
 
-    def _wait(self, future: Any) -> Any:
+    def _wait(self, future: Any, fetch: bool = True) -> Any:
         from distributed import CancelledError, KilledWorker
 
         try:
@@ -150,7 +192,7 @@ class Cluster(Backend):
                 with suppress(TimeoutError):
                     future.exception(timeout=RECOUNT)
                 self._require_workers()
-            return future.result()
+            return future.result() if fetch or future.status != "finished" else None
         except KilledWorker as error:
             raise ClusterError(
                 f"Several workers died during one task, the last at {error.last_worker.address}. "
@@ -178,7 +220,10 @@ def _call(key: str) -> None:
 class InProcessCluster(Cluster):
     """Its workers are threads of this process, so tasks carry only keys and nothing is copied."""
 
-    keep = Backend.keep
+    keep, store, everywhere = Backend.keep, Backend.store, Backend.everywhere
+
+    def compute(self, delayed: list[Any]) -> list[Any]:
+        return list(self.client.gather(super().compute(delayed)))
 
     @contextmanager
     def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
@@ -199,6 +244,15 @@ class InProcessCluster(Cluster):
     def _collect(self, future: Any) -> Any:
         self._wait(future)
         return _calls.pop(future.key).result
+
+
+def default_client() -> Any:
+    """That on which Dask would compute a collection, if any."""
+    from distributed import Client
+
+    with suppress(ValueError):
+        return Client.current()
+    return None
 
 
 def choose_backend(n_jobs: int | None, client: Any, patience: float = PATIENCE) -> Backend:

@@ -1,6 +1,6 @@
 """What a piece of work needs from its caller: where to run, what to keep and whom to tell."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from grf_pipeline.runtime.errors import issue_warning
 
 Result = TypeVar("Result")
 Listener = Callable[[str, int, int], None]  # a stage's label, tasks done, tasks in all
+FAN_IN = 4  # results that one task merges
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,29 @@ class Context:
         self, function: Callable[..., Result], items: Sequence[Any], *common: Any, label: str = ""
     ) -> Iterator[Result]:
         """`Backend.map`, with progress. A brief step has no `label`, and shows none."""
-        self.report(label, 0, len(items))
-        with closing(self.backend.map(function, items, *common)) as results:
+        return self._reporting(self.backend.map(function, items, *common), len(items), label)
+
+    def store(
+        self, function: Callable[..., Any], items: Sequence[Any], *common: Any, label: str = ""
+    ) -> list[Any]:
+        """`Backend.store`, with progress."""
+        return list(
+            self._reporting(self.backend.store(function, items, *common), len(items), label)
+        )
+
+    def reduce(self, merge: Callable[[list[Any]], Result], stored: list[Any]) -> Result:
+        """Merge stored results in a tree whose shape depends on their number alone."""
+        while len(stored) > FAN_IN:
+            groups = [stored[start : start + FAN_IN] for start in range(0, len(stored), FAN_IN)]
+            stored = self.store(merge, groups)
+        (total,) = self.map(merge, [stored])
+        return total
+
+    def _reporting(
+        self, results: Generator[Result, None, None], total: int, label: str
+    ) -> Iterator[Result]:
+        self.report(label, 0, total)
+        with closing(results):
             for done, result in enumerate(results, 1):
-                self.report(label, done, len(items))
+                self.report(label, done, total)
                 yield result

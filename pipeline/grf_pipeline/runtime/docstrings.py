@@ -42,6 +42,10 @@ criterion : {"gradient", "exact"}, default "gradient"
 equalize_cluster_weights : bool, default False
     Count each cluster once, whatever its size. It needs `cluster`, and rules out
     `sample_weight`.
+max_growing_rows : int, optional
+    The most rows on which a tree chooses its splits. A table with more than four times as many
+    is partitioned: trees grow on a random core of it, and every row fills their leaves. By default
+    25,000; or 250,000 if `adaptive` is off, or the moment is not linear.
 
 {centring parameters}
 nuisance_trees : int, optional

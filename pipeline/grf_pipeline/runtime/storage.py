@@ -18,7 +18,7 @@ import numpy as np
 
 from grf_kernels.arrays import Bytes
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.runtime.spill import append_aligned, map_file
+from grf_pipeline.runtime.mapping import append_aligned, map_file
 
 FORMAT_VERSION = 4
 DESCRIPTION, ARRAYS, PART = "model.json", "arrays.bin", "part{}.bin"

@@ -23,25 +23,32 @@ class Variables:
     values: Floats
     fitted: Floats | None = None
 
+    def columns(self, centred: bool) -> Floats:
+        return self.values - self.fitted if centred and self.fitted is not None else self.values
+
 
 class _Layout:
     """Collects standardised columns after a leading constant."""
 
     def __init__(self, rows: int) -> None:
         self._parts = [(np.ones((rows, 1)), np.zeros(1), np.ones(1))]
+        self.given: list[Variables] = []
+        self.sources: list[tuple[int, bool]] = []  # of each part: which was given; is it centred
 
-    def _append(self, values: Floats) -> Counts:
-        start = sum(len(means) for _, means, _ in self._parts)
-        self._parts.append(standardise(values))
-        return np.arange(start, start + values.shape[1])
+    def _append(self, centred: bool) -> Counts:
+        start, variables = sum(len(means) for _, means, _ in self._parts), self.given[-1]
+        self._parts.append(standardise(variables.columns(centred)))
+        self.sources.append((len(self.given) - 1, centred))
+        return np.arange(start, start + variables.values.shape[1])
 
     def add(self, variables: Variables, keep_raw: bool) -> tuple[Counts, Counts]:
         """The positions of the centred columns and of the raw ones, which may be the same."""
+        self.given.append(variables)
         # The local intercept absorbs a constant nuisance.
         if variables.fitted is None or not np.ptp(variables.fitted, axis=0).any():
-            return (raw := self._append(variables.values)), raw
-        centred = self._append(variables.values - variables.fitted)
-        return centred, self._append(variables.values) if keep_raw else centred
+            return (raw := self._append(centred=False)), raw
+        centred = self._append(centred=True)
+        return centred, self._append(centred=False) if keep_raw else centred
 
     def finish(self) -> tuple[Floats, ...]:
         """The columns, their means and their scales."""
@@ -85,11 +92,17 @@ class LinearEquations(Equations):
             self.raw_z = np.append(raw, self.raw_w[self.targets :])
         self.intercept, self.weight_matrix = intercept, weight_matrix
         columns, self.shift, self.scale = layout.finish()
+        self._given, self._sources = layout.given, layout.sources
         squares = ((raw, raw) for raw in (self.w, self.raw_w, self.raw_z))
         cross = self.z, [*self.y, *self.w, *self.z]
         self.products = Products.of(columns, weights, cross, *squares)
         # Extra instruments need the moments' covariance, and so α itself.
         self.sufficient = self.products if len(self.z) == len(self.w) else None
+
+    def columns_of(self, other: "LinearEquations") -> Floats:
+        """The columns of the same equations on `other` rows, laid out and scaled as these are."""
+        parts = [other._given[which].columns(centred) for which, centred in self._sources]
+        return (np.hstack([np.ones((len(parts[0]), 1)), *parts]) - self.shift) / self.scale
 
     def splitting(self, exact: bool) -> Splitting:
         chosen = np.concatenate([self.y, self.w, self.z if self.instrumented else []]).astype(int)

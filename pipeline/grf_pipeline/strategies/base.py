@@ -1,17 +1,19 @@
 """What a strategy owns: the nuisances that it needs, its scores, its averages and its checks."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from grf_kernels.arrays import Counts, Floats
+from grf_pipeline.learners.base import Predictor
 from grf_pipeline.learners.blend import Blend
 from grf_pipeline.learners.intercept_blend import InterceptBlend
-from grf_pipeline.learners.nuisances import Nuisances
+from grf_pipeline.learners.nuisances import Nuisances, on_confounders
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.moments.linear import Linear
 from grf_pipeline.runtime.context import Context
@@ -20,13 +22,16 @@ from grf_pipeline.solvers.base import Solution
 from grf_pipeline.strategies.design.checks import Check, check_overlap
 from grf_pipeline.strategies.design.guards import Guards
 from grf_pipeline.strategies.design.overlap import Overlap, find_overlap
+from grf_pipeline.strategies.design.partitioned import absorb_strata, extend_design
 from grf_pipeline.strategies.design.strata import Strata
 from grf_pipeline.strategies.scores.contrast import Contrast
 from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.known_nuisances import contradiction
+from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.growth import Grower
 from grf_pipeline.weightings.forest.settings import ForestSettings, resolve
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
@@ -65,6 +70,8 @@ class Strategy(ABC):
     guards: Guards | None  # a model of format 1 or 2 has none
     seed: int
     context: Context
+    # For a partitioned table: the further nuisances that its core has fitted, by name.
+    fits: dict[str, Predictor] | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):  # one that inherits its name must not displace its parent
@@ -78,7 +85,15 @@ class Strategy(ABC):
         return sample
 
     @classmethod
-    def _find_strata(cls, sample: Sample, moment: Moment, estimated: list[str]) -> Strata:
+    def preparation(
+        cls, core: Sample, moment: Any, settings: ForestSettings, seed: int, context: Context
+    ) -> Callable[[Sample], Sample]:
+        """`prepare` for any rows of a partitioned table. Override it if `prepare` fits anything."""
+        arguments = {"moment": moment, "settings": settings, "seed": seed, "context": Context()}
+        return functools.partial(cls.prepare, **arguments)
+
+    @classmethod
+    def find_strata(cls, sample: Sample, moment: Moment, estimated: list[str]) -> Strata:
         """Known propensities leave nothing to adjust for."""
         unknown = moment.assigned in estimated
         return Strata.find(sample, moment.assigned) if unknown else Strata(sample)
@@ -103,15 +118,22 @@ class Strategy(ABC):
     @classmethod
     def centre(
         cls, sample: Sample, moment: Moment, nuisances_on: Callable[[Sample], Nuisances]
-    ) -> tuple[Grower, Guards]:
-        """Fit the nuisances. Gives a grower on the centred sample, and the estimates' guards."""
+    ) -> tuple[Grower, Guards, PartitionedTable | None]:
+        """Fit the nuisances. Gives a grower on the centred sample, its guards and any table."""
         estimated = estimated_roles(moment, sample)
-        strata = cls._find_strata(sample, moment, estimated)
+        strata = cls.find_strata(sample, moment, estimated)
         nuisances = nuisances_on(strata.hidden())
-        sample = nuisances.centre(sample, estimated)
-        overlap, sample = cls._find_overlap(sample, moment, nuisances, strata, estimated)
-        guards = Guards.learn(sample, moment, overlap, nuisances.seed, nuisances.context)
-        return nuisances.grower.on(guards.sample), guards
+        centred, seed, context = (
+            nuisances.centre(sample, estimated),
+            nuisances.seed,
+            nuisances.context,
+        )
+        overlap, sample = cls._find_overlap(centred, moment, nuisances, strata, estimated)
+        guards = Guards.learn(sample, moment, overlap, seed, context)
+        if table := nuisances.table:
+            table = absorb_strata(table, centred, sample, context)
+            table = extend_design(table, guards, moment.assigned, seed, context)
+        return nuisances.grower.on(guards.sample), guards, table
 
     @classmethod  # noqa: B027
     def judge_whole_sample(cls, solution: Solution, sample: Sample, effects: Counts) -> None:
@@ -130,7 +152,19 @@ class Strategy(ABC):
 
     def regress(self, columns: Floats, name: str, adaptive: bool = False) -> Floats:
         """A further nuisance that a score needs: the out-of-bag means of columns (n, k)."""
-        return self._auxiliary(adaptive).regress(Columns([], columns), name)
+        if self.fits is None:
+            return self._auxiliary(adaptive).regress(Columns([], columns), name)
+        if name not in self.fits:
+            assert not self.sample.links, "the core must ask first"
+            self.fits[name] = self._auxiliary(adaptive).grow(Columns([], columns), name)
+        queries = Queries.training(on_confounders(self.sample))
+        return self.fits[name].predict(queries, self.context).estimate
+
+    def on(self, sample: Sample, overlap: Overlap, population: Population) -> Self:
+        """For other rows of the table whose core this has scored."""
+        other = replace(self, context=Context())
+        vars(other).update(_design=(overlap, sample.as_observed()), population=population)
+        return other
 
     @cached_property
     def _design(self) -> tuple[Overlap, Sample]:
@@ -138,7 +172,7 @@ class Strategy(ABC):
         if self.guards:
             return self.guards.overlap, sample.as_observed()
         varying = [role for role, fit in sample.nuisances.items() if np.ptp(fit, axis=0).any()]
-        strata = self._find_strata(sample, self.moment, varying)
+        strata = self.find_strata(sample, self.moment, varying)
         return self._find_overlap(sample, self.moment, self._auxiliary(), strata, varying)
 
     @property
@@ -158,7 +192,11 @@ class Strategy(ABC):
     def contrasts(self, estimates: Floats, parameters: list[str]) -> list[Contrast]:
         """One for each effect, from held-out `estimates` (n, parameters)."""
         sample, moment = self.sample, self.moment
-        if self.overlap.known and (fault := contradiction(sample, moment.assigned)):
+        if (
+            self.overlap.known
+            and not sample.links
+            and (fault := contradiction(sample, moment.assigned))
+        ):
             raise InputError(f"{fault} An average needs the true chances. Correct or remove it.")
         limits, bounded = moment.largest_effects(sample), sample.is_discrete("treatment")
         contrasts = []
@@ -189,3 +227,7 @@ class Strategy(ABC):
     def checks(self) -> Iterator[Check]:
         """Those of the design. Every fit makes them."""
         return check_overlap(self.overlap, self.sample, self.moment.assigned)
+
+    def strength_checks(self) -> Iterator[Check]:
+        """Those that a sample of the rows could not make, as they depend on their number."""
+        yield from ()

@@ -10,7 +10,8 @@ covariates, controls and treatment, on a grid of times and for a block of rows a
 """
 
 import functools
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,11 @@ import pandas as pd
 
 from grf_kernels.arrays import Counts, Flags, Floats
 from grf_kernels.moments.survival import Targets
-from grf_pipeline.learners.nuisances import Nuisances
+from grf_pipeline.learners.nuisances import Nuisances, on_confounders
 from grf_pipeline.moments.causal_survival import CausalSurvival
 from grf_pipeline.moments.survival import times_and_events
 from grf_pipeline.runtime.context import Context
-from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.runtime.errors import InputError, Warn
 from grf_pipeline.solvers.survival import SurvivalEquations
 from grf_pipeline.strategies.unconfounded import Unconfounded
 from grf_pipeline.tables.columns import Columns, as_frame
@@ -30,6 +31,7 @@ from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.settings import ForestSettings
+from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 GRID_POINTS = 100
 ROWS_PER_BLOCK = 50_000
@@ -63,36 +65,99 @@ def _grid(times: Floats, horizon: float) -> Floats:
     return np.unique(np.quantile(inside, np.linspace(0, 1, GRID_POINTS + 1), method="inverted_cdf"))
 
 
-def _transform(moment: CausalSurvival, nuisances: Nuisances) -> dict[str, Floats]:
-    context = nuisances.context
-    sample, horizon, restricted = nuisances.sample, moment.horizon or 0.0, moment.target == "rmst"
-    times, events = times_and_events(sample)
-    # Whoever is still followed at the horizon has a known g.
-    beyond = (times > horizon) | ((times == horizon) & (restricted | (events == 0)))
-    grid, censored = _grid(times, horizon), (events == 0) & ~beyond
-    steps = np.where(beyond, len(grid), np.searchsorted(grid, times))
-    value = np.minimum(times, horizon) if restricted else beyond.astype(float)
-    outcome, followed = value.copy(), np.ones(len(sample))
-    if not censored.any():
+@dataclass
+class Uncensoring:
+    """What the training rows show of survival and censoring. It applies to any rows."""
+
+    moment: CausalSurvival
+    grid: Floats
+    curves: list[tuple[ForestWeighting, SurvivalEquations]] = field(default_factory=list)
+    payoffs: Floats = field(default_factory=lambda: np.zeros(0))
+
+    @classmethod
+    def learn(cls, moment: CausalSurvival, nuisances: Nuisances) -> "Uncensoring":
+        sample, horizon = nuisances.sample, moment.horizon or 0.0
+        made = cls(moment, grid := _grid(times_and_events(sample)[0], horizon))
+        steps, censored, value = made._observed(sample)
+        if not censored.any():
+            return made
+        counts = np.bincount(steps, minlength=len(grid) + 1)
+        made.payoffs = np.bincount(steps, value, len(counts)) / np.maximum(counts, 1)
+        made.payoffs[-1] = horizon if moment.target == "rmst" else 1.0
+        made.payoffs[counts == 0] = made.payoffs[-1]
+        targets = Targets(np.arange(len(grid), dtype=float) + 0.5, np.zeros(len(grid), np.int64))
+        follow_ups: dict[str, Any] = {
+            "survival": (steps + 0.0, ~censored & (steps < len(grid))),
+            "censoring": (steps + 0.25 * censored, censored),
+        }
+        for name, follow_up in follow_ups.items():
+            equations = SurvivalEquations(follow_up, sample.weights, targets, product_limit=False)
+            forest = nuisances.grower.grow(equations, nuisances.settings, name, nuisances.context)
+            made.curves.append((forest, equations))
+        return made
+
+    def _observed(self, sample: Sample) -> tuple[Counts, Flags, Floats]:
+        (times, events), horizon = times_and_events(sample), self.moment.horizon or 0.0
+        restricted, last = self.moment.target == "rmst", len(self.grid) - 1
+        # Whoever is still followed at the horizon has a known g.
+        beyond = (times > horizon) | ((times == horizon) & (restricted | (events == 0)))
+        steps = np.where(beyond, last + 1, np.searchsorted(self.grid, times).clip(max=last))
+        value = np.minimum(times, horizon) if restricted else beyond.astype(float)
+        return steps, (events == 0) & ~beyond, value
+
+    def transform(self, sample: Sample, context: Context) -> dict[str, Floats]:
+        """For a sample whose covariates include the controls and the treatment."""
+        observed, everyone = self._observed(sample), Queries.training(sample)
+        outcome, followed = observed[2].copy(), np.ones(len(sample))
+        blocks = np.array_split(np.arange(len(sample)), -(-len(sample) // ROWS_PER_BLOCK))
+        for rows in blocks if self.curves else ():
+            alive, staying = (
+                forest.solve(equations, everyone[rows], context).estimate
+                for forest, equations in self.curves
+            )
+            own = observed[0][rows], observed[1][rows], observed[2][rows]
+            outcome[rows], followed[rows] = robust_outcome(own, (alive, staying), self.payoffs)
         return {"outcome": outcome, "followed": followed}
-    counts = np.bincount(steps, minlength=len(grid) + 1)
-    payoffs = np.bincount(steps, value, len(counts)) / np.maximum(counts, 1)
-    payoffs[-1] = horizon if restricted else 1.0
-    payoffs[counts == 0] = payoffs[-1]
-    targets = Targets(np.arange(len(grid), dtype=float) + 0.5, np.zeros(len(grid), np.int64))
-    curves = []
-    for name, follow_up in (
-        ("survival", (steps + 0.0, ~censored & ~beyond)),
-        ("censoring", (steps + 0.25 * censored, censored)),
-    ):
-        equations = SurvivalEquations(follow_up, sample.weights, targets, product_limit=False)
-        forest = nuisances.grower.grow(equations, nuisances.settings, name, context)
-        curves.append(functools.partial(forest.solve, equations))
-    for rows in np.array_split(np.arange(len(sample)), -(-len(sample) // ROWS_PER_BLOCK)):
-        alive, staying = (curve(Queries(rows=rows), context).estimate for curve in curves)
-        observed = steps[rows], censored[rows], value[rows]
-        outcome[rows], followed[rows] = robust_outcome(observed, (alive, staying), payoffs)
-    return {"outcome": outcome, "followed": followed}
+
+
+def _with_treatment(sample: Sample, known: Covariates) -> Sample:
+    """With the treatment, whose levels are `known`, among the controls."""
+    ranks = known.rank(sample.roles["treatment"].values).clip(max=known.level_counts[:, None])
+    coded = replace(known, ranks=ranks.astype(known.ranks.dtype))
+    return replace(sample, controls=sample.controls.beside(coded) if sample.controls else coded)
+
+
+def _nuisances(
+    sample: Sample, settings: ForestSettings, seed: int, context: Context
+) -> tuple[Nuisances, Covariates]:
+    """Those of the curves, and the treatment as a covariate."""
+    treatment = as_frame(pd.DataFrame(sample.roles["treatment"].values), "treatment")
+    known, trees = Covariates.encode(treatment, context), min(settings.n_estimators, MOST_TREES)
+    settings = replace(settings, min_node_size=NODE_SIZE, n_estimators=trees)
+    return Nuisances(_with_treatment(sample, known), settings, seed, context), known
+
+
+def _uncensored(sample: Sample, moment: Any, found: dict[str, Floats], warn: Warn) -> Sample:
+    if count := int((~np.isfinite(found["outcome"])).sum()):
+        raise InputError(
+            f"{count:,} row(s) have no out-of-bag censoring curve. Raise n_estimators."
+        )
+    if rare := int((found["followed"] < RARELY_OBSERVED).sum()):
+        warn(
+            f"{rare:,} row(s) had a chance below {RARELY_OBSERVED} of staying uncensored, so "
+            "they weigh heavily. A shorter horizon gives steadier estimates."
+        )
+    form = "min({}, {:g})" if moment.target == "rmst" else "P({} > {:g})"
+    name = form.format(sample.names("outcome")[0], moment.horizon)
+    outcome = Columns([name], found["outcome"][:, None])
+    return replace(sample, roles=sample.roles | {"outcome": outcome})
+
+
+def _prepare_rows(uncensoring: Uncensoring, known: Covariates, sample: Sample) -> Sample:
+    """Only the core warns, as it speaks for all the partitions."""
+    context = Context(warnings=[])
+    found = uncensoring.transform(on_confounders(_with_treatment(sample, known)), context)
+    return _uncensored(sample, uncensoring.moment, found, context.warn)
 
 
 class Censored(Unconfounded):
@@ -102,24 +167,16 @@ class Censored(Unconfounded):
     def prepare(
         cls, sample: Sample, moment: Any, settings: ForestSettings, seed: int, context: Context
     ) -> Sample:
-        treatment = as_frame(pd.DataFrame(sample.roles["treatment"].values), "treatment")
-        encoded = Covariates.encode(treatment, context)
-        controls = sample.controls.beside(encoded) if sample.controls else encoded
-        trees = min(settings.n_estimators, MOST_TREES)
-        settings = replace(settings, min_node_size=NODE_SIZE, n_estimators=trees)
-        nuisances = Nuisances(replace(sample, controls=controls), settings, seed, context)
+        def transform() -> dict[str, Floats]:
+            return Uncensoring.learn(moment, nuisances).transform(nuisances.sample, context)
+
+        nuisances = _nuisances(sample, settings, seed, context)[0]
         inputs = moment.horizon, moment.target, times_and_events(sample)
-        uncensored = nuisances.remember(lambda: _transform(moment, nuisances), *inputs)
-        if count := int((~np.isfinite(uncensored["outcome"])).sum()):
-            raise InputError(
-                f"{count:,} row(s) have no out-of-bag censoring curve. Raise n_estimators."
-            )
-        if rare := int((uncensored["followed"] < RARELY_OBSERVED).sum()):
-            context.warn(
-                f"{rare:,} row(s) had a chance below {RARELY_OBSERVED} of staying uncensored, so "
-                "they weigh heavily. A shorter horizon gives steadier estimates."
-            )
-        form = "min({}, {:g})" if moment.target == "rmst" else "P({} > {:g})"
-        name = form.format(sample.names("outcome")[0], moment.horizon)
-        outcome = Columns([name], uncensored["outcome"][:, None])
-        return replace(sample, roles=sample.roles | {"outcome": outcome})
+        return _uncensored(sample, moment, nuisances.remember(transform, *inputs), context.warn)
+
+    @classmethod
+    def preparation(
+        cls, core: Sample, moment: Any, settings: ForestSettings, seed: int, context: Context
+    ) -> Callable[[Sample], Sample]:
+        nuisances, known = _nuisances(core, settings, seed, context)
+        return functools.partial(_prepare_rows, Uncensoring.learn(moment, nuisances), known)

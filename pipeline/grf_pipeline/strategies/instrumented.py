@@ -1,8 +1,10 @@
 """An instrument that is as good as random given the covariates: effects on compliers."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +26,14 @@ from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 
 COMPLIANCE_GROUPS = 5, 20  # the fewest and the most in which the first stage must hold
+_TABLES = "treatments", "instruments", "regressors", "uncentred"  # of an `Instrument`
+
+
+def _no_average_over_everyone() -> Floats:
+    raise InputError(
+        "A partitioned table gives no average over everyone under an instrument. Leave the target "
+        "out, for the compliers, or raise max_growing_rows."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +44,7 @@ class ComplierContrast(Contrast):
     """
 
     role = "instrument"
+    is_scaled = True
 
     instrument: Instrument
     everyone: Population
@@ -114,6 +125,45 @@ class ComplierContrast(Contrast):
         covariance = inverse @ population.covariance(design * residual[:, None]) @ inverse.T
         return slopes, covariance, population.count - len(slopes)
 
+    def columns(self) -> dict[str, Any]:
+        tables = {key: getattr(self.instrument, key) for key in _TABLES}
+        if self.instrument.robust:
+            tables["robust"] = self.instrument.robust().T
+        own = {
+            f"{key} {k}": column
+            for key, table in tables.items()
+            for k, column in enumerate(table.T)
+        }
+        return super().columns() | own
+
+    def scaled_columns(self) -> dict[str, Any]:
+        return {
+            "scores": self.scores,
+            "reduced form": self._terms[0],
+            "first stage": self._terms[1],
+        }
+
+    def at(self, columns: dict[str, Any], everyone: Any) -> "ComplierContrast":
+        def table(key: str) -> Floats:
+            own = [column for name, column in columns.items() if name.startswith(f"{key} ")]
+            return np.array(own).reshape(len(own), len(columns["effect"])).T
+
+        robust = functools.partial(np.asarray, table("robust").T) if "robust 0" in columns else None
+        instrument = Instrument(
+            columns["outcome"], **{key: table(key) for key in _TABLES}, robust=robust
+        )
+        other = replace(
+            self,
+            **self._fields_at(columns),
+            debias=_no_average_over_everyone,
+            instrument=instrument,
+            everyone=everyone,
+        )
+        if "scores" in columns:
+            terms = np.array([columns["reduced form"], columns["first stage"]])
+            vars(other).update(scores=columns["scores"], _terms=terms)
+        return other
+
 
 class Instrumented(Strategy):
     name = "instrumented"
@@ -126,7 +176,10 @@ class Instrumented(Strategy):
         """Those of the instrument's effect on the outcome and on the treatment, then γ: (3, n)."""
         sample, roles = self.sample, ("outcome", "treatment")
         z, everyone = variables(sample, "instrument"), Queries.training(sample)
-        reduced = LinearEquations(variables(sample, *roles), z, sample.weights)
+        core = self.forest.sample.as_observed() if sample.links else sample
+        reduced = LinearEquations(
+            variables(core, *roles), variables(core, "instrument"), core.weights
+        )
         local = self.forest.first(AUXILIARY_TREES).solve(reduced, everyone, self.context)
         arms, contrasts = (by_arm(z.values), by_arm(sample.nuisances["instrument"])), []
         for role, effect in zip(roles, local.estimate.T, strict=True):
@@ -176,9 +229,8 @@ class Instrumented(Strategy):
             for treatment, parts in enumerate(self.residuals_by_treatment(outcome, effects, names))
         ]
 
-    def checks(self) -> Iterator[Check]:
-        """Also the F of the instruments, given the covariates."""
-        yield from super().checks()
+    def strength_checks(self) -> Iterator[Check]:
+        """The F of the instruments, given the covariates."""
         names = [] if self.overlap.decided else self.sample.names("treatment")
         for treatment, name in enumerate(names):
             strength = self._instrument(treatment).strength(self.population)

@@ -67,8 +67,11 @@ class Unconfounded(Strategy):
     @cached_property
     def _dose_weights(self) -> Floats:
         """γ = E[W̃W̃′ | X]⁻¹W̃, (n, treatments), by a forest. For one dose that is W̃/v̂."""
-        w = np.hstack([self.sample.residuals(role) for role in ("treatment", "regressors")])
-        unit, count = w.std(axis=0), len(self.sample.names("treatment"))
+        own, w = (
+            np.hstack([sample.residuals(role) for role in ("treatment", "regressors")])
+            for sample in (self.forest.sample.as_observed(), self.sample)
+        )
+        unit, count = own.std(axis=0), len(self.sample.names("treatment"))
         products = (w := w / unit)[:, :, None] * w[:, None, :]
         fitted = self.regress(products.reshape(len(w), -1), "variance").reshape(products.shape)
         usable = full_rank(fitted, np.full(w.shape, 1e6))

@@ -15,7 +15,6 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.estimators.base import specify
-from grf_pipeline.inference.averages import average
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.effect_answers import EffectAnswers
 from grf_pipeline.model.specification import Specification
@@ -157,16 +156,22 @@ def _at_test_points(answers: Answers, test: Mapping[str, Any]) -> Points:
 
 def _of_headlines(answers: EffectAnswers, train: Mapping[str, Any]) -> Points:
     """The same for each average, whose truth is that of the rows it speaks for. NaN if refused."""
-    effects = answers.effects
-    true_effects = truths(train, answers.model.parameters, effects.rows.count)
-    everyone = effects.population
+    true_effects = truths(train, answers.model.parameters, answers.model.rows)
     points: Points = {name: [np.full(1, np.nan)] * 5 for name in true_effects}
-    for contrast in (contrast for contrast in effects.contrasts if contrast.name in true_effects):
+    for number, contrast in enumerate(answers.without_estimates.contrasts):
         with suppress(InputError):
-            estimate, *bounds = average(contrast, everyone, None, "")[2:6]
-            members = contrast.members_of(contrast.widest(everyone)) * train.get("complier", 1)
-            truth = everyone.reweight(np.asarray(members)).average(true_effects[contrast.name])
-            points[contrast.name] = [np.array([value]) for value in (estimate, truth, *bounds)]
+            if contrast.name in true_effects:
+                summary, weights = answers.headline(number)
+                weights, (estimate, *bounds) = (
+                    weights * np.asarray(train.get("complier", 1)),
+                    summary[2:6],
+                )
+                truth = (
+                    np.average(true_effects[contrast.name], weights=weights)
+                    if weights.any()
+                    else np.nan
+                )
+                points[contrast.name] = [np.array([own]) for own in (estimate, truth, *bounds)]
     return points
 
 

@@ -15,7 +15,8 @@ from grf_kernels.records import MISSING
 from grf_pipeline.runtime.backend import Scratch, Threads
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError, Warn, issue_warning
-from grf_pipeline.runtime.spill import LARGE, Bulky, allocate, to_disk
+from grf_pipeline.runtime.mapping import allocate, to_disk
+from grf_pipeline.runtime.spill import LARGE, Bulky
 from grf_pipeline.tables import dates, kinds
 from grf_pipeline.tables.columns import (
     are_plain_numbers,

@@ -10,9 +10,14 @@ import pyarrow as pa
 from grf_pipeline.runtime.errors import InputError
 
 
+def is_lazy(data: Any) -> bool:
+    """Whether it is a Dask collection."""
+    return hasattr(data, "__dask_graph__")
+
+
 def collected(data: Any) -> Any:
     """A Dask collection as the table or array that it stands for; anything else as it is."""
-    return data.compute() if hasattr(data, "__dask_graph__") else data
+    return data.compute() if is_lazy(data) else data
 
 
 def labels_of(data: Any) -> pd.Index | None:

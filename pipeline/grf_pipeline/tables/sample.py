@@ -2,16 +2,34 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from grf_kernels.arrays import Counts, Flags, Floats, Indices
+from grf_kernels.arrays import Counts, Flags, Floats, Indices, Uint64s
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.columns import Columns, as_frame, finite_columns
 from grf_pipeline.tables.covariates import Covariates
 
 ROLES = ("outcome", "treatment", "instrument", "regressors", "event")
+
+
+def scrambled(numbers: Any, seed: int = 0) -> Uint64s:
+    """A hash of each whole number, under this seed."""
+    salt = pd.util.hash_array(np.array([seed % 2**64], np.uint64))
+    return pd.util.hash_array(np.ravel(numbers).astype(np.uint64) ^ salt).reshape(np.shape(numbers))
+
+
+class Links(NamedTuple):
+    """How the rows of a partition relate to the core of their table (see partitions.py)."""
+
+    keys: Uint64s  # a hash of the seed and the row's unit
+    anchors: Counts  # a core row of the same unit, or −1
+    in_core: Flags
+
+    def take(self, rows: Any) -> "Links":
+        return Links(self.keys[rows], self.anchors[rows], self.in_core[rows])
 
 
 @dataclass(frozen=True)
@@ -24,6 +42,7 @@ class Sample:
     controls: Covariates | None = None  # seen by the nuisance models only
     observed: dict[str, Floats] = field(default_factory=dict)  # roles whose wild cells were tamed
     flat: Flags | None = None  # (n, outcomes): in a segment where that outcome never varies
+    links: Links | None = None  # of a partition's rows
 
     def __len__(self) -> int:
         return int(self.covariates.ranks.shape[1])
@@ -115,7 +134,7 @@ class Sample:
                 )
 
 
-def check_weights(data: Any) -> Floats:
+def read_weights(data: Any) -> Columns:
     columns = finite_columns(as_frame(data, "sample_weight"), "sample weight")
     if len(columns.names) != 1:
         raise InputError("sample_weight must be one column.")
@@ -126,6 +145,13 @@ def check_weights(data: Any) -> Floats:
             f"The sample weight {name!r} is negative in data row {row + 1} ({weights[row]:g}). "
             "Weights must be zero or more."
         )
+    return columns
+
+
+def check_weights(data: Any) -> Floats:
+    """`read_weights`, for all the rows of a sample."""
+    columns = read_weights(data)
+    weights, name = columns.values[:, 0], columns.names[0]
     if not weights.any():
         raise InputError(f"The sample weight {name!r} is zero in every row. Some must be positive.")
     row, (second, first) = int(weights.argmax()), np.partition(np.append(weights, 0), -2)[-2:]

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +14,8 @@ from grf_pipeline.runtime.backend import Backend, lazy_property
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Solution, Solvable
 from grf_pipeline.solvers.neighbourhoods import Neighbourhoods, Products
-from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.sample import Links, Sample
 
 WEIGHTS_PER_TASK = 8_000_000  # entries of α that one task returns
 FEWEST_ROWS_PER_TASK = 64
@@ -26,14 +27,25 @@ class Queries:
 
     points: Floats | None = None
     rows: Counts | None = None
+    # Or the rows of a partition. With their links, each one's own unit is left out.
+    coded: Covariates | None = None
+    links: Links | None = None
 
     @classmethod
     def training(cls, sample: Sample) -> "Queries":
         """All the training rows."""
+        if sample.links:
+            return cls(coded=sample.covariates, links=sample.links)
         return cls(rows=np.arange(len(sample)))
 
     def __len__(self) -> int:
+        if self.coded is not None:
+            return int(self.coded.ranks.shape[1])
         return len(self.rows if self.points is None else self.points)  # type: ignore[arg-type]
+
+    def values(self, training: Covariates) -> Floats:
+        """The covariates, (queries, p), of queries that came without their points."""
+        return training.values(self.rows) if self.coded is None else self.coded.values()
 
     @lazy_property
     def span(self) -> slice | None:
@@ -45,6 +57,10 @@ class Queries:
 
     def __getitem__(self, span: Any) -> "Queries":
         points = None if self.points is None else self.points[span]
+        if self.coded is not None:
+            return Queries(
+                points, None, self.coded.take(span), self.links and self.links.take(span)
+            )
         return Queries(points, None if self.rows is None else self.rows[span])
 
 
@@ -105,7 +121,7 @@ class Weighting(ABC):
         finder = self.finder(equations.sufficient, len(queries), backend)
         distinct = queries[:1] if self.constant else queries
         if equations.uses_points and distinct.points is None:
-            distinct = Queries(self.sample.covariates.values(distinct.rows), distinct.rows)
+            distinct = replace(distinct, points=distinct.values(self.sample.covariates))
         blocks = self._blocks(distinct, self.rows_per_task(), backend)
         parts = context.map(_solve_block, blocks, equations, errors, *finder, label=label)
         solution = Solution.concatenate(list(parts))

@@ -18,6 +18,7 @@ from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Solution
 from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 
 FOLDS = 5  # and the number of the fit with all rows
@@ -116,11 +117,27 @@ class Trends(Predictor):
         """The mean and the variance given all rows, (2, queries, parameters)."""
         return self._by_task(queries, context, None)
 
+    def final(self, sample: Sample, context: Context | None = None) -> Floats:
+        """The fit to all rows, at those of a sample: (rows, parameters)."""
+        return self.means(Queries.training(sample), context or Context(), [FOLDS])[0]
+
+    def held_out(self, queries: Queries, context: Context) -> Floats:
+        """(queries, parameters), each from a fit that has not seen the query's unit."""
+        fits = np.full(len(queries), FOLDS)
+        if queries.links:
+            fits = np.where(queries.links.anchors < 0, FOLDS, self.folds[queries.links.anchors])
+        elif queries.rows is not None:
+            fits = self.folds[queries.rows]
+        used = np.unique(fits).tolist()
+        if len(used) < 2:
+            return self.means(queries, context, used or [FOLDS])[0]
+        curves = np.vstack([self.means(queries[fits == fit], context, [fit])[0] for fit in used])
+        return curves[np.argsort(np.argsort(fits, kind="stable"))]
+
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""
     ) -> Solution:
-        fits = np.full(len(queries), FOLDS) if queries.rows is None else self.folds[queries.rows]
-        solution = Solution.of(self.means(queries, context)[fits, np.arange(len(queries))])
+        solution = Solution.of(self.held_out(queries, context))
         solution.std_error = np.sqrt(self.posterior(queries, context)[1]) if errors else None
         return solution
 

@@ -63,7 +63,9 @@ class Terms(NamedTuple):
 
     def inputs(self, queries: Queries, covariates: Covariates) -> Floats:
         """(terms, queries)"""
-        if queries.points is None:
+        if queries.coded is not None:
+            inputs = np.array([queries.coded.column(j) for j in self.columns.tolist()])
+        elif queries.points is None:
             inputs = np.array([covariates.column(j, queries.rows) for j in self.columns.tolist()])
         else:
             inputs = queries.points.T[self.columns]

@@ -64,25 +64,24 @@ class Guards:
     def _flat(self) -> list[Region | None]:
         return [state and Region.restore(self.sample, state) for state in self.learnt["flat"]]
 
-    def _place(self, queries: Queries, context: Context) -> tuple[Flags, Flags]:
+    def place(self, queries: Queries, context: Context) -> tuple[Flags, Flags]:
         """Which queries lie outside the overlap; and, by outcome, which where it never varies."""
         flat = np.zeros((len(queries), len(self._flat)), bool)
         if queries.rows is not None:
             if self.sample.flat is not None:
                 flat = self.sample.flat[queries.rows]
             return self.overlap.outside[queries.rows], flat
-        assert queries.points is not None
         outside = np.full(len(queries), self.overlap.decided)
         for marks, region in ((outside, self._outside), *zip(flat.T, self._flat, strict=True)):
             if region and len(queries):
-                marks[:] = region.holds(queries.points, context)
+                marks[:] = region.holds(queries, context)
         return outside, flat
 
     def apply(
         self, solution: Solution, queries: Queries, effects: Counts, context: Context
     ) -> None:
         """`effects` (outcomes, k) numbers the parameters that are effects on each outcome."""
-        outside, flat = self._place(queries, context)
+        outside, flat = self.place(queries, context)
         for columns, rows in zip(effects, flat.T, strict=True):
             solution.estimate[np.ix_(rows, columns)] *= 0
         if self.learnt["limits"] is not None:

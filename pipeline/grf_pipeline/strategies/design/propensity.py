@@ -30,6 +30,7 @@ MOST_LOGISTIC_ROWS, MOST_LOGISTIC_CELLS, MOST_LOGISTIC_COLUMNS = 10_000, 2_000_0
 FEWEST_EXPECTED = 20  # members that an even chance would have put among rows that have none
 CLIFF = 15  # members among the next rows, which show that an empty stretch is no smooth tail
 FEWEST_IN_TAIL = 3  # members that share the largest inverse weight
+IN_END_BINS = 10  # the same, where a partitioned table is calibrated in bins
 RARE = 0.1  # of an arm's share: a propensity of 0.05 with even arms
 
 
@@ -208,6 +209,19 @@ def _calibrate(arm: Arm, score: Floats, inside: Flags) -> Floats:
         shares = _isotonic(merged, arm.member[inside], arm.weights[inside])
         propensity[inside] = _sloped(merged, shares, arm.weights[inside])
     return propensity
+
+
+def calibration_curve(weights: Floats, members: Floats, fitted: Floats) -> tuple[Floats, Floats]:
+    """Points that lead from a fit to the arm's share, given those three sums in bins of the fit."""
+    weights, members, fitted = (sums[weights > 0] for sums in (weights, members, fitted))
+    score = fitted / weights
+    if not len(score):
+        return np.zeros(1), np.full(1, 0.5)
+    # The bins at either end are merged until they hold a few rows of the rarer kind.
+    low = np.interp(IN_END_BINS, np.cumsum(members), score)
+    high = np.interp(IN_END_BINS, np.cumsum((weights - members)[::-1]), score[::-1])
+    merged = score.clip(low, max(low, high))
+    return score, _sloped(merged, _isotonic(merged, members / weights, weights), weights)
 
 
 def fit_propensity(arm: Arm, nuisances: Nuisances) -> tuple[Floats, Flags, Flags]:

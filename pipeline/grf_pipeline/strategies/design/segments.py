@@ -1,6 +1,6 @@
 """Segments of the covariates in which a column never varies, and how new rows are placed there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -103,12 +103,15 @@ class Region:
         marks = MeanEquations(learnt["rows"][:, None].astype(float), part.weights)
         return cls(ForestWeighting.restore(part, learnt["forest"]), marks)
 
-    def holds(self, points: Floats, context: Context) -> Flags:
-        shares = self.forest.solve(self.marks, Queries(points=points), context)
-        return shares.estimate[:, 0] > 0.5
+    def shares(self, queries: Queries, context: Context) -> Floats:
+        """Of marked rows among each one's neighbours. No row is left out."""
+        return self.forest.solve(self.marks, replace(queries, links=None), context).estimate[:, 0]
+
+    def holds(self, queries: Queries, context: Context) -> Flags:
+        return self.shares(queries, context) > 0.5
 
     def training_rows(self, sample: Sample, context: Context) -> Flags:
         step = max(1, CELLS_AT_A_TIME // len(sample.covariates.names))
         spans = (slice(start, start + step) for start in range(0, len(sample), step))
         blocks = map(sample.covariates.values, spans)
-        return np.concatenate([self.holds(points, context) for points in blocks])
+        return np.concatenate([self.holds(Queries(points), context) for points in blocks])

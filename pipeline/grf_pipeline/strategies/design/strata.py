@@ -16,6 +16,7 @@ from grf_pipeline.tables.sample import Sample
 MOSTLY = 0.9  # of the rows must lie in levels where the treatment varies, for numbers to be labels
 FEW_CLUSTERS = 10  # in a level
 SWEEPS = 20
+UNSEEN_SHARE = 0.01
 
 
 def _varies(levels: Counts, values: Floats | Counts, counted: Flags) -> Flags:
@@ -57,6 +58,14 @@ class Strata:
         categories = (k for k in eligible if table.kinds[k] == "category")
         small = [k for k in categories if clusters < FEW_CLUSTERS * (eligible[k].max() + 1)]
         return cls(sample, finest, small)
+
+    @property
+    def need_unseen_clusters(self) -> bool:
+        """For a table's core: whether small strata must be absorbed in clusters that it lacks."""
+        sizes = np.bincount(self.sample.units)
+        small = any(len(sizes) < FEW_CLUSTERS * (levels.max() + 1) for levels in self.levels)
+        # Good and Turing: rows of unseen clusters are about as common as clusters seen once.
+        return small and bool((sizes == 1).sum() > UNSEEN_SHARE * len(self.sample))
 
     def hidden(self) -> Sample:
         """The sample that centring fits may see: small strata are made constant in it.

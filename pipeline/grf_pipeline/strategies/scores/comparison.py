@@ -1,12 +1,14 @@
 """A contrast of rows that are alike but for the treatment, and its averages."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Floats
+from grf_kernels.arrays import Flags, Floats
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.strategies.design.overlap import Overlap, overlap_weights
+from grf_pipeline.strategies.design.overlap import Overlap
 from grf_pipeline.strategies.scores.contrast import ARM_OF, Arms, Contrast
 from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
 from grf_pipeline.strategies.scores.population import Population
@@ -17,17 +19,17 @@ MANY = 0.4  # of the rows. An overlap with fewer gives way to an arm that lies w
 def _on_arm(contrast: Contrast, population: Population, target: int) -> Estimate:
     """The mean τ̂ in the target arm, plus residuals weighted to resemble that arm."""
     arms, rows, omega = contrast.require_arms("This target"), population.rows, population.omega
-    member, propensity = arms.member.take(rows, axis=1), arms.propensity.take(rows, axis=1)
+    member = arms.member.take(rows, axis=1)
     inside, effect = omega * member[target] / (omega @ member[target]), contrast.effect[rows]
     mean = np.sum(inside * effect, where=inside > 0)
     odds, other = member.astype(float), 1 - target
-    odds[other] *= propensity[target] / np.where(propensity[other] > 0, propensity[other], np.inf)
+    odds[other] *= arms.odds[rows]
     odds *= np.isfinite(contrast.residual[rows])
     if not odds.any(axis=1).all():
         raise InputError("None of these rows has a counterpart in the other arm.")
     odds /= (odds * omega).sum(axis=1, keepdims=True)
     weight, residual = odds[1] - odds[0], np.nan_to_num(contrast.residual[rows])
-    spread = np.sum((inside * (effect - mean)) ** 2, where=inside > 0)
+    spread = np.sum(population.squares(inside * (effect - mean)), where=inside > 0)
     variance = spread + population.variance(weight * residual)
     return population.estimate(mean + (omega * weight * residual).sum(), variance, weight, residual)
 
@@ -37,7 +39,7 @@ def _overlap(contrast: "Comparison", population: Population) -> Estimate:
     if not contrast.alone:
         if contrast.arms is None:
             raise InputError("The overlap target needs a single treatment and no regressors.")
-        share = np.nan_to_num(overlap_weights(contrast.arms.propensity.clip(0)))
+        share = contrast.arms.overlap_weights
         return contrast.mean_score(population.reweight(share * contrast.has_score))
     if not contrast.arms:  # where a dose never varies, its centred value is only our own error
         population = population.reweight(~contrast.overlap.outside)
@@ -58,8 +60,33 @@ def _overlap(contrast: "Comparison", population: Population) -> Estimate:
 def _well_matched(arms: Arms, population: Population) -> float:
     """The share of the rows that lie well inside the overlap, not just within its edge."""
     shares = np.array([population.average(member) for member in arms.member])
-    inside = ~arms.off_support & (arms.propensity >= np.minimum(shares, 0.1)[:, None] / 2)
-    return population.average(np.all(inside, axis=0).astype(float))
+    return population.average(arms.well_inside(shares).astype(float))
+
+
+@dataclass(frozen=True)
+class _PooledArms(Arms):
+    """Stand-ins have no propensities, only what follows from them."""
+
+    matched: Any = None
+
+    @classmethod
+    def of(cls, names: tuple[str, str], columns: dict[str, Any]) -> "_PooledArms":
+        member, off_support = (
+            np.array([columns[f"{key} {arm}"] for arm in (0, 1)]) for key in ("member", "lacks")
+        )
+        level = np.array([columns["level"], columns["level"] + columns["effect"]])
+        arms = cls(
+            names, member * 1.0, np.zeros((2, 0)), level, off_support, columns.get("matched")
+        )
+        vars(arms).update(
+            inverse_weights=member * [[-1], [1]] * columns["debias"],
+            odds=columns["odds"],
+            overlap_weights=np.ones(len(level[0])),  # they are applied before the pooling
+        )
+        return arms
+
+    def well_inside(self, shares: Floats) -> Flags:
+        return self.matched
 
 
 @dataclass(frozen=True)
@@ -109,6 +136,22 @@ class Comparison(Contrast):
 
     def calibration_outcome(self) -> Floats:
         return self.outcome if self.alone else self.residual + self.effect * self.treatment
+
+    def columns(self) -> dict[str, Any]:
+        columns = super().columns() | {"scores": self.scores, "debias": self.debias()}
+        if arms := self.arms:
+            columns |= {f"member {arm}": arms.member[arm] > 0 for arm in (0, 1)}
+            columns |= {f"lacks {arm}": arms.off_support[arm] for arm in (0, 1)}
+            columns |= {"uncentred": arms.member[1] > 0, "odds": arms.odds, "level": arms.level[0]}
+        return columns
+
+    def at(self, columns: dict[str, Any], everyone: Any) -> "Comparison":
+        arms = self.arms and _PooledArms.of(self.arms.names, columns)
+        debias = functools.partial(np.asarray, columns["debias"])
+        fields = self._fields_at(columns) | {"uncentred": columns["uncentred"] * 1.0}
+        other = replace(self, **fields, debias=debias, arms=arms)
+        vars(other)["scores"] = columns["scores"]
+        return other
 
 
 def arm_contrasts(

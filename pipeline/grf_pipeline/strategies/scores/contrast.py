@@ -2,16 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from grf_kernels.arrays import Flags, Floats
 from grf_pipeline.runtime.errors import InputError, Warn
 from grf_pipeline.strategies.design.checks import why_decided
-from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap
+from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, overlap_weights
 from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 
@@ -19,6 +19,7 @@ NO_VARIATION = "so no effect is identified in them. Choose a larger group."
 FEWEST_IN_ARM = 10
 STRAY_SHARE = 0.02
 ARM_OF = {"treated": 1, "control": 0}  # the targets that are one arm
+_BY_ROW = "effect", "residual", "outcome", "treatment", "uncentred"
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,28 @@ class Arms:
         weights = self.member / np.where(self.propensity > ROUNDING, self.propensity, np.inf)
         return np.where(self.off_support, np.nan, weights)
 
+    @cached_property
+    def odds(self) -> Floats:
+        """The other arm's propensity over that of the row's own: (n). It is 0 in neither arm."""
+        own = np.where(self.propensity > 0, self.propensity, np.inf)
+        return (self.member * self.propensity[::-1] / own).sum(axis=0)
+
+    @cached_property
+    def overlap_weights(self) -> Floats:
+        return np.nan_to_num(overlap_weights(self.propensity.clip(0)))
+
+    def well_inside(self, shares: Floats) -> Flags:
+        """The rows that are not just within the overlap's edge, if the arms have these shares."""
+        inside = ~self.off_support & (self.propensity >= np.minimum(shares, 0.1)[:, None] / 2)
+        return np.all(inside, axis=0)
+
 
 @dataclass(frozen=True)
 class Contrast(ABC):
     """Each strategy has its own kind, which says what the scores average to."""
 
     role: ClassVar[str]  # that is as good as random
+    is_scaled: ClassVar[bool] = False  # whether a row's score depends on sums over all the rows
 
     name: str
     effect: Floats  # τ̂, from trees that did not see the row
@@ -108,6 +125,25 @@ class Contrast(ABC):
         """The effect's regression on `design`, as `Population.regress` gives it."""
         return population.regress(design, self.scores)
 
+    # A partitioned table pools these columns, and its summaries run on the stand-ins. So they may
+    # only sum a column, or a product of two (see tables/pooling.py).
+
+    def columns(self) -> dict[str, Any]:
+        """All that differs from row to row: numbers, and flags."""
+        return {key: getattr(self, key) for key in _BY_ROW} | {"outside": self.overlap.outside}
+
+    def scaled_columns(self) -> dict[str, Any]:
+        """The further ones of a contrast that `is_scaled`."""
+        return {}
+
+    def _fields_at(self, columns: dict[str, Any]) -> dict[str, Any]:
+        overlap = replace(self.overlap, off_support=columns["outside"][:, None], propensity=None)
+        return {key: columns[key] for key in _BY_ROW} | {"overlap": overlap}
+
+    @abstractmethod
+    def at(self, columns: dict[str, Any], everyone: Any) -> "Contrast":
+        """The same contrast, for the rows that have these columns and make up `everyone`."""
+
     # Which populations the data can speak for, and who is left out of the widest.
 
     def members_of(self, target: str) -> Flags:
@@ -125,28 +161,29 @@ class Contrast(ABC):
 
     def identifies(self, population: Population, target: str) -> bool:
         """An estimated edge of the overlap may stray by a few rows."""
-        omega = population.omega
-        if target in ARM_OF:
-            omega = omega * self.members_of(target)[population.rows]
-        missing, size = omega[self.unmatched(target)[population.rows]], np.count_nonzero(omega)
-        few = len(missing) <= np.sqrt(size) / 2 and missing.sum() <= STRAY_SHARE * omega.sum()
-        return not len(missing) or (few and not self.overlap.known)
+        members = self.members_of(target) if target in ARM_OF else np.ones(len(self.effect), bool)
+        missing, size = (population.tally(rows) for rows in (self.unmatched(target), members))
+        share = population.average(self.unmatched(target).astype(float))
+        few = missing <= np.sqrt(size) / 2 and share <= STRAY_SHARE * population.average(
+            members.astype(float)
+        )
+        return not missing or (few and not self.overlap.known)
 
     def why_unidentified(self, population: Population, target: str = "all") -> str:
-        count = int(self.unmatched(target)[population.rows].sum())
+        count = population.tally(self.unmatched(target))
         reason = f"lie where the {self.role} does not vary"
         if self.arms:
             reason = "have no counterpart in one of the arms"
         return (
-            f"Poor overlap: {count:,} of {len(population.rows):,} rows {reason}, so the effect of "
+            f"Poor overlap: {count:,} of {population.tally():,} rows {reason}, so the effect of "
             f"{self.name} is not identified for them."
         )
 
     def has_enough_scores(self, population: Population) -> bool:
         """Whether the rows that have a score are enough to stand in for the population."""
-        rows = population.rows[self.has_score[population.rows]]
-        sizes = self.arms.member[:, rows].sum(axis=1) if self.arms else len(rows) / 2
-        return bool(np.min(sizes) >= FEWEST_IN_ARM)
+        if not self.arms:
+            return population.tally(self.has_score) >= 2 * FEWEST_IN_ARM
+        return min(map(population.tally, self.arms.member * self.has_score)) >= FEWEST_IN_ARM
 
     def trim(self, population: Population) -> tuple[Population, str]:
         """The rows that have a score; and the ending of a quantity's name, if that is not all."""
@@ -174,8 +211,8 @@ class Contrast(ABC):
         if target not in ARM_OF:
             return f"{self.why_unidentified(population)} The average leaves them out."
         arm = self.require_arms("This target").names[ARM_OF[target]]
-        count = int(self.members_of(target)[population.rows].sum())
+        count = population.tally(self.members_of(target))
         return (
             f"{self.why_unidentified(population)} The average is for the {count:,} rows with "
-            f"{arm}, and leaves out the other {len(population.rows) - count:,}."
+            f"{arm}, and leaves out the other {population.tally() - count:,}."
         )

@@ -1,6 +1,6 @@
 """Weighted means and regressions over the training rows, with cluster-robust errors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,14 +29,17 @@ class Population:
     units: Counts  # numbered from 0 among these rows
     count: int  # G
     inflation: float = 1.0  # of variances, for any levels that were absorbed
+    sizes: Floats | None = None  # if the rows are stand-ins: how many real ones each stands for
 
     @classmethod
-    def of(cls, weights: Floats, cluster: Any, inflation: float = 1.0) -> "Population":
+    def of(
+        cls, weights: Floats, cluster: Any, inflation: float = 1.0, sizes: Any = None
+    ) -> "Population":
         rows = np.arange(len(weights))
-        return cls._weigh(rows, weights, rows if cluster is None else cluster, inflation)
+        units = rows if cluster is None else cluster
+        return cls(rows, weights, units, 0, inflation, sizes)._weigh(rows, weights, units)
 
-    @classmethod
-    def _weigh(cls, rows: Counts, weights: Floats, units: Any, inflation: float) -> "Population":
+    def _weigh(self, rows: Counts, weights: Floats, units: Any) -> "Population":
         counted = weights > 0
         distinct, units = np.unique(units[counted], return_inverse=True)
         if len(distinct) < 2:
@@ -44,15 +47,16 @@ class Population:
                 f"These rows come from {len(distinct)} cluster(s) or row(s) with weight, and a "
                 "standard error needs two or more. Choose a larger group."
             )
-        return cls(rows[counted], weights[counted] / weights.sum(), units, len(distinct), inflation)
+        omega = weights[counted] / weights.sum()
+        return replace(self, rows=rows[counted], omega=omega, units=units, count=len(distinct))
 
     def reweight(self, factor: Any) -> "Population":
         """Multiply the weights by `factor`, which may be a mask."""
-        return self._weigh(self.rows, self.omega * factor[self.rows], self.units, self.inflation)
+        return self._weigh(self.rows, self.omega * factor[self.rows], self.units)
 
     def take(self, at: Counts) -> "Population":
         """The part at these positions among `rows`."""
-        return self._weigh(self.rows[at], self.omega[at], self.units[at], self.inflation)
+        return self._weigh(self.rows[at], self.omega[at], self.units[at])
 
     @property
     def clustered(self) -> bool:
@@ -61,6 +65,15 @@ class Population:
     @property
     def degrees(self) -> float:
         return self.count - 1
+
+    def tally(self, marked: Any = None) -> int:
+        """How many real rows there are, or how many are `marked`."""
+        rows = self.rows if marked is None else self.rows[marked[self.rows] > 0]
+        return len(rows) if self.sizes is None else round(self.sizes[rows].sum())
+
+    def squares(self, weighted: Floats) -> Floats:
+        """Terms whose sum is that of (ωc)² over the real rows, given ωc for these rows only."""
+        return weighted**2 if self.sizes is None else weighted**2 / self.sizes[self.rows]
 
     def average(self, values: Floats) -> float:
         return float((self.omega * values[self.rows]).sum())
@@ -89,9 +102,10 @@ class Population:
         reach = reach / (unit := reach.max())
         clusters = max(_effective_count(np.bincount(self.units, reach) ** 2), 2.0)
         stretch = np.sqrt(clusters / (clusters - 1) * (self.count - 1) / self.count)
-        squares = residual**2
+        # Stand-ins for many rows have tails of their own making.
+        squares = residual**2 * (self.tally() <= len(self.rows))
         if squares.any() and (kurtosis := len(squares) / _effective_count(squares)) > HEAVY_TAILS:
-            floor = unit**2 * (reach**2).sum() * (self.omega * squares).sum()
+            floor = unit**2 * self.squares(reach).sum() * (self.omega * squares).sum()
             if _effective_count(reach**2) < FEW_EVENTS * kurtosis:
                 variance = max(variance, floor)
         return Estimate(value, np.sqrt(variance), clusters - 1, stretch)

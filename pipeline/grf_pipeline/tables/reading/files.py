@@ -3,20 +3,32 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import pandas as pd
 import pyarrow as pa
 
-from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.runtime.errors import InputError, fields_of, issue_warning
 from grf_pipeline.runtime.locations import Location, is_url, open_location
 from grf_pipeline.tables.reading.delta import DeltaSnapshot
 from grf_pipeline.tables.reading.listing import DELTA_LOG, is_file
 from grf_pipeline.tables.reading.parts import Part, list_parts
-from grf_pipeline.tables.reading.reader import Reader, reading
+from grf_pipeline.tables.reading.reader import Reader, RowGroups, reading
 from grf_pipeline.tables.reading.request import Request
 
 CELLS_PER_BATCH = 5_000_000
+
+
+def digest_of(part: Part) -> bytes:
+    """Its SHA-256, then its partition values."""
+    with reading(part.name), part.stored() as stream:
+        digest = hashlib.file_digest(stream, "sha256").digest()
+    return digest + (json.dumps(part.keys).encode() if part.keys else b"")
+
+
+def combined_digest(digests: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 class Source(Request):
@@ -46,20 +58,31 @@ class Source(Request):
         """SHA-256 over the SHA-256 and the partition values of each part."""
         if isinstance(self._contents, DeltaSnapshot):
             return self._contents.fingerprint()
-        digest = hashlib.sha256()
-        for part in self._contents:
-            with reading(part.name), part.stored() as stream:
-                digest.update(hashlib.file_digest(stream, "sha256").digest())
-            digest.update(json.dumps(part.keys).encode() if part.keys else b"")
-        return digest.hexdigest()
+        return combined_digest(map(digest_of, self._contents))
 
-    def batches(self, cells: float | None = None) -> Iterator[pd.DataFrame]:
-        """Consecutive rows, in frames of about this many cells."""
+    @property
+    def parts(self) -> list[Part]:
+        """A Delta table lists none."""
+        return self._contents if isinstance(self._contents, list) else []
+
+    @functools.cached_property
+    def row_groups(self) -> tuple[Reader, list[RowGroups]] | None:
+        """If it is all Parquet: a reader that a task can take, and the groups to read."""
+        request = replace(Request(**fields_of(self, Request)), warn=issue_warning)
+        groups = (reader := Reader(request, CELLS_PER_BATCH)).row_groups(self.parts)
+        return (reader, groups) if groups else None
+
+    def count_rows(self) -> int | None:
+        """None, unless the files say how many there are."""
+        return self.row_groups and sum(own.rows for own in self.row_groups[1])
+
+    def batches(self, cells: float | None = None, first_rows: int = 0) -> Iterator[pd.DataFrame]:
+        """Consecutive rows, in frames of about this many cells. The first has at least so many."""
         reader, pending, held, rows = Reader(self, CELLS_PER_BATCH), list[pa.Table](), 0, 0
         for table in reader.tables(self._contents):
             pending.append(table)
             held, rows = held + table.num_rows * table.num_columns, rows + len(table)
-            if held >= (cells or CELLS_PER_BATCH / 2):
+            if held >= (cells or CELLS_PER_BATCH / 2) and rows >= first_rows:
                 held = 0
                 yield reader.drain(pending)
         if held:

@@ -43,6 +43,13 @@ class ParquetPart:
                     del blank[position]
         return set(blank.values())
 
+    def group_sizes(self) -> list[int]:
+        metadata = self._file.metadata
+        return [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+
+    def read_groups(self, numbers: list[int], columns: list[str]) -> pa.Table:
+        return self._file.read_row_groups(numbers, columns, use_threads=False)
+
     def tables(self, columns: list[str], rows: int) -> Iterator[pa.Table]:
         """These columns, so many rows at a time."""
         metadata = self._file.metadata

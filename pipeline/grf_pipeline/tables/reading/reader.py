@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
@@ -51,6 +51,16 @@ def _is_parquet(part: Part) -> bool:
         return stream.read(4) == b"PAR1"
 
 
+class RowGroups(NamedTuple):
+    """Some consecutive ones of a Parquet file, and what to read of them."""
+
+    part: Part
+    columns: list[str]
+    keys: dict[str, Any]
+    numbers: list[int]
+    rows: int
+
+
 class Reader:
     """Reads parts as Arrow tables, Parquet about `cells` at a time, and joins them into frames."""
 
@@ -58,6 +68,7 @@ class Reader:
         self.request, self.layout, self._cells = request, Layout(), cells
         self.attrs: dict[str, Any] = {"index": [], "composite": [], "sheet": None}
         self._categories, self._text_keys = set[str](), set[str]()
+        self._group_sizes: dict[str, list[int]] = {}
 
     def _choose(self, schema: Any, keys: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
         """The stored columns and partition values to read. Notes what else the schema tells."""
@@ -89,6 +100,7 @@ class Reader:
                 index = (file.schema.pandas_metadata or {}).get("index_columns", [])
                 self.attrs["index"] = [name for name in index if isinstance(name, str)]
             self._categories |= file.categories()
+            self._group_sizes[part.name] = file.group_sizes()
             fields = [*map(file.schema.field, columns), *((n, key.type) for n, key in keys.items())]
             blank = set() if lone else file.blank_columns()
             self.layout.admit(part.name, pa.schema(fields), blank)
@@ -125,18 +137,39 @@ class Reader:
                 self.layout.admit(str(self.request.path), table.schema)
                 yield table
 
+    def _admit_all(self, parts: list[Part]) -> dict[str, tuple[list[str], dict[str, Any]]]:
+        """The columns and partition values to read from each Parquet part, by its name."""
+        # Partition values become integers only if that loses nothing, such as leading zeros.
+        keys = {pair for part in parts for pair in part.keys.items()}
+        self._text_keys = {name for name, key in keys if not re.fullmatch(INTEGER, key or "0")}
+        # Parquet's types are known in advance, so that every batch can have the same ones.
+        lone = len(parts) == 1
+        return {part.name: self._admit_parquet(part, lone) for part in filter(_is_parquet, parts)}
+
+    def row_groups(self, parts: list[Part]) -> list[RowGroups]:
+        """Each one that has rows; or none, unless every part is a plain Parquet file."""
+        if not all(_is_parquet(part) and not (part.member or part.compression) for part in parts):
+            return []
+        chosen = self._admit_all(parts)
+        return [
+            RowGroups(part, *chosen[part.name], [number], rows)
+            for part in parts
+            for number, rows in enumerate(self._group_sizes[part.name])
+            if rows
+        ]
+
+    def read_groups(self, groups: RowGroups) -> pd.DataFrame:
+        """Some of those that `row_groups` listed."""
+        with reading(groups.part.name), groups.part.open() as stream:
+            table = ParquetPart(stream).read_groups(groups.numbers, groups.columns)
+        return self.drain([_with_keys(table, groups.keys)])
+
     def tables(self, contents: list[Part] | DeltaSnapshot) -> Iterator[pa.Table]:
         """Every part's rows in turn, with its partition values as columns."""
         if isinstance(contents, DeltaSnapshot):
             yield from self._delta(contents)
             return
-        # Partition values become integers only if that loses nothing, such as leading zeros.
-        keys = {pair for part in contents for pair in part.keys.items()}
-        self._text_keys = {name for name, key in keys if not re.fullmatch(INTEGER, key or "0")}
-        # Parquet's types are known in advance, so that every batch can have the same ones.
-        lone = len(contents) == 1
-        parquet_parts = filter(_is_parquet, contents)
-        chosen = {part.name: self._admit_parquet(part, lone) for part in parquet_parts}
+        chosen, lone = self._admit_all(contents), len(contents) == 1
         for part in contents:
             with reading(part.name):
                 if part.name not in chosen:

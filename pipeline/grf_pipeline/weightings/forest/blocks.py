@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Bytes, Floats, Indices, Uint64s
+from grf_kernels.arrays import Bytes, Counts, Floats, Indices, Uint64s
 from grf_kernels.compiler.callbacks import no_criterion
 from grf_kernels.grow import grower, sampling
 from grf_kernels.grow.state import Options
-from grf_kernels.records import COLUMN, TreeArrays
+from grf_kernels.records import COLUMN, EMPTY_LEAF, LEAF, TreeArrays
 from grf_pipeline.runtime.backend import Scratch, Shared
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.spill import Bulky
@@ -29,6 +29,26 @@ class TreeBlock(Bulky):
 
     def __len__(self) -> int:
         return len(self.arrays.roots)
+
+    @property
+    def leaf_sizes(self) -> Counts:
+        return np.diff(self.arrays.leaf_starts).astype(np.int64)
+
+    def first_leaves(self) -> Counts:
+        """Each tree's lowest leaf number, or 0 if it has no members. They rise from the left."""
+        firsts, splits = [], self.arrays.splits
+        for root in self.arrays.roots.tolist():
+            pending = [root]
+            while pending and (pending[-1] < LEAF or pending[-1] == LEAF + EMPTY_LEAF):
+                node = pending.pop()
+                pending.extend(splits[node, :1:-1].tolist() if node < LEAF else [])
+            firsts.append(pending[-1] - LEAF if pending else 0)
+        return np.array(firsts)
+
+    def members_by_tree(self) -> list[Indices]:
+        firsts = self.first_leaves()
+        firsts = np.minimum.accumulate(np.where(firsts, firsts, len(self.leaf_sizes))[::-1])[::-1]
+        return np.split(self.arrays.members, self.arrays.leaf_starts[firsts[1:]])
 
     def drew(self, queries: Queries) -> Bytes:
         """Whether each tree drew the unit of each of these training rows, (trees, rows)."""

@@ -12,7 +12,8 @@ from grf_kernels.grow.state import Training
 from grf_kernels.ranks import pack_by_column, pack_by_row
 from grf_kernels.records import Ranks
 from grf_pipeline.runtime.backend import Threads
-from grf_pipeline.runtime.spill import Bulky, allocate
+from grf_pipeline.runtime.mapping import allocate
+from grf_pipeline.runtime.spill import Bulky
 from grf_pipeline.solvers.base import Splitting
 from grf_pipeline.tables.covariates import Covariates, task_spans
 from grf_pipeline.weightings.base import Queries
@@ -56,7 +57,9 @@ def _lay_out(covariates: Covariates, columns: Counts, rows: int, by_row: bool) -
 
 
 def rank_queries(covariates: Covariates, queries: Queries) -> Ranks:
-    if queries.span:
+    if queries.coded is not None:
+        ranks, first = queries.coded.ranks, 0
+    elif queries.span:
         ranks, first = covariates.ranks, queries.span.start
     elif queries.rows is not None:
         ranks, first = covariates.ranks.take(queries.rows, axis=1), 0

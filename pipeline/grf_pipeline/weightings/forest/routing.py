@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
@@ -10,9 +10,9 @@ import scipy.special
 
 from grf_kernels.alpha import assembly, factored
 from grf_kernels.alpha.route import route
-from grf_kernels.arrays import HALF, WIDTH, Floats, Indices
-from grf_kernels.records import EMPTY_LEAF
-from grf_pipeline.runtime.backend import Scratch, Shared, lazy_property
+from grf_kernels.arrays import HALF, WIDTH, Bytes, Floats, Indices
+from grf_kernels.records import EMPTY_LEAF, Ranks
+from grf_pipeline.runtime.backend import Scratch, lazy_property
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.spill import Bulky
 from grf_pipeline.solvers.neighbourhoods import Influence, Neighbourhoods, Products, cut_by_entries
@@ -20,16 +20,9 @@ from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.blocks import TreeBlock
 from grf_pipeline.weightings.forest.covariates import rank_queries
+from grf_pipeline.weightings.forest.membership import ForestFrame
 
 ENTRIES_PER_BLOCK = 400_000  # of α at a time, which then stay in cache
-
-
-@dataclass(frozen=True, eq=False)
-class ForestFrame(Shared):
-    """What routing needs besides the trees and the covariates."""
-
-    units: Indices
-    bag_size: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,20 +50,31 @@ def _average_reached(block: TreeBlock, leaves: Indices, products: Products) -> L
     return _average(block, reached, products)
 
 
+def route_block(block: TreeBlock, packed: Ranks, skipped: Bytes, out: Indices) -> None:
+    """Write each row's leaf in each tree to `out`. Those that a tree has `skipped` get none."""
+    scratch = np.empty((2, packed.rows), np.uint32), np.empty((packed.rows + 1, 3), np.int64)
+    out.fill(EMPTY_LEAF)
+    route(block.arrays, packed, block.places, skipped, scratch, out)
+
+
 def find_leaves(
-    queries: Queries, covariates: Covariates, blocks: list[TreeBlock], buffers: Buffers
+    queries: Queries,
+    covariates: Covariates,
+    frame: ForestFrame,
+    blocks: list[TreeBlock],
+    buffers: Buffers,
 ) -> list[Indices]:
     """Q: for each block, the leaf of each query in each tree, (trees, queries)."""
     packed, size = rank_queries(covariates, queries), len(queries)
-    counts = list(map(len, blocks))
-    by_tree = buffers.get("leaves", np.uint32, sum(counts), size)
-    leaves = np.split(by_tree, np.cumsum(counts[:-1], dtype=int))
-    scratch = np.empty((2, size), np.uint32), np.empty((size + 1, 3), np.int64)
-    nobody = np.zeros((1, size), np.uint8)
-    for block, out in zip(blocks if size else [], leaves, strict=False):
-        out.fill(EMPTY_LEAF)
-        skipped = nobody if queries.rows is None else block.drew(queries)
-        route(block.arrays, packed, block.places, skipped, scratch, out)
+    firsts = np.cumsum([0, *map(len, blocks)])
+    leaves = np.split(buffers.get("leaves", np.uint32, int(firsts[-1]), size), firsts[1:-1])
+    skipped: Any = np.zeros((1, size), np.uint8)
+    for block, first, out in zip(blocks if size else [], firsts, leaves, strict=False):
+        if queries.links:
+            skipped = frame.draws(block, first, queries.links).view(np.uint8)
+        elif queries.rows is not None:
+            skipped = block.drew(queries)
+        route_block(block, packed, skipped, out)
     return leaves
 
 
@@ -181,7 +185,7 @@ def find_neighbourhoods(
     """
     points = np.empty((len(queries), 0)) if queries.points is None else queries.points
     with scratch.borrow() as buffers:
-        leaves = find_leaves(queries, covariates, blocks, buffers)
+        leaves = find_leaves(queries, covariates, frame, blocks, buffers)
         whole = ForestNeighbourhoods(
             points,
             frame.units,

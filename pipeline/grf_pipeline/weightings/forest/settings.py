@@ -14,6 +14,8 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.sample import Sample
 
 MOST_TREES = 1_000_000
+FEWEST_GROWING_ROWS = 50
+ADAPTIVE_ROWS, PAPER_ROWS = 100_000, 1_000_000  # of a default core. A tree grows on a quarter
 CELLS_PER_BLOCK = 26_000_000  # rows × covariates × trees: about a tenth of a second
 SMALL_BLOCK = 1_300_000  # cells; in a smaller block, setting up would be most of the work
 LARGE_TREE = 10_000_000  # cells; past this, small blocks are needed to keep many cores busy
@@ -48,6 +50,7 @@ class ForestSettings:
     equalize_cluster_weights: bool = False
     criterion: Literal["gradient", "exact"] = "gradient"
     sampling: Literal["subsample", "bootstrap"] = "subsample"
+    max_growing_rows: Annotated[int, Field(ge=FEWEST_GROWING_ROWS)] | None = None
     nuisance_trees: Annotated[int, Field(ge=1, le=MOST_TREES)] | None = None
     adaptive: bool = False
     linear_correction: bool | Sequence[str] = False
@@ -94,6 +97,18 @@ def resolve(settings: ForestSettings, sample: Sample, stabilize: bool) -> Forest
         raise InputError("equalize_cluster_weights and sample_weight exclude each other. Drop one.")
     sampling_plan(resolved, sample)  # refuses too few units
     return resolved
+
+
+def core_sizes(settings: ForestSettings) -> list[int]:
+    """How many rows the trees draw from, so that each grows on at most `max_growing_rows`.
+
+    By default there may be a second, larger size, for a moment whose leaves cannot be filled.
+    """
+    share = (settings.sample_fraction or 0.5) * settings.honesty_fraction
+    if settings.max_growing_rows:
+        return [int(settings.max_growing_rows / share)]
+    sizes = [ADAPTIVE_ROWS] * settings.adaptive + [PAPER_ROWS]
+    return [max(size, int(size / 4 / share)) for size in sizes]
 
 
 def sampling_plan(settings: ForestSettings, sample: Sample) -> Plan:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from grf_kernels.records import EMPTY_LEAF, LEAF, TreeArrays
+from grf_kernels.records import EMPTY_LEAF, LEAF
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.covariates import Covariates
@@ -22,23 +22,11 @@ COLUMNS += ["left", "right", "leaf", "size"]
 NO_LEAF = -1
 
 
-def _first_leaves(arrays: TreeArrays) -> Any:
-    """Each tree's lowest leaf number in its block. Leaves are numbered from left to right."""
-    firsts = []
-    for root in arrays.roots.tolist():
-        pending = [root]
-        while pending and (pending[-1] < LEAF or pending[-1] == LEAF + EMPTY_LEAF):
-            node = pending.pop()
-            pending.extend(arrays.splits[node, :1:-1].tolist() if node < LEAF else [])
-        firsts.append(pending[-1] - LEAF if pending else 0)
-    return np.array(firsts)
-
-
 def leaf_indices(forest: ForestWeighting, queries: Queries) -> Any:
     """(queries, trees): each query's leaf, counted from 0 within its tree, or NO_LEAF."""
-    routed = find_leaves(queries, forest.sample.covariates, forest.blocks, Buffers())
+    routed = find_leaves(queries, forest.sample.covariates, forest.frame, forest.blocks, Buffers())
     by_block = [
-        np.where(leaves == EMPTY_LEAF, NO_LEAF, leaves - _first_leaves(block.arrays)[:, None])
+        np.where(leaves == EMPTY_LEAF, NO_LEAF, leaves - block.first_leaves()[:, None])
         for block, leaves in zip(forest.blocks, routed, strict=True)
     ]
     return np.vstack(by_block, dtype=np.int32).T
@@ -60,7 +48,7 @@ def tree_table(forest: ForestWeighting, index: int) -> pd.DataFrame:
     """
     (block, position), covariates = _locate(forest, index), forest.sample.covariates
     arrays, spans = block.arrays, level_spans(covariates)
-    first, nodes = _first_leaves(arrays)[position], list[dict[str, Any]]()
+    first, nodes = block.first_leaves()[position], list[dict[str, Any]]()
     above_root: dict[str, Any] = {"depth": -1}
     pending = [(int(arrays.roots[position]), above_root, "")]
     while pending:

@@ -14,7 +14,8 @@ from grf_pipeline.solvers.neighbourhoods import Products
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Weighting
 from grf_pipeline.weightings.forest.blocks import TreeBlock
-from grf_pipeline.weightings.forest.routing import ForestFrame, average_leaves, find_neighbourhoods
+from grf_pipeline.weightings.forest.membership import ForestFrame
+from grf_pipeline.weightings.forest.routing import LeafMeans, average_leaves, find_neighbourhoods
 from grf_pipeline.weightings.forest.settings import ForestSettings, block_edges
 
 LEAVES_PER_TASK = 32_000_000  # queries × trees
@@ -38,7 +39,9 @@ class ForestWeighting(Weighting):
     _averaged: tuple[Products, Any, list[Any]] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self._frame = ForestFrame(self.sample.units, self.settings.bag_size or 1)
+        bag_size, fraction = self.settings.bag_size or 1, self.settings.sample_fraction or 0.5
+        self.frame = ForestFrame(self.sample.units, bag_size, fraction)
+        self._filled: list[LeafMeans] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_averaged": None}
@@ -58,11 +61,11 @@ class ForestWeighting(Weighting):
         return means
 
     def finder(self, products: Products | None, queries: int, backend: Backend) -> tuple[Any, ...]:
-        means = []
-        if products is not None and len(products.pairs) <= MOST_FACTORED_STATISTICS:
+        means = self._filled or []
+        if not means and products is not None and len(products.pairs) <= MOST_FACTORED_STATISTICS:
             means = self._leaf_means(products, queries, backend)
         covariates = self.sample.covariates
-        return find_neighbourhoods, covariates, self._frame, self.blocks, means, Scratch()
+        return find_neighbourhoods, covariates, self.frame, self.blocks, means, Scratch()
 
     def entries_per_query(self) -> float:
         sizes = np.diff(self.blocks[0].arrays.leaf_starts).astype(float)
@@ -84,16 +87,24 @@ class ForestWeighting(Weighting):
 
     def _cut(self, trees: float) -> int:
         """The number of blocks up to the edge nearest this many trees."""
-        edges = np.array(block_edges(self.settings, self.sample)) * self._frame.bag_size
+        edges = np.array(block_edges(self.settings, self.sample)) * self.frame.bag_size
         nearest = edges[abs(edges - trees).argmin()]
         return int((np.cumsum(list(map(len, self.blocks))) <= nearest).sum())
 
     def _part(self, span: slice) -> "ForestWeighting":
         """It shares any leaf means that are known."""
-        part = ForestWeighting(self.sample, self.settings, self.blocks[span])
-        part._frame = self._frame
+        part = ForestWeighting(self.sample, self.settings, self.blocks[span], self.key)
+        part.frame = self.frame
         part._averaged = self._averaged and (*self._averaged[:2], self._averaged[2][span])
         return part
+
+    def filled(self, means: list[LeafMeans] | None) -> "ForestWeighting":
+        """For solving only the equations of which these are the means over a whole table."""
+        if means is None:
+            return self
+        forest = self._part(slice(None))
+        forest._filled = means
+        return forest
 
     def first(self, trees: int) -> "ForestWeighting":
         """The forest of about this many of the trees."""

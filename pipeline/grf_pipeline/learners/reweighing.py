@@ -1,0 +1,107 @@
+"""Weigh a blend's candidates again, with full leaves, on rows beyond the core of a table."""
+
+import functools
+from typing import Any, Protocol
+
+import numpy as np
+
+from grf_kernels.arrays import Floats
+from grf_pipeline.learners.blend_weights import choose_weights
+from grf_pipeline.learners.linear_moment import LinearMoment, along
+from grf_pipeline.learners.trend.fits import Trends
+from grf_pipeline.runtime.backend import Carried
+from grf_pipeline.runtime.checkpoints import State
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.solvers.base import Equations
+from grf_pipeline.tables.partitions import Partition, PartitionedTable
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.base import Queries
+from grf_pipeline.weightings.forest.filling import fill_leaves
+from grf_pipeline.weightings.forest.weighting import ForestWeighting
+
+JUDGING_TREES = 128  # full leaves have little noise of their own
+MOST_JUDGED = 1_000_000  # rows × parameters
+SHOWN_ROWS = 10_000  # on which the candidates' shares are measured
+
+
+class Candidates(Protocol):
+    """What is needed of a blend."""
+
+    weighting: ForestWeighting
+
+    @property
+    def trends(self) -> Trends: ...
+    def moment_at(self, sample: Sample) -> LinearMoment: ...
+    def fallback_in(self, table: PartitionedTable, outcomes: Floats) -> State | None: ...
+    def local_equations(
+        self, sample: Sample, outcomes: Floats, fallback: State | None
+    ) -> Equations: ...
+
+
+def _outcomes(blend: Candidates, sample: Sample) -> Floats:
+    """y and gw, side by side."""
+    linear = blend.moment_at(sample)
+    return np.hstack([linear.y, along(linear.w, blend.trends.final(sample))])
+
+
+def _equations(blend: Candidates, fallback: State | None, sample: Sample) -> Equations:
+    return blend.local_equations(sample, _outcomes(blend, sample), fallback)
+
+
+def _judged_rows(partition: Partition, job: Carried, step: int) -> list[Any]:
+    """F[y], −F[gw] and g at every so many rows beyond the core; their moment; and their units."""
+    (blend, forest, equations), links = job.value, partition.sample.links
+    assert links
+    if not len(rows := np.flatnonzero(~links.in_core)[::step]):
+        return []
+    sample, context = partition.sample.take(rows), Context()
+    queries = Queries.training(sample)
+    plain, offset = np.hsplit(forest.solve(equations, queries, context).estimate, 2)
+    held_out = np.array([plain, -offset, blend.trends.held_out(queries, context)])
+    usable = np.flatnonzero(np.isfinite(held_out).all(axis=(0, 2)))
+    linear = blend.moment_at(sample).take(usable)
+    columns = linear.y, linear.w, linear.instrument, linear.weights
+    return [held_out[:, usable].swapaxes(0, 1), *columns, links.keys[rows[usable]]]
+
+
+def _choose(judged: list[list[Any]], clustered: bool, fewest: int) -> State:
+    by_row, y, w, z, weights, keys = map(np.concatenate, zip(*filter(None, judged), strict=True))
+    cluster = np.unique(keys, return_inverse=True)[1].astype(np.uint32) if clustered else None
+    linear, held_out = LinearMoment(y, w, z, weights, cluster), by_row.swapaxes(0, 1)
+    if len(y) < fewest or not linear.solvable:
+        return {}
+    chosen = choose_weights(held_out, linear)
+    parts = chosen[:, None, None] * held_out
+    level = linear.level(fitted := parts.sum(axis=0))
+    return {
+        "weights": chosen,
+        "level": np.array([level, linear.level_variance(fitted + level)]),
+        "trend_level": linear.level(held_out[2]),
+        "parts": parts[:, :: -(-len(y) // SHOWN_ROWS)].copy(),
+    }
+
+
+def weigh_in_table(
+    blend: Candidates, table: PartitionedTable, stage: str, context: Context
+) -> State:
+    """The new "weights" and levels; or nothing, if the core has judged on more rows than remain."""
+    forest, core = blend.weighting.first(JUDGING_TREES), blend.weighting.sample
+    if len(table) < 1.5 * len(core):
+        return {}
+    outcomes, kept = _outcomes(blend, core), context.checkpoints
+    equations = blend.local_equations(
+        core, outcomes, fallback := blend.fallback_in(table, outcomes)
+    )
+
+    def judge() -> State:
+        equations_at = functools.partial(_equations, blend, fallback)
+        means = fill_leaves(forest, equations, equations_at, table, context, f"{stage} trial")
+        job = Carried((blend, forest.filled(means), equations))
+        step = -(-len(table) * blend.moment_at(core).parameters // MOST_JUDGED)
+        judged = table.store(context, _judged_rows, job, step, label=f"Judging the {stage} blend")
+        fewest = min(len(core) // 4, len(table) // step // 8)
+        (found,) = table.here(context).map(_choose, [judged], core.cluster is not None, fewest)
+        return found
+
+    key = kept.key(forest.key, len(forest.blocks), table.digest, outcomes, core.identity())
+    return kept.remember(key, judge)

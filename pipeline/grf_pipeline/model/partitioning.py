@@ -1,0 +1,176 @@
+"""From a large table in pieces to its core, and to partitions that are coded as the core is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import joblib
+import numpy as np
+import pandas as pd
+
+from grf_kernels.arrays import Counts, Uint64s
+from grf_pipeline.moments.base import MOST_COLUMNS, Moment
+from grf_pipeline.runtime.backend import Carried, Shared
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.tables.columns import Columns, as_frame, to_codes
+from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.known_nuisances import check_nuisance
+from grf_pipeline.tables.partitions import (
+    Arrays,
+    Coding,
+    Partition,
+    PartitionedTable,
+    partition_edges,
+    renumbering,
+)
+from grf_pipeline.tables.pieces import Pieces, concatenate, join
+from grf_pipeline.tables.sample import Sample, read_weights, scrambled
+
+ToArguments = Callable[[pd.DataFrame], tuple[Any, dict[str, Any]]]  # some rows to X and the rest
+LARGER_CORE = "Correct or remove such rows, or raise max_growing_rows."
+
+
+def choose_core(rows: int, size: int, seed: int) -> Counts:
+    return np.sort(np.random.default_rng([seed, size]).choice(rows, size, replace=False))
+
+
+def exemplary_rows(frames: list[pd.DataFrame]) -> Counts:
+    """A few rows that show a blank and two values of each column; or all its values, if few."""
+    rows = []
+    for column in (column for frame in frames for _, column in frame.items()):
+        firsts = np.flatnonzero(~column.duplicated())
+        rows += [firsts[: 3 if len(firsts) > MOST_COLUMNS + 1 else None]]
+        rows += [np.flatnonzero(column.isna())[:1]]
+    return np.unique(np.concatenate(rows))
+
+
+def _cluster_keys(cluster: Any, seed: int) -> Uint64s:
+    """Labels are hashed as text, so that 17 is one cluster however a file types it."""
+    codes, labels = to_codes(as_frame(cluster, "cluster"), "cluster")
+    text = np.array([str(label).removesuffix(".0") for label in labels], object)
+    return scrambled(pd.util.hash_array(text, categorize=False), seed)[codes]
+
+
+def _rank(core: Covariates, frame: Any, rows: int) -> Any:
+    """A value that the core lacks counts as the next one up, or as its highest."""
+    if not core.names:
+        return np.empty((0, rows), core.ranks.dtype)
+    ranks = core.rank(core.match(frame, warn=lambda message: None)[:rows])
+    return np.minimum(ranks, core.level_counts[:, None].astype(np.uint32)).astype(core.ranks.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder(Shared):
+    """Some of the core's rows, the `exemplars`, go with each partition, so that it reads alike."""
+
+    coding: Coding
+    moment: Moment
+    arguments: ToArguments
+    exemplars: pd.DataFrame
+    core_rows: Counts
+    core_keys: Uint64s | None  # of its clusters
+    seed: int
+
+    @cached_property
+    def _anchors(self) -> tuple[Uint64s, Counts]:
+        return np.unique(np.asarray(self.core_keys), return_index=True)
+
+    def _role(self, role: str, data: Any) -> Columns:
+        known, columns = (
+            self.coding.core.roles[role],
+            self.moment.encode(role, as_frame(data, role)),
+        )
+        lacking = "which none of the rows that grow the trees has"
+        if columns.names != known.names:
+            odd = sorted(set(columns.names) ^ set(known.names)) or columns.names
+            raise InputError(f"The {role} has the rare value {odd[0]!r}, {lacking}. {LARGER_CORE}")
+        if role != "outcome" and role in self.coding.discrete:
+            for row in np.flatnonzero(~np.isin(columns.values, (0, 1)).all(axis=1))[:1]:
+                raise InputError(
+                    f"The {role} {known.names[0]!r} is {columns.values[row, 0]:g} in a few rows, "
+                    f"but 0 or 1 in all those that grow the trees. {LARGER_CORE}"
+                )
+        return columns
+
+    def _links(self, cluster: Any, start: int, rows: int) -> Arrays:
+        first, last = self.core_rows.searchsorted([start, start + rows])
+        anchors = np.full(rows, -1, np.int32)
+        anchors[self.core_rows[first:last] - start] = np.arange(first, last)
+        in_core, keys = anchors >= 0, scrambled(np.arange(start, start + rows), self.seed)
+        if cluster is not None:
+            (known, firsts), keys = self._anchors, _cluster_keys(cluster, self.seed)[:rows]
+            nearest = known.searchsorted(keys).clip(max=len(known) - 1)
+            anchors[:] = np.where(known[nearest] == keys, firsts[nearest], -1)
+        return {"keys": keys, "anchors": anchors, "in_core": in_core}
+
+    def encode(self, frame: pd.DataFrame, start: int) -> Arrays:
+        core, rows = self.coding.core, len(frame)
+        X, given = self.arguments(concatenate([frame, self.exemplars]).reset_index(drop=True))
+        arrays = {"covariates": _rank(core.covariates, X, rows)}
+        if core.controls:
+            arrays["controls"] = _rank(core.controls, given["controls"], rows)
+        for role in core.roles:
+            arrays[role] = (columns := self._role(role, given[role])).values[:rows]
+            if role in core.nuisances:
+                arrays[f"{role}_hat"] = check_nuisance(given[f"{role}_hat"], role, columns)[:rows]
+        if core.sample_weight is not None:
+            weights = read_weights(given["sample_weight"]).values[:rows, 0]
+            arrays["sample_weight"] = weights / core.sample_weight.mean()
+        return arrays | self._links(given.get("cluster"), start, rows)
+
+
+def _encode_partition(task: list[Any], encoder: Encoder) -> Arrays:
+    frame, start = join(task[0]), task[1]
+    with renumbering(range(start, start + len(frame) + len(encoder.exemplars))):
+        return encoder.encode(frame, start)
+
+
+def _digest(partition: Partition) -> str:
+    return joblib.hash([np.ascontiguousarray(own) for own in partition.arrays.values()], "sha1")
+
+
+def _prepare_partition(partition: Partition, prepare: Carried) -> Arrays:
+    return {role: own.values for role, own in prepare.value(partition.sample).roles.items()}
+
+
+def prepare_table(
+    table: PartitionedTable, prepare: Callable[[Sample], Sample], context: Context
+) -> tuple[Sample, PartitionedTable]:
+    """The core and the table, with the roles that a strategy is to compare."""
+    if (core := prepare(table.coding.core)) is table.coding.core:
+        return core, table
+    table = table.derive(context, _prepare_partition, Carried(prepare), label="Preparing")
+    return core, replace(table, coding=Coding(core))
+
+
+@dataclass(frozen=True)
+class Core:
+    """Some `rows` of a table, as they came and as a checked sample."""
+
+    rows: Counts
+    frame: pd.DataFrame
+    sample: Sample
+
+
+def partition(
+    pieces: Pieces,
+    core: Core,
+    arguments: ToArguments,
+    moment: Moment,
+    seed: int,
+    context: Context,
+) -> PartitionedTable:
+    """Check and encode every row. Summaries can name none of the columns yet."""
+    given, sample = arguments(core.frame)[1], core.sample
+    # Without covariates, any column may have become regressors.
+    roles = [as_frame(given[role], role) for role in sample.roles]
+    rows = exemplary_rows(roles if sample.covariates.names else [core.frame])
+    keys = None if sample.cluster is None else _cluster_keys(given["cluster"], seed)
+    coding, edges = Coding(sample), partition_edges(len(pieces), core.frame.shape[1])
+    encoder = Encoder(coding, moment, arguments, core.frame.iloc[rows], core.rows, keys, seed)
+    tasks = [[cut, int(start)] for cut, start in zip(pieces.cut(edges), edges, strict=False)]
+    layer = context.store(_encode_partition, tasks, encoder, label="Encoding")
+    table = PartitionedTable(context.backend, coding, edges, core.rows, "", pieces, {}, [layer])
+    return replace(table, digest=joblib.hash(list(table.map(context, _digest)), "sha1"))
