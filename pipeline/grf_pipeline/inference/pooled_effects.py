@@ -204,7 +204,12 @@ class PooledEffects:
         ]
         tasks = [(number, span) for span in spans for number in range(len(self.core.contrasts))]
         names = [f"{self.core.contrasts[number].name} in some groups" for number, _ in tasks]
-        return _joined(self.core.each_of(names, lambda task: [some_groups(*tasks[task])]))
+        table = _joined(self.core.each_of(names, lambda task: [some_groups(*tasks[task])])).table
+        groups = table["term"]
+        for contrast in self.core.contrasts:
+            groups = groups.str.removeprefix(self.core.prefix(contrast))
+        by_group = np.argsort(pd.factorize(groups)[0], kind="stable")
+        return Estimates(table.iloc[by_group].reset_index(drop=True))
 
     def outcome_levels(self, subset: Any) -> Estimates:
         rows, factors = self._within(subset)

@@ -24,6 +24,10 @@ class Context:
     listener: Listener | None = None
     threads: int = 1  # of this process, for work on tables that are not worth sending away
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Whatever holds one may travel to a task, where work runs on the task's own thread."""
+        return Context, ()
+
     def warn(self, message: str) -> None:
         if self.warnings is None:
             issue_warning(message)

@@ -90,7 +90,7 @@ class Arguments:
 
 def count_rows(data: Any) -> int | None:
     """Those of a table or column in memory; None for anything else."""
-    shape = getattr(data, "shape", None) or (len(data),) * isinstance(data, list | tuple)
+    shape = (len(data),) if isinstance(data, list | tuple) else getattr(data, "shape", ())
     return None if is_lazy(data) or not shape else int(shape[0])
 
 

@@ -9,7 +9,7 @@ Past a limit, units are merged at random. Errors stay valid, with a little noise
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ class Cells:
     numbers: list[str]
     keys: Uint64s
     weights: Floats
-    counts: Floats
+    counts: Floats  # (cells, 2): the rows, and the sum of their squared weights
     means: Floats  # (cells, numbers)
     scatter: Floats | None  # (cells, pairs of numbers): weighted sums of products about the means
 
@@ -53,7 +53,7 @@ class StandIns:
     labels: Counts
     weights: Floats
     units: Counts
-    sizes: Floats = field(repr=False)  # how many real rows each stands for
+    sizes: Floats  # (2, stand-ins): the real rows that each stands for; and as many of equal weight
 
 
 def _collapse(parts: Cells, spread: bool) -> Cells:
@@ -109,8 +109,8 @@ def _cells_of(
         keys |= columns[name].astype(np.uint64) << np.uint64(bit)
     kept: Flags = weights > 0
     values = np.column_stack([columns[name] for name in numbers]).astype(float)[kept]
-    rows = Cells(flags, numbers, keys[kept], weights[kept], np.ones(len(values)), values, None)
-    return _collapse(rows, spread)
+    counts = np.column_stack([np.ones(len(values)), weights[kept] ** 2])
+    return _collapse(Cells(flags, numbers, keys[kept], weights[kept], counts, values, None), spread)
 
 
 def _spread_out(cells: Cells) -> Floats:
@@ -141,8 +141,9 @@ def _stand_ins(cells: Cells) -> StandIns:
         columns[name][columns.pop(_blank(name), [])] = np.nan
     units = (keys % 2**UNIT_BITS).astype(np.int64)
     labels = (keys // 2**UNIT_BITS % 2**LABEL_BITS).astype(np.int64)
-    weights, sizes = (own.repeat(each) / each for own in (cells.weights, cells.counts))
-    return StandIns(columns, labels, weights, units, sizes)
+    by_cell = np.array([cells.weights, cells.counts[:, 0], cells.weights**2 / cells.counts[:, 1]])
+    shares = by_cell.repeat(each, axis=1) / each
+    return StandIns(columns, labels, shares[0], units, shares[1:])
 
 
 def count_units(core: Sample, numbers_per_unit: int) -> int:

@@ -29,7 +29,7 @@ class Population:
     units: Counts  # numbered from 0 among these rows
     count: int  # G
     inflation: float = 1.0  # of variances, for any levels that were absorbed
-    sizes: Floats | None = None  # if the rows are stand-ins: how many real ones each stands for
+    sizes: Floats | None = None  # if the rows are stand-ins, those of `StandIns`
 
     @classmethod
     def of(
@@ -69,11 +69,11 @@ class Population:
     def tally(self, marked: Any = None) -> int:
         """How many real rows there are, or how many are `marked`."""
         rows = self.rows if marked is None else self.rows[marked[self.rows] > 0]
-        return len(rows) if self.sizes is None else round(self.sizes[rows].sum())
+        return len(rows) if self.sizes is None else round(self.sizes[0, rows].sum())
 
     def squares(self, weighted: Floats) -> Floats:
         """Terms whose sum is that of (ωc)² over the real rows, given ωc for these rows only."""
-        return weighted**2 if self.sizes is None else weighted**2 / self.sizes[self.rows]
+        return weighted**2 if self.sizes is None else weighted**2 / self.sizes[1, self.rows]
 
     def average(self, values: Floats) -> float:
         return float((self.omega * values[self.rows]).sum())
