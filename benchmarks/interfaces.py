@@ -4,16 +4,19 @@ Settings are the defaults, but for the number of trees. Python fits and estimate
 starts up, reads Parquet, summarises, draws the report and publishes.
 """
 
+import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pandas as pd
+from clusters import Cluster
 from designs import heading, show
 from jobs import parser, simulate, timed
-from scale import CONFIG, run_command, worker_processes
+from scale import CONFIG
 
 import grf_pipeline as grf
 from grf_pipeline.estimators.build import from_sections
@@ -62,6 +65,14 @@ SUMMARIES = {
 }
 
 
+def run_command(folder, **settings):
+    """The seconds of `grf run`."""
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    pairs = [f"--set={key.replace('__', '.')}={json.dumps(own)}" for key, own in settings.items()]
+    words = [sys.executable, "-m", "grf_flows", "run", "run.toml", "--direct", *pairs]
+    return timed(subprocess.check_output, words, cwd=folder)
+
+
 def time_estimator(case, folder, address):
     moment, weighting, rows, columns = case
     (design, roles), model = MOMENTS[moment], {"moment": moment, "weighting": weighting}
@@ -81,8 +92,8 @@ def time_estimator(case, folder, address):
     sections = {"data": data, "model": model, "forest": forest}
     settings = {f"{name}__{key}": own[key] for name, own in sections.items() for key in own}
     in_python(table[:1000])
-    seconds = timed(in_python, table), run_command(folder, **settings)[0]
-    return *seconds, run_command(folder, dask__address=address, **settings)[0]
+    seconds = timed(in_python, table), run_command(folder, **settings)
+    return *seconds, run_command(folder, dask__address=address, **settings)
 
 
 def time_analyses(rows, columns, folder, address):
@@ -94,7 +105,7 @@ def time_analyses(rows, columns, folder, address):
         settings = {f"analysis__{key}": value for key, value in chosen.items()}
         settings |= {"forest__n_estimators": TREES[rows], "data__covariates": list(table)[:columns]}
         places = {}, {"dask__address": address}
-        seconds = [run_command(folder, **settings, **place)[0] for place in places]
+        seconds = [run_command(folder, **settings, **place) for place in places]
         show(f"{name}, {rows}x{columns}", *seconds)
 
 
@@ -130,14 +141,14 @@ if __name__ == "__main__":
     pattern = parser(__doc__).parse_args().only
     with tempfile.TemporaryDirectory() as scratch:
         heading("Estimator", "Python", "grf run", "Two workers")
-        with worker_processes(2) as scheduler:
+        with Cluster(2, "8GB") as cluster:
             for each in CASES:
                 if re.search(pattern, label := "{} {} {}x{}".format(*each)):
-                    show(label, *time_estimator(each, Path(scratch), scheduler))
+                    show(label, *time_estimator(each, Path(scratch), cluster.address))
             if re.search(pattern, "analyses"):
                 heading("Analyses", "grf run", "Two workers")
                 for size in ((1000, 50), (300_000, 5)):
-                    time_analyses(*size, Path(scratch), scheduler)
+                    time_analyses(*size, Path(scratch), cluster.address)
         if re.search(pattern, "uses"):
             sizes = (1000, 50), (1000, 1000), (300_000, 5), (300_000, 50)
             time_uses(1000, 5, Path(scratch))

@@ -1,28 +1,25 @@
-"""Whole commands on large inputs: seconds and peak private memory.
+"""`grf run` on large tables, with a scheduler and workers that are processes of their own.
 
-Private memory is the command's RssAnon, so this needs Linux. Mapped files
-do not count: the system can page them out.
+Memory is the peak of a process's RssAnon, so this needs Linux. Each worker has one thread.
 """
 
+import hashlib
 import json
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import contextmanager
 from pathlib import Path
 
+from clusters import Cluster, Watched
 from designs import heading, show
-from distributed import Client, LocalCluster
-from jobs import HERE, parser, simulate
+from jobs import parser, simulate
 
 CONFIG = """data = {path = "data", outcome = "y", treatment = "w"}
 model = {moment = "causal"}
 output = {path = "out"}
 """
-ROWS_PER_PART = 500_000
+ROWS_PER_PART, COLUMNS = 500_000, 20
+BILLION, MACHINES, CORES = 1e9, 64, 16
 
 
 def write_data(path, rows, columns, job="causal"):
@@ -33,116 +30,109 @@ def write_data(path, rows, columns, job="causal"):
         table.to_parquet(path / f"part{part}.parquet", compression=None, use_dictionary=False)
 
 
-def private_bytes(process):
-    found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-    return 1024 * int(found[1]) if found else 0
-
-
-def run_command(folder, *arguments, out="out", entry=("-m", "grf_flows"), **settings):
-    """Run `grf`, and return its seconds and its peak private memory."""
-    shutil.rmtree(folder / out, ignore_errors=True)
-    pairs = [
-        f"--set={key.replace('__', '.')}={json.dumps(value)}" for key, value in settings.items()
-    ]
-    words = [sys.executable, *entry, *(arguments or ("run", "run.toml")), "--direct"]
-    started, peak = time.perf_counter(), 0
-    with subprocess.Popen(words + pairs, cwd=folder, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            peak = max(peak, private_bytes(process))
-            time.sleep(0.05)
-    assert process.returncode == 0
-    return time.perf_counter() - started, peak
-
-
-def command(name, folder, *arguments, out="out", **settings):
-    seconds, peak = run_command(folder, *arguments, out=out, **settings)
-    manifest = json.loads((folder / out / "manifest.json").read_text())
-    stages = ", ".join(f"{stage} {own:.1f}" for stage, own in manifest["seconds"].items())
-    size = sum(file.stat().st_size for file in (folder / out).rglob("*"))
-    show(name, f"{seconds:.1f}", peak / 1e9, size / 1e9, stages)
-
-
-def million(folder):
-    write_data(folder / "data", 1_000_000, 30)
-    command("1,000,000 × 30, 2,000 trees", folder, entry=[HERE / "projection.py"])
-
-
-def ten_million(folder):
-    write_data(folder / "data", 10_000_000, 20)
-    command("10,000,000 × 20, 100 trees", folder, forest__n_estimators=100)
-
-
-def tenfold(folder):
-    for rows, trees in ((20_000, 200), (200_000, 200), (200_000, 2000)):
-        write_data(folder / "data", rows, 20)
-        for adaptive in (False, True)[: 1 + (trees < 2000)]:
-            name = f"{rows:,} × 20, {trees:,} trees, adaptive {adaptive}"
-            command(name, folder, forest__n_estimators=trees, forest__adaptive=adaptive)
-
-
-def survival(folder):
-    write_data(folder / "data", 200_000, 20, "causal_survival")
-    shared = {"data__event": "d", "model__horizon": 1, "forest__n_estimators": 200}
-    command(
-        "survival, 200,000 × 20, 200 trees",
-        folder,
-        model__moment="survival",
-        data__treatment=[],
-        **shared,
+def measured(folder, rows, trees, workers=2, memory="6GB"):
+    """A run on a fresh cluster, shown as a row of the table."""
+    write_data(folder / "data", rows, COLUMNS)
+    with Cluster(workers, memory) as cluster:
+        run = Watched.run(folder, cluster, f"forest.n_estimators={trees}")
+    gigabytes = (f"{run.memory[role] / 1e9:.2f}" for role in Watched.ROLES)
+    seconds = (f"{run.processor[role]:.1f}" for role in Watched.ROLES)
+    model = sum(file.stat().st_size for file in (folder / "out/model").iterdir())
+    show(
+        f"{rows:,}",
+        trees,
+        workers,
+        f"{run.seconds:.0f}",
+        *gigabytes,
+        *seconds,
+        f"{model / 1e6:.0f}",
     )
-    command("causal survival, the same", folder, model__moment="causal_survival", **shared)
+    return run
 
 
-def scoring(folder):
-    write_data(folder / "data", 5000, 10)
-    command("a small model: 5,000 × 10, 100 trees", folder, forest__n_estimators=100)
-    write_data(folder / "new", 20_000_000, 10)
-    command(
-        "scoring 20,000,000 rows with it",
-        folder,
-        "predict",
-        "out",
-        "new",
-        "--out",
-        "scored",
-        out="scored",
+def growth(folder, trees):
+    small, large = (measured(folder, rows, trees) for rows in (500_000, 4_000_000))
+    grown = {role: (large.memory[role] - small.memory[role]) / 1e9 for role in Watched.ROLES}
+    added = {role: large.processor[role] - small.processor[role] for role in Watched.ROLES}
+    print(
+        f"The client grows by {grown['client']:.3f} GB and the scheduler by "
+        f"{grown['scheduler']:.3f}. They do {1 - added['workers'] / sum(added.values()):.1%} of "
+        "the added work."
     )
 
 
-@contextmanager
-def worker_processes(count):
-    """Yield the address of a cluster whose workers have one thread each."""
-    private = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(n_workers=count, threads_per_worker=1, **private) as cluster,
-        Client(cluster) as client,
-    ):
-        client.run(warm_up)
-        yield cluster.scheduler_address
+def workers(folder, trees):
+    one, two, four = (measured(folder, 2_000_000, trees, count, "5GB") for count in (1, 2, 4))
+    print(
+        f"Four workers use {sum(four.processor.values()) / sum(one.processor.values()):.2f} times "
+        f"the processor time of one. Two are {one.seconds / two.seconds:.2f} times as fast."
+    )
 
 
-def workers(folder):
-    write_data(folder / "data", 200_000, 20)
-    for count in (1, 2):
-        with worker_processes(count) as address:
-            command(f"200,000 × 20, {count} worker(s)", folder, dask__address=address)
+def beyond_memory(folder, trees):
+    """The larger table has 8.8 GB."""
+    few, many = 5_000_000, 50_000_000
+    small, large = (measured(folder, rows, trees, memory="2GB") for rows in (few, many))
+    print(f"A row takes {large.seconds / many / (small.seconds / few):.2f} times as long.")
+    project(small, large, BILLION / (many - few))
 
 
-def warm_up():
-    from grf_pipeline import CausalForest
+def project(small, large, factor):
+    """What two runs' difference implies for a billion rows. What they share stays as it is."""
+    print(f"\nA projection, to {MACHINES} machines of {CORES} cores:")
+    heading("Stage", "Seconds on 2 cores", "Projected seconds")
+    total = 0
+    for stage, seconds in large.stages.items():
+        added = max(0, seconds - small.stages.get(stage, 0)) * factor
+        fixed = max(0, seconds - added / factor * 10 / 9)
+        total += (projected := fixed + added * 2 / (MACHINES * CORES))
+        if projected >= 1:
+            show(stage, f"{seconds:.0f}", f"{projected:.0f}")
+    serial = {
+        role: (large.processor[role] - small.processor[role]) * factor for role in Watched.ROLES
+    }
+    print(
+        f"Stages: {total:.0f} s. Beside them the client needs {serial['client']:.0f} s, and the "
+        f"scheduler {serial['scheduler']:.0f} s, for {(large.tasks - small.tasks) * factor:,.0f} "
+        f"tasks. Two workers would exchange {(large.moved - small.moved) * factor / 1e9:,.0f} GB."
+    )
 
-    table = simulate("causal", 500, 3, 0)[0]
-    CausalForest(n_estimators=60).fit(
-        table.filter(regex="^x"), table.y, treatment=table.w
-    ).estimate()
+
+def digest(folder):
+    files = [file for file in sorted(folder.rglob("*.*")) if file.name != "manifest.json"]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def kills(folder, trees):
+    """In every stage: of a worker, all in one run; and of the client, in one run after another."""
+    write_data(folder / "data", 40_000, 5)
+    settings = "forest.n_estimators=60", "forest.max_growing_rows=1000"
+    with Cluster(2, "6GB") as cluster:
+        stages = list(Watched.run(folder, cluster, *settings).stages)
+        expected = digest(folder / "out")
+        Watched.run(folder, cluster, *settings, on_stage=lambda *_: cluster.kill_a_worker())
+        same = [digest(folder / "out") == expected]
+        for last in stages:
+            Watched.run(folder, cluster, *settings, on_stage=killer_at(last))
+        Watched.run(folder, cluster, *settings)
+        reused = json.loads((folder / "out/manifest.json").read_text())["checkpoints"]["reused"]
+        same.append(digest(folder / "out") == expected)
+    print(f"Same bytes after kills in {len(stages)} stages, of a worker and the client: {same}.")
+    print(f"The last run reused {reused} checkpoints.")
+
+
+def killer_at(last):
+    return lambda stage, process: stage == last and process.kill()
 
 
 if __name__ == "__main__":
-    pattern = parser(__doc__).parse_args().only
-    warm_up()
-    heading("Case", "Seconds", "Private memory, GB", "Output, GB", "Seconds by stage")
-    for case in (tenfold, survival, scoring, workers, million, ten_million):
-        if re.search(pattern, case.__name__):
+    options = parser(__doc__)
+    options.add_argument("--trees", type=int, default=2000)
+    asked = options.parse_args()
+    roles = [f"{kind}, {role}" for kind in ("GB", "Processor s") for role in Watched.ROLES]
+    heading("Rows", "Trees", "Workers", "Seconds", *roles, "Model, MB")
+    for case in (growth, workers, kills, beyond_memory):
+        if re.search(asked.only, case.__name__):
             with tempfile.TemporaryDirectory() as scratch:
                 Path(scratch, "run.toml").write_text(CONFIG)
-                case(Path(scratch))
+                case(Path(scratch), asked.trees)

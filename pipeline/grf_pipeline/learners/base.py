@@ -10,7 +10,6 @@ from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Solution
-from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.growth import Grower
@@ -32,7 +31,6 @@ class Problem:
     moment: Moment
     name: str  # in the progress display, and to the random streams
     may_recentre: bool = False  # whether the outcome's centring fit is our own, and so may improve
-    table: PartitionedTable | None = None  # if the sample is only the core of one
 
     @property
     def sample(self) -> Sample:

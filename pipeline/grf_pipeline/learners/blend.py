@@ -20,6 +20,7 @@ from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.learners.reweighing import weigh_in_table
 from grf_pipeline.learners.trend.fits import FOLDS, Trends
 from grf_pipeline.learners.trend.learner import TrendLearner
+from grf_pipeline.learners.trend.widening import widen
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations, Solution
@@ -227,11 +228,15 @@ class Blend(ForestPredictor):
         outcomes = _local_outcomes(self.moment_at(sample), self.learnt["weights"], curve)
         return self.local_equations(sample, outcomes, self.learnt["fallback"])
 
-    def fill(self, table: PartitionedTable, stage: str, context: Context) -> None:
+    def fill(self, table: PartitionedTable, stage: str, context: Context) -> PartitionedTable:
         """Full leaves make the forest worth more, so the candidates are first weighed again."""
         if not is_fillable(self.equations):
-            return
+            return table
         forest, core = self.weighting, self.weighting.sample
+        self._widen(table, stage, context)
+        table = table.with_layer(
+            self.trends.layer_of(table, context, f"Applying the {stage} trend")
+        )
         if found := weigh_in_table(self, table, stage, context):
             weights, linear = found["weights"], self._core_moment
             outcomes = _local_outcomes(linear, weights, self.trends.final(core, context))
@@ -243,9 +248,19 @@ class Blend(ForestPredictor):
                 "fallback": self.fallback_in(table, outcomes),
                 "trend_share": _trend_share(found["parts"]),
             }
-            self._local = None
         equations = self._localised(context)[0], self.equations_at
         self.leaf_means = fill_leaves(forest, *equations, table, context, stage)
+        return table
+
+    def _widen(self, table: PartitionedTable, stage: str, context: Context) -> None:
+        def boost() -> State:
+            label = f"Boosting the {stage} trend"
+            return widen(self.trends, self.moment_at, table, context, label).state()
+
+        kept, core = context.checkpoints, self.weighting.sample
+        key = kept.key(self.learnt["trends"], table.digest, core.identity())
+        self.learnt, self._local = self.learnt | {"trends": kept.remember(key, boost)}, None
+        vars(self).pop("trends", None)
 
     def _localised(self, context: Context) -> tuple[Equations, Floats]:
         if self._local is None:  # the blend was stored, or has been weighed again

@@ -63,10 +63,7 @@ class ForestLearner(Learner):
         forest = problem.grower.grow(equations, settings, problem.name, context)
         refined = self._refinement(problem.sample)(forest, problem.moment, equations, trials)
         refined.learnt = refined.learn(problem, context)
-        predictor = refined if refined.learnt else refined.plain()
-        if problem.table:
-            predictor.fill(problem.table, problem.name, context)
-        return predictor
+        return refined if refined.learnt else refined.plain()
 
 
 def restore_forest_predictor(

@@ -11,6 +11,8 @@ from grf_pipeline.moments.base import Moment
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.forest.settings import ForestSettings
 
+_BY_ROW = "y", "w", "instrument", "weights"
+
 
 def is_single(sample: Sample) -> bool:
     """Whether there is just one outcome and at most one treatment and instrument."""
@@ -81,6 +83,18 @@ class LinearMoment:
         cluster = None if self.cluster is None else self.cluster[rows]
         y, w, instrument = self.y[rows], self.w[rows], self.instrument[rows]
         return LinearMoment(y, w, instrument, self.weights[rows], cluster)
+
+    def by_row(self) -> dict[str, Floats]:
+        """The columns, so that those of several partitions can be joined."""
+        return {name: getattr(self, name) for name in _BY_ROW}
+
+    @classmethod
+    def from_rows(cls, rows: dict[str, Any], clustered: bool) -> "LinearMoment":
+        """From those of `by_row`, and the "keys" of the rows' units."""
+        cluster = (
+            np.unique(rows["keys"], return_inverse=True)[1].astype(np.uint32) if clustered else None
+        )
+        return cls(**{name: rows[name] for name in _BY_ROW}, cluster=cluster)
 
     @property
     def parameters(self) -> int:

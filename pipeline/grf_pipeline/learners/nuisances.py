@@ -139,10 +139,9 @@ class Nuisances:
         sample = replace(self.sample, roles={"outcome": columns}, nuisances={})
         return Problem(self.grower.on(sample), Probability() if columns.labels else Mean(), name)
 
-    def grow(self, columns: Columns, name: str, table: PartitionedTable | None = None) -> Centring:
-        """A forest's fit of these columns. Its leaves are filled from any `table`."""
-        problem = replace(self._problem(columns, name), table=table)
-        return CentringForest(self.settings).grow(problem, self.context)
+    def grow(self, columns: Columns, name: str) -> Centring:
+        """A forest's fit of these columns, which can also predict at other rows."""
+        return CentringForest(self.settings).grow(self._problem(columns, name), self.context)
 
     def regress(self, columns: Columns, name: str) -> Floats:
         """Out-of-fold values of the columns of the role `name`, or of others that it stands for."""
@@ -158,7 +157,8 @@ class Nuisances:
         if not self.table:
             return self.regress(columns, role)
         seen = replace(self.table, view=functools.partial(_as_outcome, role))
-        fit, label = self.grow(columns, role, seen), f"Centring the {role}"
+        fit, label = self.grow(columns, role), f"Centring the {role}"
+        seen = fit.forest.fill(seen, role, self.context)
         layer = seen.store(self.context, _centre_partition, Carried(fit), label=label)
         self.table = self.table.with_layer(layer)
         return fit.predict(Queries.training(self.sample), self.context).estimate

@@ -81,11 +81,15 @@ class ForestPredictor(LocalPredictor):
         """Those that `predict` solves under α, on the rows of a partition."""
         return self.moment.equations(sample)
 
-    def fill(self, table: PartitionedTable, stage: str, context: Context) -> None:
-        """Fill the leaves from the whole table, if their sums are all that a solve needs."""
+    def fill(self, table: PartitionedTable, stage: str, context: Context) -> PartitionedTable:
+        """Fill the leaves from the whole table, if their sums are all that a solve needs.
+
+        Gives the table, with whatever will make predicting at its rows quicker.
+        """
         if is_fillable(self.equations):
             equations = self.equations, self.equations_at
             self.leaf_means = fill_leaves(self.weighting, *equations, table, context, stage)
+        return table
 
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""

@@ -8,7 +8,7 @@ import numpy as np
 from grf_kernels.arrays import Floats
 from grf_pipeline.learners.blend_weights import choose_weights
 from grf_pipeline.learners.linear_moment import LinearMoment, along
-from grf_pipeline.learners.trend.fits import Trends
+from grf_pipeline.learners.trend.fits import FOLDS, Trends
 from grf_pipeline.runtime.backend import Carried
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
@@ -39,45 +39,48 @@ class Candidates(Protocol):
 
 
 def _outcomes(blend: Candidates, sample: Sample) -> Floats:
-    """y and gw, side by side."""
-    linear = blend.moment_at(sample)
-    return np.hstack([linear.y, along(linear.w, blend.trends.final(sample))])
+    """y, and then gw for each fit of the trend."""
+    linear, curves = (
+        blend.moment_at(sample),
+        blend.trends.means(Queries.training(sample), Context()),
+    )
+    return np.hstack([linear.y, *along(linear.w, curves)])
 
 
 def _equations(blend: Candidates, fallback: State | None, sample: Sample) -> Equations:
     return blend.local_equations(sample, _outcomes(blend, sample), fallback)
 
 
-def _judged_rows(partition: Partition, job: Carried, step: int) -> list[Any]:
+def _judged_rows(partition: Partition, job: Carried, step: int) -> dict[str, Any]:
     """F[y], −F[gw] and g at every so many rows beyond the core; their moment; and their units."""
     (blend, forest, equations), links = job.value, partition.sample.links
     assert links
     if not len(rows := np.flatnonzero(~links.in_core)[::step]):
-        return []
+        return {}
     sample, context = partition.sample.take(rows), Context()
     queries = Queries.training(sample)
-    plain, offset = np.hsplit(forest.solve(equations, queries, context).estimate, 2)
-    held_out = np.array([plain, -offset, blend.trends.held_out(queries, context)])
-    usable = np.flatnonzero(np.isfinite(held_out).all(axis=(0, 2)))
-    linear = blend.moment_at(sample).take(usable)
-    columns = linear.y, linear.w, linear.instrument, linear.weights
-    return [held_out[:, usable].swapaxes(0, 1), *columns, links.keys[rows[usable]]]
+    local = forest.solve(equations, queries, context).estimate.reshape(len(rows), FOLDS + 2, -1)
+    offsets = local[np.arange(len(rows)), 1 + blend.trends.folds_at(queries)]
+    held_out = np.stack([local[:, 0], -offsets, blend.trends.held_out(queries, context)], axis=1)
+    by_row = blend.moment_at(sample).by_row() | {"held out": held_out, "keys": links.keys[rows]}
+    usable = np.isfinite(held_out).all(axis=(1, 2))
+    return {name: values[usable] for name, values in by_row.items()}
 
 
-def _choose(judged: list[list[Any]], clustered: bool, fewest: int) -> State:
-    by_row, y, w, z, weights, keys = map(np.concatenate, zip(*filter(None, judged), strict=True))
-    cluster = np.unique(keys, return_inverse=True)[1].astype(np.uint32) if clustered else None
-    linear, held_out = LinearMoment(y, w, z, weights, cluster), by_row.swapaxes(0, 1)
-    if len(y) < fewest or not linear.solvable:
+def _choose(judged: list[dict[str, Any]], clustered: bool, fewest: int) -> State:
+    parts = list(filter(None, judged))
+    rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    linear, held_out = LinearMoment.from_rows(rows, clustered), rows["held out"].swapaxes(0, 1)
+    if len(linear.y) < fewest or not linear.solvable:
         return {}
     chosen = choose_weights(held_out, linear)
-    parts = chosen[:, None, None] * held_out
-    level = linear.level(fitted := parts.sum(axis=0))
+    weighted = chosen[:, None, None] * held_out
+    level = linear.level(fitted := weighted.sum(axis=0))
     return {
         "weights": chosen,
         "level": np.array([level, linear.level_variance(fitted + level)]),
         "trend_level": linear.level(held_out[2]),
-        "parts": parts[:, :: -(-len(y) // SHOWN_ROWS)].copy(),
+        "parts": weighted[:, :: -(-len(linear.y) // SHOWN_ROWS)].copy(),
     }
 
 

@@ -23,7 +23,6 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution
 from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
 from grf_pipeline.tables.pieces import join
-from grf_pipeline.tables.sample import Links
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.filling import weights_in_table
 
@@ -43,11 +42,8 @@ def _at_queries(partition: Partition, function: Carried) -> Any:
 
 
 def _queries(partition: Partition) -> Arrays:
-    return {
-        name: partition.arrays[name]
-        for name in ("covariates", "controls", *Links._fields)
-        if name in partition.arrays
-    }
+    names = "covariates", "controls", "keys", "anchors", "in_core"
+    return {name: partition.arrays[name] for name in names if name in partition.arrays}
 
 
 def _nuisance(partition: Partition, role: str) -> Floats:

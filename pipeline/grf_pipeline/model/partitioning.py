@@ -172,5 +172,7 @@ def partition(
     encoder = Encoder(coding, moment, arguments, core.frame.iloc[rows], core.rows, keys, seed)
     tasks = [[cut, int(start)] for cut, start in zip(pieces.cut(edges), edges, strict=False)]
     layer = context.store(_encode_partition, tasks, encoder, label="Encoding")
-    table = PartitionedTable(context.backend, coding, edges, core.rows, "", pieces, {}, [layer])
+    table = PartitionedTable(
+        context.backend, coding, edges, core.rows, seed, "", pieces, {}, [layer]
+    )
     return replace(table, digest=joblib.hash(list(table.map(context, _digest)), "sha1"))

@@ -241,9 +241,9 @@ class ForestSpecification(Specification):
             nuisances, guards = nuisances_on(sample), None
             grower = nuisances.grower.on(nuisances.centre(sample, estimated_roles(moment, sample)))
             table = nuisances.table
-        problem = Problem(grower, moment, MAIN, own_fit and not table, table)
+        problem = Problem(grower, moment, MAIN, own_fit and not table)
         predictor = ForestLearner(settings, blend_of(moment)).fit(problem, context)
-        rows = len(table) if table else None
+        rows, table = (len(table), predictor.fill(table, MAIN, context)) if table else (None, None)
         return Model(self.estimator, self.options, predictor, self.seed, guards, None, rows, table)
 
 

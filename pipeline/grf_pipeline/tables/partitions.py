@@ -24,6 +24,7 @@ from grf_pipeline.tables.sample import Links, Sample
 MOST_ROWS, MOST_CELLS = 2**17, 2**22  # of a partition
 FEWEST_PARTITIONS = 16
 FEWEST_RUNS, LONGEST_RUN = 64, 8  # a task sums a run of partitions
+TREND = "trend "  # starts the names of the arrays that go into `Links.trends`
 Arrays = dict[str, Any]  # by name; each has a value for every row of one partition
 
 
@@ -89,7 +90,7 @@ class Coding(Shared):
             names = {role: form.format(role) for role in core.roles}
             return {role: arrays[name] for role, name in names.items() if name in arrays}
 
-        core = self.core
+        core, trends = self.core, {name: arrays[name] for name in arrays if name.startswith(TREND)}
         return PartitionSample(
             replace(core.covariates, ranks=arrays["covariates"]),
             {role: replace(core.roles[role], values=own) for role, own in by_role("{}").items()},
@@ -98,7 +99,7 @@ class Coding(Shared):
             controls=core.controls and replace(core.controls, ranks=arrays["controls"]),
             observed=by_role("observed {}"),
             flat=arrays.get("flat"),
-            links=Links(*(arrays[name] for name in Links._fields)),
+            links=Links(arrays["keys"], arrays["anchors"], arrays["in_core"], trends),
             discrete=self.discrete,
         )
 
@@ -140,6 +141,7 @@ class PartitionedTable:
     coding: Coding
     edges: Counts  # where partitions start and end
     core_rows: Counts  # the core's positions in the table
+    seed: int
     digest: str  # of the content, for the keys of checkpoints
     source: Pieces  # the columns as they came
     named: dict[str, Any]  # the labels in `source` of the columns that summaries may name

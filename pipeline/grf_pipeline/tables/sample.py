@@ -27,9 +27,11 @@ class Links(NamedTuple):
     keys: Uint64s  # a hash of the seed and the row's unit
     anchors: Counts  # a core row of the same unit, or −1
     in_core: Flags
+    trends: dict[str, Floats]  # the values of trends that have been evaluated there, by their name
 
     def take(self, rows: Any) -> "Links":
-        return Links(self.keys[rows], self.anchors[rows], self.in_core[rows])
+        trends = {name: values[rows] for name, values in self.trends.items()}
+        return Links(self.keys[rows], self.anchors[rows], self.in_core[rows], trends)
 
 
 @dataclass(frozen=True)

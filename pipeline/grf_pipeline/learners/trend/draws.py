@@ -8,6 +8,7 @@ import numpy as np
 
 from grf_kernels.arrays import Counts, Floats
 from grf_kernels.learn.evaluate import Basis, CurveList, NodeList, add_curves, add_trees
+from grf_kernels.learn.state import KNOTS, SIZE
 from grf_pipeline.learners.trend.terms import make_basis, to_codes
 
 
@@ -62,6 +63,12 @@ class Draws:
         """One coefficient without trees. `curves` (2, terms, SIZE) are means, then variances."""
         means, variances, one = list_curves(curves[:1]), list_curves(curves[1:]), np.ones((1, 1))
         return cls(list_curves(indices), index_knots, means, _no_trees(), one, 0 * one, variances)
+
+    @classmethod
+    def of_trees(cls, trees: NodeList, coefficients: int) -> "Draws":
+        """One draw without curves, with a slot for each coefficient."""
+        none, readout = list_curves(np.zeros((0, 0, SIZE))), np.eye(coefficients)
+        return cls(none, np.zeros((0, KNOTS)), none, trees, readout, 0 * readout[:1], none)
 
     def __len__(self) -> int:
         return len(self.levels)

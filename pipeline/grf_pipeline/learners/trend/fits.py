@@ -1,8 +1,9 @@
 """The fitted trend g(x): its draws without each fold of the clusters, and with them all."""
 
 import functools
+import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,11 +15,12 @@ from grf_kernels.learn.state import KNOTS, SIZE
 from grf_pipeline.learners.base import Predictor
 from grf_pipeline.learners.trend.draws import Draws
 from grf_pipeline.learners.trend.terms import Terms, make_basis
-from grf_pipeline.runtime.backend import Shared
+from grf_pipeline.runtime.backend import Carried, Shared
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Solution
 from grf_pipeline.tables.covariates import Covariates
-from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.partitions import TREND, Arrays, Partition, PartitionedTable
+from grf_pipeline.tables.sample import Sample, scrambled
 from grf_pipeline.weightings.base import Queries
 
 FOLDS = 5  # and the number of the fit with all rows
@@ -35,6 +37,9 @@ class Chains(Shared):
     held_out: list[list[Draws]]
     final: list[list[Draws]]
     present: Counts  # the covariates that clearly matter
+    # In a partitioned table, each fold's fit is a `share` of its chains', plus boosted trees.
+    boosted: list[Draws] = field(default_factory=list)
+    share: float = 1.0
 
     def _of(self, fit: int) -> list[list[Draws]]:
         if fit < FOLDS:
@@ -43,7 +48,8 @@ class Chains(Shared):
 
     def each(self, change: Callable[[Draws], Draws]) -> "Chains":
         """With the fit to all rows changed, chain by chain."""
-        return replace(self, final=[list(map(change, chains)) for chains in self._of(FOLDS)])
+        final = [list(map(change, chains)) for chains in self._of(FOLDS)]
+        return replace(self, final=final, boosted=list(map(change, self.boosted)))
 
     def means(self, basis: Basis, fits: Sequence[int]) -> Floats:
         """(fits, rows, parameters)"""
@@ -53,7 +59,12 @@ class Chains(Shared):
         def average(chains: list[Draws]) -> Floats:
             return sum((means[draws] for draws in chains[1:]), means[chains[0]]) / len(chains)
 
-        return np.array([np.vstack(list(map(average, self._of(fit)))).T for fit in fits])
+        curves = np.array([np.vstack(list(map(average, self._of(fit)))).T for fit in fits])
+        if not self.boosted:
+            return curves
+        by_fold = [draws.mean(basis).T for draws in self.boosted]
+        by_fold.append(sum(by_fold) / FOLDS)
+        return self.share * curves + np.array([by_fold[fit] for fit in fits])
 
     def posterior(self, basis: Basis) -> Floats:
         """The mean and the variance given all rows, (2, rows, parameters)."""
@@ -82,6 +93,11 @@ def _evaluate(
     return np.concatenate(blocks, axis=1)
 
 
+def _all_fits(partition: Partition, trends: Carried) -> Arrays:
+    fits = trends.value.means(Queries.training(partition.sample), Context())
+    return {trends.value.name: fits.swapaxes(0, 1).copy()}
+
+
 @dataclass(frozen=True, eq=False)
 class Trends(Predictor):
     """Each parameter's trend is centred: the blend finds the level."""
@@ -91,6 +107,8 @@ class Trends(Predictor):
     folds: Any  # (n): a fit that has not seen the row
     # What a held-out fit of E[y | x] leaves of each outcome. Only a new fit of effects has it.
     unexplained: Floats | None = None
+    sampled_share: float = 0.0  # of the units beyond a table's core that are in a fold too
+    name: str = field(default_factory=lambda: TREND + uuid.uuid4().hex)  # among a table's arrays
 
     @classmethod
     def flat(cls, covariates: Covariates) -> "Trends":
@@ -111,28 +129,41 @@ class Trends(Predictor):
         self, queries: Queries, context: Context, fits: Sequence[int] = range(FOLDS + 1)
     ) -> Floats:
         """(fits, queries, parameters)"""
+        if queries.links and self.name in queries.links.trends:
+            return queries.links.trends[self.name][:, list(fits)].swapaxes(0, 1)
         return self._by_task(queries, context, fits)
 
     def posterior(self, queries: Queries, context: Context) -> Floats:
         """The mean and the variance given all rows, (2, queries, parameters)."""
-        return self._by_task(queries, context, None)
+        if not self.chains.boosted:
+            return self._by_task(queries, context, None)
+        # The chains' draws describe the core alone. Each fit leaves out a fold, as in a jackknife.
+        *by_fold, mean = self.means(queries, context)
+        return np.array([mean, sum((own - mean) ** 2 for own in by_fold) * (FOLDS - 1) / FOLDS])
 
     def final(self, sample: Sample, context: Context | None = None) -> Floats:
         """The fit to all rows, at those of a sample: (rows, parameters)."""
         return self.means(Queries.training(sample), context or Context(), [FOLDS])[0]
 
+    def layer_of(self, table: PartitionedTable, context: Context, label: str) -> list[Any]:
+        """`means` in every partition. A table with this layer never evaluates them again."""
+        return table.store(context, _all_fits, Carried(self), label=label)
+
+    def folds_at(self, queries: Queries) -> Counts:
+        """For each query, a fit that has not seen its unit."""
+        if queries.rows is not None:
+            return self.folds[queries.rows]
+        if not (links := queries.links):
+            return np.full(len(queries), FOLDS)
+        drawn = (scrambled(links.keys) / 2**64 * FOLDS / (self.sampled_share or 1e-300)).clip(
+            0, FOLDS
+        )
+        return np.where(links.anchors < 0, drawn.astype(np.int64), self.folds[links.anchors])
+
     def held_out(self, queries: Queries, context: Context) -> Floats:
-        """(queries, parameters), each from a fit that has not seen the query's unit."""
-        fits = np.full(len(queries), FOLDS)
-        if queries.links:
-            fits = np.where(queries.links.anchors < 0, FOLDS, self.folds[queries.links.anchors])
-        elif queries.rows is not None:
-            fits = self.folds[queries.rows]
-        used = np.unique(fits).tolist()
-        if len(used) < 2:
-            return self.means(queries, context, used or [FOLDS])[0]
-        curves = np.vstack([self.means(queries[fits == fit], context, [fit])[0] for fit in used])
-        return curves[np.argsort(np.argsort(fits, kind="stable"))]
+        """(queries, parameters), each from such a fit."""
+        fits, own = np.unique(np.append(self.folds_at(queries), FOLDS), return_inverse=True)
+        return self.means(queries, context, fits.tolist())[own[:-1], np.arange(len(queries))]
 
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""
@@ -164,6 +195,8 @@ class Trends(Predictor):
 
     def state(self) -> dict[str, Any]:
         chains = self.chains
+        trees = [draws.state() for draws in chains.boosted]
+        boosted = {"trees": trees, "share": chains.share, "sampled_share": self.sampled_share}
         return {
             "columns": chains.terms.columns,
             "codes": chains.terms.levels,
@@ -172,7 +205,7 @@ class Trends(Predictor):
             "final": [[draws.state() for draws in own] for own in chains.final],
             "folds": self.folds,
             "present": chains.present,
-        }
+        } | ({"boosted": boosted} if chains.boosted else {})
 
     @classmethod
     def restore(cls, covariates: Covariates, state: dict[str, Any]) -> "Trends":
@@ -180,5 +213,7 @@ class Trends(Predictor):
             [list(map(Draws.restore, own)) for own in state[key]] for key in ("held_out", "final")
         )
         terms = Terms(state["columns"], state["codes"])
-        chains = Chains(terms, state["knots"], held_out, final, state["present"])
-        return cls(covariates, chains, state["folds"])
+        boosted = state.get("boosted", {"trees": [], "share": 1.0, "sampled_share": 0.0})
+        added = list(map(Draws.restore, boosted["trees"])), boosted["share"]
+        chains = Chains(terms, state["knots"], held_out, final, state["present"], *added)
+        return cls(covariates, chains, state["folds"], sampled_share=boosted["sampled_share"])
