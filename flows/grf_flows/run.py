@@ -67,12 +67,14 @@ def _note_data(job: Job, sample: Sample, sheet: str | None, **facts: Any) -> Non
     job.manifest["data"] = facts | {"kinds": kinds}
 
 
-def _check_sample(job: Job, config: RunConfig, sample: Sample, shape: tuple[int, int]) -> None:
+def _check_sample(
+    job: Job, config: RunConfig, sample: Sample, shape: tuple[int, int], rows: int
+) -> None:
     if config.data.covariates is None:
         with blaming(config.data.path):
             refuse_restatements(sample, unchosen=True)
     queries = _query_file(job, config, sample.covariates)
-    _check_needs(job, config, shape, sample, queries.check() if queries else 0)
+    _check_needs(job, config, shape, sample, queries.check() if queries else 0, rows)
 
 
 def _keep_large(job: Job, config: RunConfig, large: LargeTable) -> None:
@@ -86,7 +88,7 @@ def _keep_large(job: Job, config: RunConfig, large: LargeTable) -> None:
             f"output.weights would pair each of {len(large.table):,} rows with most of the others. "
             "Name the rows whose weights you want in [predict], or raise forest.max_growing_rows."
         )
-    _check_sample(job, config, sample, (len(sample), len(large.covariates)))
+    _check_sample(job, config, sample, (len(sample), len(large.covariates)), len(large.table))
     facts = {
         "rows": len(large.table),
         "dropped_rows": large.read.dropped,
@@ -117,11 +119,11 @@ def read(job: Job, config: RunConfig) -> Path:
             read_ids(table, data.id).to_frame().to_feather(training / IDS)
     sheet, shape = data.sheet or table.attrs["sheet"], X.shape
     del table, analysed  # before encoding needs the memory
-    _check_needs(job, config, shape, sample=None, queries=0)
+    _check_needs(job, config, shape, sample=None, queries=0, rows=shape[0])
     with blaming(data.path):
         sample = config.specification.sample(X, given, job.context)
     del X, given
-    _check_sample(job, config, sample, shape)
+    _check_sample(job, config, sample, shape, len(sample))
     state = {"sample": sample_state(sample), "large": sample.covariates.large, "dropped": dropped}
     storage.write_state(training, state)
     facts = {"rows": len(sample), "dropped_rows": len(dropped), "left_out": left_out}
@@ -222,12 +224,21 @@ def _query_file(job: Job, config: RunConfig, covariates: Covariates) -> QueryFil
 
 
 def _check_needs(
-    job: Job, config: RunConfig, shape: tuple[int, int], sample: Sample | None, queries: int
+    job: Job,
+    config: RunConfig,
+    shape: tuple[int, int],
+    sample: Sample | None,
+    queries: int,
+    rows: int,
 ) -> None:
-    """Refuse a forest that memory or disk cannot hold. The sample makes the estimate closer."""
+    """Refuse a forest that memory or disk cannot hold. The sample makes the estimate closer.
+
+    A partitioned table has more `rows` than the `shape` of its core.
+    """
     if isinstance(forest := config.estimator, Forest):
         moment = config.specification.moment
         equations = None if sample is None else moment.equations(sample)
         needs = Needs.of(shape, forest, moment.stabilize, equations, queries)
+        needs = needs.beyond(rows - shape[0], shape[1], config.dask.local)
         needs.check(job.context.threads * config.dask.local, job.kept)
         job.manifest["needs"] = {key: int(count) for key, count in asdict(needs).items()}

@@ -24,7 +24,7 @@ class Tree(NamedTuple):
 
 
 @step
-def _child(tree: Tree, node: int, codes: Bytes) -> np.uint8:
+def _child(tree: Tree, node: int | np.uint8, codes: Bytes) -> np.uint8:
     return np.uint8(2 * node + (codes[np.uint32(max(tree.terms[node], 0))] > tree.cuts[node]))
 
 

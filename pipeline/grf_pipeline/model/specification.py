@@ -99,7 +99,7 @@ class Specification(ABC):
         with renumbering(rows):
             sample = self.sample(*arguments(frame), replace(context, warnings=notes))
         if reason := self._why_not_core(sample):
-            raise InputError(f"{reason.capitalize()}. Raise max_growing_rows.")
+            raise InputError(f"This table cannot be partitioned. {reason}")
         core, rearranged = Core(rows, frame, sample), functools.partial(self._rearranged, arguments)
         table = partition(pieces, core, rearranged, self.moment, self.seed, context)
         for note in notes:
@@ -197,11 +197,11 @@ class ForestSpecification(Specification):
         moment, strategy = self.moment, strategy_of(self.moment)
         estimated = estimated_roles(moment, sample)
         if strategy and strategy.find_strata(sample, moment, estimated).need_unseen_clusters:
-            return "strata of a few clusters each need all their clusters in one process"
+            return "Strata of a few clusters need all their clusters. Raise max_growing_rows."
         if len(sample) < PAPER_ROWS and not (
             self._core_is_set or is_fillable(moment.equations(sample))
         ):
-            return "this moment is not kept as sums, so it needs a larger sample"
+            return "Its moment is not kept as sums, and needs a larger core."
         return None
 
     def _prepare(
@@ -312,7 +312,7 @@ class LocalSpecification(Specification):
 
     def _why_not_core(self, sample: Sample) -> str | None:
         if not isinstance(self.moment.equations(sample), LinearEquations):
-            return f"the {self.moment.name} moment is not kept as sums"
+            return f"The {self.moment.name} moment is not linear. Fit it on a sample."
         return None
 
     def _rearranged(self, arguments: ToArguments, frame: pd.DataFrame) -> tuple[Any, Any]:

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,6 +114,12 @@ class Needs:
             output=1.1 * forest + 12 * cells + 100 * rows + BYTES_PER_STORED * further,
             temporary=spilled * leaf_means + (cells > LARGE) * 16 * cells,
         )
+
+    def beyond(self, rows: int, columns: int, local: bool) -> "Needs":
+        """With so many more rows in partitions, which are on this machine if it is `local`."""
+        partitions = local * rows * (12 * columns + BYTES_PER_ROW)
+        output = self.output + BYTES_PER_STORED * rows
+        return replace(self, output=output, temporary=self.temporary + partitions)
 
     def __str__(self) -> str:
         return (

@@ -63,7 +63,7 @@ class Chains(Shared):
         if not self.boosted:
             return curves
         by_fold = [draws.mean(basis).T for draws in self.boosted]
-        by_fold.append(sum(by_fold) / FOLDS)
+        by_fold.append(sum(by_fold[1:], by_fold[0]) / FOLDS)
         return self.share * curves + np.array([by_fold[fit] for fit in fits])
 
     def posterior(self, basis: Basis) -> Floats:
