@@ -158,3 +158,14 @@ def test_all_the_weights_of_such_a_table_are_refused(again, grf):
     status, printed = grf("run", "run.toml", output__weights="true")
     assert status == 2
     assert "Name the rows whose weights you want" in printed
+
+
+def test_least_squares_streams(again, monkeypatch):
+    settings = "model={moment = 'causal', weighting = 'uniform'}", "forest={}", "analysis={}"
+    again(*settings)
+    whole = pd.read_parquet("out/summary.parquet")
+    monkeypatch.setattr("grf_pipeline.model.local_specification.PAPER_ROWS", 1000)
+    assert again(*settings)["data"]["core_rows"] == 1000
+    streamed = pd.read_parquet("out/summary.parquet")
+    np.testing.assert_allclose(streamed.estimate, whole.estimate, rtol=1e-9)
+    np.testing.assert_allclose(streamed.std_error, whole.std_error, rtol=0.02)

@@ -177,6 +177,23 @@ def test_an_arm_that_the_core_lacks_is_refused_or_the_table_is_held_whole(monkey
     assert forest.parameters_ == ["call", "mail"]
 
 
+def test_a_rare_arm_gets_a_larger_core(monkeypatch):
+    monkeypatch.setattr("grf_pipeline.weightings.forest.settings.ADAPTIVE_ROWS", 3000)
+    table = trial()[0]
+    assert fit(table, CausalForest(n_estimators=50))._model.table_rows == 6000
+    rare = table.assign(w=table.w * (table.c > 1))
+    assert fit(rare, CausalForest(n_estimators=50))._model.table_rows is None
+
+
+def test_a_weight_beyond_the_core_that_swamps_the_others_is_named():
+    weights = np.ones(6000)
+    weights[3] = 2000
+    with pytest.warns(EstimationWarning, match="Data row 4 has 25%"):
+        fit(trial()[0], CausalForest(**PLAIN), sample_weight=weights)
+    with pytest.raises(InputError, match="is 4e[+]06 in data row 4,"):
+        fit(trial()[0], sample_weight=weights**2)
+
+
 def test_a_wild_cell_beyond_the_core_is_tamed_and_still_counts_in_the_average():
     table, effect = trial()
     table.loc[3, ["y", "w"]] = 9999, 1
@@ -202,7 +219,7 @@ def test_what_cannot_be_partitioned_is_refused_before_any_work(setting):
 
 @pytest.mark.parametrize("name", ["linear", "gmm", "multi_arm", "instrumental", "mean"])
 def test_global_gmm_streams(name, monkeypatch):
-    monkeypatch.setattr("grf_pipeline.model.specification.PAPER_ROWS", 1000)
+    monkeypatch.setattr("grf_pipeline.model.local_specification.PAPER_ROWS", 1000)
     case = make_case(name, 40_000)
     cluster = pd.Series(np.arange(40_000) % 150)
     for more, rtol in (({}, 0.03), ({"cluster": cluster}, 1e-3)):

@@ -12,7 +12,14 @@ import pytest
 from scipy.special import expit
 
 from cases import people
-from grf_pipeline import InputError, InstrumentalForest, LocalGMM, MomentForest, load
+from grf_pipeline import (
+    InputError,
+    InstrumentalForest,
+    LocalGMM,
+    MomentForest,
+    RegressionForest,
+    load,
+)
 from grf_pipeline.model.readers import upgrade
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime import storage
@@ -117,6 +124,15 @@ def test_every_estimator_is_saved_as_the_schema_says(name, tmp_path):
         estimator.set_params(n_estimators=50)
     estimator.fit(TABLE[["x", "u"]], y, **keywords).save(tmp_path / "model")
     check_schema(tmp_path / "model")
+
+
+def test_a_partitioned_model_is_saved_as_the_schema_says(tmp_path):
+    random, X = people(3000)
+    forest = RegressionForest(n_estimators=60, max_growing_rows=200)
+    forest.fit(X, X.a + random.normal(size=3000)).save(tmp_path / "model")
+    check_schema(tmp_path / "model")
+    state = storage.read_state(tmp_path / "model")
+    assert state["leaf_means"] and state["refinement"]["learnt"]["trends"]["boosted"]
 
 
 def test_regions_first_stages_and_indexes_are_saved_as_the_schema_says(tmp_path):

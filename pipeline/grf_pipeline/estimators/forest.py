@@ -10,7 +10,8 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.inference.results import Importance
 from grf_pipeline.model.forest_answers import ForestAnswers
-from grf_pipeline.model.specification import ForestSpecification, Specification, nuisance_learners
+from grf_pipeline.model.forest_specification import ForestSpecification, nuisance_learners
+from grf_pipeline.model.specification import Specification
 from grf_pipeline.moments import make_moment
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context

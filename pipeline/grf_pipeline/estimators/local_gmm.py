@@ -7,7 +7,8 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.estimators.base import Estimator
 from grf_pipeline.learners.local import LocalSettings
 from grf_pipeline.model.answers import Answers
-from grf_pipeline.model.specification import LocalSpecification, Specification
+from grf_pipeline.model.local_specification import LocalSpecification
+from grf_pipeline.model.specification import Specification
 from grf_pipeline.moments import make_moment
 from grf_pipeline.runtime.errors import checked, fields_of
 

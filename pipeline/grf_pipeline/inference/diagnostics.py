@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from grf_kernels.arrays import Floats
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations
 from grf_pipeline.strategies.design.checks import Check
@@ -13,6 +12,7 @@ from grf_pipeline.strategies.scores.contrast import Arms
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.features import numeric_columns
+from grf_pipeline.tables.sample_weights import Heaviest
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
@@ -31,13 +31,13 @@ def clusters(count: int) -> Check:
     return Check("clusters", count, concern * (count < FEW_CLUSTERS))
 
 
-def heaviest_row(weights: Floats) -> Check:
-    share, row = weights.max() / weights.sum(), int(weights.argmax())
+def heaviest_row(heaviest: Heaviest) -> Check:
+    share, row = heaviest.weight / heaviest.total, heaviest.row
     concern = (
         f"Data row {row + 1} has {share:.0%} of all the sample weight, so results lean on it and "
         "intervals are wide. Correct or cap that weight."
     )
-    swamps = share > max(HEAVY, 10 / np.count_nonzero(weights))
+    swamps = share > max(HEAVY, 10 / heaviest.weighted_rows)
     return Check("largest share of the sample weight", share, concern * bool(swamps))
 
 

@@ -25,7 +25,7 @@ from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import as_frame, as_numbers, finite_columns, to_codes
 from grf_pipeline.tables.features import as_terms
 from grf_pipeline.tables.row_labels import align_inputs, label_rows
-from grf_pipeline.tables.sample import check_weights
+from grf_pipeline.tables.sample_weights import check_weights
 
 MOST_GROUPS, MOST_WARNINGS = 1000, 10
 

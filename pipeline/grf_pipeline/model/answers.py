@@ -24,6 +24,7 @@ from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.strategies.design.checks import Check
 from grf_pipeline.tables.oddities import Oddities
 from grf_pipeline.tables.row_labels import collected, is_lazy, label_rows, labels_of
+from grf_pipeline.tables.sample_weights import Heaviest
 from grf_pipeline.weightings.base import Queries, Weighting
 
 POINTS_ALONG, LEVELS_ALONG = 40, 20
@@ -154,8 +155,12 @@ class Answers:
     def _check_design(self) -> Iterator[Check]:
         if self.sample.cluster is not None:
             yield diagnostics.clusters(len(np.unique(self.sample.cluster[self.sample.weights > 0])))
-        if self.sample.sample_weight is not None:
-            yield diagnostics.heaviest_row(self.sample.sample_weight)
+        if heaviest := self._heaviest():
+            yield diagnostics.heaviest_row(heaviest)
+
+    def _heaviest(self) -> Heaviest | None:
+        weights = self.sample.sample_weight
+        return None if weights is None else Heaviest.of(weights)
 
     def _check_results(self) -> Iterator[Check]:
         yield from ()

@@ -211,11 +211,11 @@ class EffectAnswers(ForestAnswers):
 
     def _check_design(self) -> Iterator[Check]:
         yield from super()._check_design()
-        yield from self.strategy.checks()
-        yield from self._strength_checks()
+        yield from self._check_strategy()
 
-    def _strength_checks(self) -> Iterator[Check]:
-        return self.strategy.strength_checks()
+    def _check_strategy(self) -> Iterator[Check]:
+        yield from self.strategy.checks()
+        yield from self.strategy.strength_checks()
 
     def _check_results(self) -> Iterator[Check]:
         yield from super()._check_results()

@@ -12,7 +12,8 @@ from grf_pipeline.tables.columns import as_frame, to_codes
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.known_nuisances import check_nuisance
 from grf_pipeline.tables.restatement import refuse_restatements
-from grf_pipeline.tables.sample import ROLES, Sample, check_weights
+from grf_pipeline.tables.sample import ROLES, Sample
+from grf_pipeline.tables.sample_weights import check_weights
 
 
 def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:

@@ -17,12 +17,14 @@ from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.estimates import count_status, warn_of_status
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.forest_answers import ForestAnswers
+from grf_pipeline.model.partitioning import heaviest_in
 from grf_pipeline.runtime.backend import Carried, lazy_property
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution
 from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
 from grf_pipeline.tables.pieces import join
+from grf_pipeline.tables.sample_weights import Heaviest
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.filling import weights_in_table
 
@@ -109,6 +111,11 @@ class PartitionedAnswers(Answers):
         if X is not None:
             return super().at_queries(function, X)
         return np.concatenate(list(self.table.map(self.context, _at_queries, Carried(function))))
+
+    def _heaviest(self) -> Heaviest | None:
+        table = self.model.table
+        weighted = table and table.coding.core.sample_weight is not None
+        return heaviest_in(self.table, self.context) if weighted else None
 
     def nuisance(self, role: str) -> Floats:
         return np.concatenate(list(self.table.map(self.context, _nuisance, role)))

@@ -231,8 +231,11 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
         rows = strategy.unadjusted(replace(strategy.sample, nuisances={}), contrasts)
         return Estimates.of(rows).against(self.model.baseline)
 
-    def _strength_checks(self) -> Iterator[Check]:
-        if self.model.table and not self.strategy.calibrates:
+    def _check_strategy(self) -> Iterator[Check]:
+        sampled = f" This was found in a random sample of the {self.model.rows:,} rows."
+        for check in self.strategy.checks():
+            yield check._replace(concern=check.concern and check.concern + sampled)
+        if self.model.table and self.strategy.checks_strength:
             sample = pooled_sample(self.table, self.context, centred=True)
             population = Population.of(
                 sample.weights, sample.cluster, self.strategy.overlap.inflation

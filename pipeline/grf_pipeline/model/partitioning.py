@@ -26,7 +26,8 @@ from grf_pipeline.tables.partitions import (
     renumbering,
 )
 from grf_pipeline.tables.pieces import Pieces, concatenate, join
-from grf_pipeline.tables.sample import Sample, read_weights, scrambled
+from grf_pipeline.tables.sample import Sample, scrambled
+from grf_pipeline.tables.sample_weights import Heaviest, read_weights
 
 ToArguments = Callable[[pd.DataFrame], tuple[Any, dict[str, Any]]]  # some rows to X and the rest
 LARGER_CORE = "Correct or remove such rows, or raise max_growing_rows."
@@ -127,6 +128,16 @@ def _encode_partition(task: list[Any], encoder: Encoder) -> Arrays:
         return encoder.encode(frame, start)
 
 
+def _heaviest(partition: Partition) -> Heaviest:
+    return Heaviest.of(partition.sample.weights)
+
+
+def heaviest_in(table: PartitionedTable, context: Context) -> Heaviest:
+    """Of a table that has sample weights."""
+    unit = np.mean(np.asarray(table.coding.core.sample_weight))
+    return Heaviest.join(list(table.map(context, _heaviest)), table.edges.tolist(), unit)
+
+
 def _digest(partition: Partition) -> str:
     return joblib.hash([np.ascontiguousarray(own) for own in partition.arrays.values()], "sha1")
 
@@ -175,4 +186,8 @@ def partition(
     table = PartitionedTable(
         context.backend, coding, edges, core.rows, seed, "", pieces, {}, [layer]
     )
+    if sample.sample_weight is not None:
+        name = as_frame(given["sample_weight"], "sample_weight").columns[0]
+        with renumbering(range(len(table))):
+            heaviest_in(table, context).require_company(name)
     return replace(table, digest=joblib.hash(list(table.map(context, _digest)), "sha1"))

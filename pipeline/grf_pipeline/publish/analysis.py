@@ -14,8 +14,9 @@ from grf_pipeline.inference.results import COLUMNS, Estimates, Table
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.effect_answers import EffectAnswers
 from grf_pipeline.model.forest_answers import ForestAnswers
+from grf_pipeline.model.forest_specification import ForestSpecification
 from grf_pipeline.model.partitioned_effect_answers import PartitionedEffectAnswers
-from grf_pipeline.model.specification import ForestSpecification, Specification
+from grf_pipeline.model.specification import Specification
 from grf_pipeline.publish.exports import Identities, Overview, RowFiles, scores_table
 from grf_pipeline.publish.partitioned_exports import write_scores
 from grf_pipeline.runtime.errors import InputError, Warn, field_names
@@ -28,6 +29,7 @@ from grf_pipeline.tables.columns import (
     select,
 )
 from grf_pipeline.tables.features import as_terms
+from grf_pipeline.weightings.base import Queries
 
 TABLES = ("importance", "refit importance", "along", "gain", "balance", "checks", "tuning")
 COLUMN_KEYS = ("by", "projection", "priority", "cost")
@@ -166,7 +168,8 @@ class Analysis:
             wald = Estimate(first.estimate, first.std_error).row("coefficient", first.parameter)
             p_value = np.nan if first.status == "weak_instrument" else wald.p_value
             rows.append(wald._replace(ci_low=first.ci_low, ci_high=first.ci_high, p_value=p_value))
-        tests = self.answers.out_of_bag(errors=True).diagnostics
+        anywhere = Queries(rows=np.zeros(1, np.int64))
+        tests = self.answers.model.solve(anywhere, self.answers.context, errors=True).diagnostics
         for name, p in (("first_stage_f", [np.nan]), ("j_statistic", tests.get("j_p_value"))):
             if name in tests and p is not None:
                 rows.append(SummaryRow(name, "", tests[name][0], np.nan, np.nan, np.nan, p[0]))

@@ -64,6 +64,7 @@ class Strategy(ABC):
     blend: ClassVar[type[Blend]] = Blend
     any_dose: ClassVar[bool] = False  # whether overlap needs only one assigned column to vary
     calibrates: ClassVar[bool] = True  # whether the calibration test applies
+    checks_strength: ClassVar[bool] = False  # whether it has any `strength_checks`
 
     moment: Moment
     forest: ForestWeighting

@@ -170,6 +170,7 @@ class Instrumented(Strategy):
     blend = InstrumentedBlend
     any_dose = True
     calibrates = False
+    checks_strength = True
 
     @cached_property
     def _robust_scores(self) -> Floats:

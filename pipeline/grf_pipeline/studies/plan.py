@@ -13,7 +13,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from grf_pipeline.estimators.base import specify
 from grf_pipeline.estimators.build import from_sections
-from grf_pipeline.model.specification import ForestSpecification
+from grf_pipeline.model.forest_specification import ForestSpecification
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError, blaming, checked, suggest
 from grf_pipeline.runtime.user_code import is_reference, load_reference, pack

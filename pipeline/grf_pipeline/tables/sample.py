@@ -9,7 +9,7 @@ import pandas as pd
 
 from grf_kernels.arrays import Counts, Flags, Floats, Indices, Uint64s
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.tables.columns import Columns, as_frame, finite_columns
+from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.covariates import Covariates
 
 ROLES = ("outcome", "treatment", "instrument", "regressors", "event")
@@ -134,32 +134,3 @@ class Sample:
                     f"The {role.removesuffix('s')} {name!r} is constant: it is "
                     f"{column[counted][0]:g} in {rows}. Its coefficient needs rows that differ."
                 )
-
-
-def read_weights(data: Any) -> Columns:
-    columns = finite_columns(as_frame(data, "sample_weight"), "sample weight")
-    if len(columns.names) != 1:
-        raise InputError("sample_weight must be one column.")
-    weights, name = columns.values[:, 0], columns.names[0]
-    if (weights < 0).any():
-        row = int(np.argmax(weights < 0))
-        raise InputError(
-            f"The sample weight {name!r} is negative in data row {row + 1} ({weights[row]:g}). "
-            "Weights must be zero or more."
-        )
-    return columns
-
-
-def check_weights(data: Any) -> Floats:
-    """`read_weights`, for all the rows of a sample."""
-    columns = read_weights(data)
-    weights, name = columns.values[:, 0], columns.names[0]
-    if not weights.any():
-        raise InputError(f"The sample weight {name!r} is zero in every row. Some must be positive.")
-    row, (second, first) = int(weights.argmax()), np.partition(np.append(weights, 0), -2)[-2:]
-    if np.count_nonzero(weights) >= 100 and first > max(weights.sum() / 2, 10 * second):
-        raise InputError(
-            f"The sample weight {name!r} is {first:g} in data row {row + 1}, more than in all "
-            "other rows together, so every result would describe that one row. Correct or cap it."
-        )
-    return weights

@@ -1,0 +1,142 @@
+"""The steps of a forest's fit: prepare, centre, grow and fill."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from grf_pipeline.learners.base import MAIN, Learner, Problem
+from grf_pipeline.learners.cross_fit import CrossFit
+from grf_pipeline.learners.forest import ForestLearner, check_refinements
+from grf_pipeline.learners.nuisances import Nuisances
+from grf_pipeline.learners.predictors import why_not_adaptive
+from grf_pipeline.model.fitted import Model
+from grf_pipeline.model.inputs import build_sample
+from grf_pipeline.model.partitioning import prepare_table
+from grf_pipeline.model.specification import Specification
+from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime.context import Context
+from grf_pipeline.runtime.errors import InputError, suggest
+from grf_pipeline.strategies.base import blend_of, estimated_roles, strategy_of
+from grf_pipeline.strategies.design.overlap import by_arm
+from grf_pipeline.tables.outliers import tame, tame_table
+from grf_pipeline.tables.partitions import PartitionedTable
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.forest.filling import is_fillable
+from grf_pipeline.weightings.forest.settings import (
+    PAPER_ROWS,
+    ForestSettings,
+    core_sizes,
+    nuisance_settings,
+    resolve,
+    with_defaults,
+)
+
+FILLED_NUISANCE_TREES = 128  # full leaves have little noise of their own
+FEWEST_IN_ARM = 1000  # rows of a default core; with fewer, trees could hardly split
+
+
+def nuisance_learners(models: Any, moment: Moment) -> dict[str, Learner]:
+    """By role, from `nuisance_model`: a learner or a scikit-learn model, or a dict of them."""
+    if models is not None and not isinstance(models, Mapping):
+        models = dict.fromkeys(moment.centred or ["outcome"], models)
+    learners = {}
+    for role, model in (models or {}).items():
+        if role not in moment.centred:
+            raise InputError(
+                f"nuisance_model: the {moment.name} moment does not centre {role!r}. "
+                f"{suggest(role, moment.centred)}"
+            )
+        learners[role] = model if isinstance(model, Learner) else CrossFit(model)
+    return learners
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForestSpecification(Specification):
+    settings: ForestSettings
+    learners: dict[str, Learner]  # of nuisances, by role; the others get forests
+
+    def sample(self, X: Any, given: Mapping[str, Any], context: Context) -> Sample:
+        sample = build_sample(self.moment, X, given, context)
+        check_refinements(self.settings, self.moment, sample)
+        resolve(self.settings, sample, self.moment.stabilize)
+        return sample
+
+    def __post_init__(self) -> None:
+        if self._core_is_set and (reason := self.why_whole()):
+            raise InputError(f"max_growing_rows cannot be kept, because {reason}. Remove one.")
+
+    @property
+    def _core_is_set(self) -> bool:
+        return self.settings.max_growing_rows is not None
+
+    def core_sizes(self) -> list[int]:
+        return core_sizes(self.settings)
+
+    def why_whole(self) -> str | None:
+        settings = self.settings
+        reasons = {
+            "a nuisance_model needs all its rows at once": self.learners,
+            "bootstrap samples need all the rows at once": settings.sampling == "bootstrap",
+            "without honesty, the rows that fill a tree must also grow it": not settings.honesty,
+            "equalize_cluster_weights needs whole clusters": settings.equalize_cluster_weights,
+            "a linear_correction is not kept as sums": settings.linear_correction,
+            "boost_steps are not kept as sums": settings.boost_steps,
+        }
+        return next((reason for reason, applies in reasons.items() if applies), None)
+
+    def _why_not_core(self, sample: Sample) -> str | None:
+        moment, strategy = self.moment, strategy_of(self.moment)
+        estimated = estimated_roles(moment, sample)
+        if strategy and strategy.find_strata(sample, moment, estimated).need_unseen_clusters:
+            return "Strata of a few clusters need all their clusters. Raise max_growing_rows."
+        if self._core_is_set or len(sample) >= PAPER_ROWS:
+            return None
+        if not is_fillable(moment.equations(sample)):
+            return "Its moment is not kept as sums, and needs a larger core."
+        if strategy and sample.is_discrete(moment.assigned):
+            members = by_arm(sample.roles[moment.assigned].values).sum(axis=0)
+            if members.min() < FEWEST_IN_ARM:
+                return "One arm is so rare that it needs a larger core."
+        return None
+
+    def _prepare(
+        self,
+        sample: Sample,
+        table: PartitionedTable | None,
+        smaller: ForestSettings,
+        context: Context,
+    ) -> tuple[Sample, PartitionedTable | None]:
+        """With the outcome that is to be compared, and any wild values tamed."""
+        strategy, arguments = strategy_of(self.moment), (self.moment, smaller, self.seed, context)
+        if strategy and table:
+            sample, table = prepare_table(table, strategy.preparation(sample, *arguments), context)
+        elif strategy:
+            sample = strategy.prepare(sample, *arguments)
+        if why_not_adaptive(self.settings, sample):
+            return sample, table
+        sample = tame(sample, (context.quiet() if table else context).warn)
+        return sample, table and tame_table(table, sample, context)
+
+    def fit(self, sample: Sample, context: Context, table: PartitionedTable | None = None) -> Model:
+        """Prepare the outcome, centre, and grow."""
+        moment, strategy = self.moment, strategy_of(self.moment)
+        moment.equations(sample)  # refuses bad options
+        settings = with_defaults(self.settings, sample, moment.stabilize)
+        trees = moment.nuisance_trees(settings.n_estimators)
+        smaller = nuisance_settings(settings, min(trees, FILLED_NUISANCE_TREES) if table else trees)
+        sample, table = self._prepare(sample, table, smaller, context)
+
+        def nuisances_on(seen: Sample) -> Nuisances:
+            return Nuisances(seen, smaller, self.seed, context, self.learners, table)
+
+        own_fit = "outcome" in estimated_roles(moment, sample) and "outcome" not in self.learners
+        if strategy:
+            grower, guards, table = strategy.centre(sample, moment, nuisances_on)
+        else:
+            nuisances, guards = nuisances_on(sample), None
+            grower = nuisances.grower.on(nuisances.centre(sample, estimated_roles(moment, sample)))
+            table = nuisances.table
+        problem = Problem(grower, moment, MAIN, own_fit and not table)
+        predictor = ForestLearner(settings, blend_of(moment)).fit(problem, context)
+        rows, table = (len(table), predictor.fill(table, MAIN, context)) if table else (None, None)
+        return Model(self.estimator, self.options, predictor, self.seed, guards, None, rows, table)
