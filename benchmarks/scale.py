@@ -62,7 +62,7 @@ def growth(folder, trees):
 
 
 def workers(folder, trees):
-    one, two, four = (measured(folder, 2_000_000, trees, count, "5GB") for count in (1, 2, 4))
+    one, two, four = (measured(folder, 1_000_000, trees, count, "5GB") for count in (1, 2, 4))
     print(
         f"Four workers use {sum(four.processor.values()) / sum(one.processor.values()):.2f} times "
         f"the processor time of one. Two are {one.seconds / two.seconds:.2f} times as fast."

@@ -115,7 +115,7 @@ def test_chances_by_arm_reach_fit_as_numbers_and_columns(project):
         Path("job.toml"), ['data.treatment_hat={ none = 0.8, email = "P email" }']
     )
     table = training_source(config, pytest.fail).read()
-    X, arguments = fit_arguments(table, choose_covariates(table, config, print)[0], config)
+    X, arguments = fit_arguments(table, choose_covariates(table, config, print)[0], config.data, [])
     given = arguments["treatment_hat"]
     assert (list(given), given["none"], list(X)) == (["none", "email"], 0.8, ["age"])
     np.testing.assert_array_equal(given["email"], chances)

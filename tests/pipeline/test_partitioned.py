@@ -190,7 +190,7 @@ def test_a_weight_beyond_the_core_that_swamps_the_others_is_named():
     weights[3] = 2000
     with pytest.warns(EstimationWarning, match="Data row 4 has 25%"):
         fit(trial()[0], CausalForest(**PLAIN), sample_weight=weights)
-    with pytest.raises(InputError, match="is 4e[+]06 in data row 4,"):
+    with pytest.raises(InputError, match=r"is 4e\+06 in data row 4,"):
         fit(trial()[0], sample_weight=weights**2)
 
 

@@ -207,23 +207,9 @@ class Effects(Documented):
             rows = self._by_group(by, population, target)
         return Estimates.of(rows).against(self.baseline)
 
-    def each_of(self, names: list[str], make: Callable[[int], list[Any]]) -> list[Any]:
-        """The results of each named effect that has some. One's fault does not hide the others."""
-        results, faults = [], []
-        for number, name in enumerate(names):
-            try:
-                results += make(number)
-            except InputError as error:
-                faults.append((name, error))
-        if len(faults) == len(names):
-            raise faults[0][1]
-        for name, fault in faults:
-            self.warn(f"The effect of {name} is left out. {fault}")
-        return results
-
     def _each(self, make: Callable[[Contrast], list[SummaryRow]]) -> list[SummaryRow]:
         names = [contrast.name for contrast in self.contrasts]
-        return self.each_of(names, lambda number: make(self.contrasts[number]))
+        return each_of(self, names, lambda number: make(self.contrasts[number]))
 
     def left_out(self, population: Population) -> list[str]:
         """For each headline that leaves rows out, a sentence on who they are."""
@@ -285,18 +271,7 @@ class Effects(Documented):
         >>> effects.calibration_test().estimate.round().to_dict()
         {'mean': 1.0, 'differential': 1.0}
         """
-        return self.calibration_with(None)
-
-    def calibration_with(self, product: Floats | None) -> Estimates:
-        """`calibration_test`, given any `product` of the centred treatment and the effect."""
-        rows = []
-        for contrast in self.contrasts:
-            outcome, population = contrast.calibration_outcome(), self.population
-            effect, prefix = contrast.effect, self.prefix(contrast)
-            if not np.isfinite(outcome + effect)[population.rows].all():
-                population = contrast.scored_part(population, self.warn)[0]
-            rows += calibration(population, outcome, effect, contrast.treatment, prefix, product)
-        return Estimates.of(rows).against(self.baseline)
+        return calibration_with(self, None)
 
     def best_linear_projection(
         self, A: Any = None, target: str = "all", subset: Any = None
@@ -384,18 +359,6 @@ class Effects(Documented):
         toc = Curve.of(shares, curve, "share treated", "effect above the average")
         return RankAverage.of(rows, toc=toc).against(self.baseline)
 
-    def by_percentile(self, percentiles: list[Floats], groups: int) -> Estimates:
-        """Each contrast's average in equal groups of its rows' percentiles."""
-        rows = []
-        for contrast, places in zip(self.contrasts, percentiles, strict=True):
-            population, ending = contrast.scored_part(self.population, self.warn)
-            member = np.floor(places * groups)
-            for group in np.unique(member[population.rows]):
-                term = f"{self.prefix(contrast)}group {group + 1:.0f} of {groups}"
-                part = population.reweight(member == group)
-                rows.append(contrast.average_within(part, f"group_effect{ending}", term))
-        return Estimates.of(rows).against(self.baseline)
-
     def gain(self, costs: list[Floats], priorities: list[Floats]) -> Curve:
         """Each contrast's mean gain against the mean spend per row, in order of priority."""
         spends, rows = [], []
@@ -408,6 +371,46 @@ class Effects(Documented):
             for gain, error in zip(*with_errors(population, gains, self.seed), strict=True):
                 rows.append(Estimate(gain, error, population.degrees).row("gain", contrast.name))
         return Curve.of(spends, rows, "spend per row", "gain per row")
+
+
+def each_of(effects: Effects, names: list[str], make: Callable[[int], list[Any]]) -> list[Any]:
+    """The results of each named effect that has some. One's fault does not hide the others."""
+    results, faults = [], []
+    for number, name in enumerate(names):
+        try:
+            results += make(number)
+        except InputError as error:
+            faults.append((name, error))
+    if len(faults) == len(names):
+        raise faults[0][1]
+    for name, fault in faults:
+        effects.warn(f"The effect of {name} is left out. {fault}")
+    return results
+
+
+def calibration_with(effects: Effects, product: Floats | None) -> Estimates:
+    """`calibration_test`, given any `product` of the centred treatment and the effect."""
+    rows = []
+    for contrast in effects.contrasts:
+        outcome, population = contrast.calibration_outcome(), effects.population
+        effect, prefix = contrast.effect, effects.prefix(contrast)
+        if not np.isfinite(outcome + effect)[population.rows].all():
+            population = contrast.scored_part(population, effects.warn)[0]
+        rows += calibration(population, outcome, effect, contrast.treatment, prefix, product)
+    return Estimates.of(rows).against(effects.baseline)
+
+
+def by_percentile(effects: Effects, percentiles: list[Floats], groups: int) -> Estimates:
+    """Each contrast's average in equal groups of its rows' percentiles."""
+    rows = []
+    for contrast, places in zip(effects.contrasts, percentiles, strict=True):
+        population, ending = contrast.scored_part(effects.population, effects.warn)
+        member = np.floor(places * groups)
+        for group in np.unique(member[population.rows]):
+            term = f"{effects.prefix(contrast)}group {group + 1:.0f} of {groups}"
+            part = population.reweight(member == group)
+            rows.append(contrast.average_within(part, f"group_effect{ending}", term))
+    return Estimates.of(rows).against(effects.baseline)
 
 
 def as_mask(subset: pd.DataFrame) -> Flags:

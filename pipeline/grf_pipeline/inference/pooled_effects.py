@@ -8,7 +8,14 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.inference.effects import MOST_GROUPS, Effects, as_mask
+from grf_pipeline.inference.effects import (
+    MOST_GROUPS,
+    Effects,
+    as_mask,
+    by_percentile,
+    calibration_with,
+    each_of,
+)
 from grf_pipeline.inference.partitioned_rows import PartitionedRows
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table
 from grf_pipeline.inference.training_rows import TrainingRows
@@ -161,7 +168,7 @@ class PooledEffects:
     def each(self, make: Callable[[int], Result]) -> Result:
         """The results of every contrast that has one, as in `Effects`."""
         names = [contrast.name for contrast in self.core.contrasts]
-        return _joined(self.core.each_of(names, lambda number: [make(number)]))
+        return _joined(each_of(self.core, names, lambda number: [make(number)]))
 
     def _within(self, subset: Any) -> tuple[PartitionedRows, tuple[str, ...]]:
         if subset is None:
@@ -204,7 +211,7 @@ class PooledEffects:
         ]
         tasks = [(number, span) for span in spans for number in range(len(self.core.contrasts))]
         names = [f"{self.core.contrasts[number].name} in some groups" for number, _ in tasks]
-        table = _joined(self.core.each_of(names, lambda task: [some_groups(*tasks[task])])).table
+        table = _joined(each_of(self.core, names, lambda task: [some_groups(*tasks[task])])).table
         groups = table["term"]
         for contrast in self.core.contrasts:
             groups = groups.str.removeprefix(self.core.prefix(contrast))
@@ -234,7 +241,7 @@ class PooledEffects:
             self.core.contrasts[number].calibration_outcome()  # refuses an instrument
             request = Request(frame="product", width=1)
             effects, pooled = self._pool(number, request, self.rows.derive(_product, number))
-            return effects.calibration_with(pooled.columns["given 0"])
+            return calibration_with(effects, pooled.columns["given 0"])
 
         return self.each(test)
 
@@ -261,7 +268,7 @@ class PooledEffects:
         def average(number: int) -> Estimates:
             rows = self.rows.derive(_percentile_steps, number, groups)
             effects, pooled = self._pool(number, Request(label="step", labels=range(groups)), rows)
-            return effects.by_percentile([(pooled.labels + 0.5) / groups], groups)
+            return by_percentile(effects, [(pooled.labels + 0.5) / groups], groups)
 
         return self.each(average)
 

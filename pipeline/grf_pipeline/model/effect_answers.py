@@ -11,7 +11,7 @@ import pandas as pd
 from grf_kernels.arrays import Floats
 from grf_pipeline.inference import diagnostics
 from grf_pipeline.inference.averages import average
-from grf_pipeline.inference.effects import Effects
+from grf_pipeline.inference.effects import Effects, by_percentile
 from grf_pipeline.inference.held_out import find_echo, fold_percentiles, level_folds
 from grf_pipeline.inference.policy import Policy, find_rules, leaves_of, value_policy
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table
@@ -157,7 +157,7 @@ class EffectAnswers(ForestAnswers):
 
     def _groups(self, groups: int) -> Estimates:
         effects, percentiles = self._held_out
-        return effects.by_percentile(percentiles, groups)
+        return by_percentile(effects, percentiles, groups)
 
     def cost_by_contrast(self, cost: Any) -> list[Any]:
         """From a number, a column, or a dict of those by arm."""

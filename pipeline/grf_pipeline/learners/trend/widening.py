@@ -24,7 +24,7 @@ from grf_pipeline.tables.partitions import Partition, PartitionedTable
 from grf_pipeline.tables.sample import Sample, scrambled
 from grf_pipeline.weightings.base import Queries
 
-MOST_ROWS, MOST_CELLS = 2_000_000, 40_000_000  # rows × parameters, and rows × terms
+MOST_ROWS, MOST_CELLS = 2_000_000, 20_000_000  # rows × parameters, and rows × terms
 ROWS_PER_BLOCK = 8192
 CLEAR_SHARE = 0.05  # of the splits, for a covariate to count as present
 
