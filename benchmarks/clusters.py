@@ -3,6 +3,7 @@
 As a script, it runs run.toml with the given settings, and prints each stage as it gets under way.
 """
 
+import os
 import re
 import shutil
 import socket
@@ -55,11 +56,15 @@ class Cluster(ExitStack):
         return process
 
     def workers(self):
-        return list(map(psutil.Process, self.client.run(lambda: psutil.Process().pid).values()))
+        """All of them, once any that was killed is back."""
+        pids = {}
+        while len(pids) < self.count:
+            time.sleep(0.1)
+            pids = self.client.run(os.getpid, on_error="ignore")
+        return list(map(psutil.Process, pids.values()))
 
     def kill_a_worker(self):
-        """Each in turn, once the last one is back."""
-        self.client.wait_for_workers(self.count)
+        """Each in turn."""
         min(self.workers(), key=psutil.Process.create_time).kill()
 
     def traffic(self):
@@ -95,6 +100,8 @@ class Watched:
             stage, since = line.strip(), now
             if on_stage and stage not in self.stages:
                 on_stage(stage, process)
+            with suppress(BrokenPipeError):
+                os.write(process.stdin.fileno(), b"\n")
         self.stages[stage] += time.perf_counter() - since
 
     @classmethod
@@ -103,7 +110,9 @@ class Watched:
         shutil.rmtree(folder / "out", ignore_errors=True)
         watched, workers, started = cls(), cluster.workers(), time.perf_counter()
         command = [sys.executable, __file__, f"dask.address={cluster.address}", *settings]
-        client = psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)
+        client = psutil.Popen(
+            command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
         roles = {client: "client", cluster.scheduler: "scheduler"} | dict.fromkeys(
             workers, "workers"
         )
@@ -132,6 +141,6 @@ if __name__ == "__main__":
 
     def announce(label, done, total):
         if total and not done:
-            print(label.partition(",")[0], flush=True)
+            input(label.partition(",")[0] + "\n")  # waits, so that a kill falls in this stage
 
     prepare("run.toml", sys.argv[1:]).execute(announce)

@@ -111,14 +111,14 @@ def kills(folder, trees):
         stages = list(Watched.run(folder, cluster, *settings).stages)
         expected = digest(folder / "out")
         Watched.run(folder, cluster, *settings, on_stage=lambda *_: cluster.kill_a_worker())
-        same = [digest(folder / "out") == expected]
+        same = digest(folder / "out") == expected
+        print(f"Same bytes after a worker's death in each of {len(stages)} stages: {same}.")
         for last in stages:
             Watched.run(folder, cluster, *settings, on_stage=killer_at(last))
         Watched.run(folder, cluster, *settings)
         reused = json.loads((folder / "out/manifest.json").read_text())["checkpoints"]["reused"]
-        same.append(digest(folder / "out") == expected)
-    print(f"Same bytes after kills in {len(stages)} stages, of a worker and the client: {same}.")
-    print(f"The last run reused {reused} checkpoints.")
+        same = digest(folder / "out") == expected
+    print(f"Same bytes after the client's death in each: {same}. Reused: {reused} checkpoints.")
 
 
 def killer_at(last):
