@@ -55,11 +55,9 @@ def _cluster_keys(cluster: Any, seed: int) -> Uint64s:
 
 
 def _rank(core: Covariates, frame: Any, rows: int) -> Any:
-    """A value that the core lacks counts as the next one up, or as its highest."""
     if not core.names:
         return np.empty((0, rows), core.ranks.dtype)
-    ranks = core.rank(core.match(frame, warn=lambda message: None)[:rows])
-    return np.minimum(ranks, core.level_counts[:, None].astype(np.uint32)).astype(core.ranks.dtype)
+    return core.coded_alike(core.match(frame, warn=lambda message: None)[:rows]).ranks
 
 
 @dataclass(frozen=True, eq=False)

@@ -122,8 +122,7 @@ class Uncensoring:
 
 def _with_treatment(sample: Sample, known: Covariates) -> Sample:
     """With the treatment, whose levels are `known`, among the controls."""
-    ranks = known.rank(sample.roles["treatment"].values).clip(max=known.level_counts[:, None])
-    coded = replace(known, ranks=ranks.astype(known.ranks.dtype))
+    coded = known.coded_alike(sample.roles["treatment"].values)
     return replace(sample, controls=sample.controls.beside(coded) if sample.controls else coded)
 
 
@@ -154,7 +153,7 @@ def _uncensored(sample: Sample, moment: Any, found: dict[str, Floats], warn: War
 
 
 def _prepare_rows(uncensoring: Uncensoring, known: Covariates, sample: Sample) -> Sample:
-    """Only the core warns, as it speaks for all the partitions."""
+    """For the core or any partition. Its warnings are dropped."""
     context = Context(warnings=[])
     found = uncensoring.transform(on_confounders(_with_treatment(sample, known)), context)
     return _uncensored(sample, uncensoring.moment, found, context.warn)

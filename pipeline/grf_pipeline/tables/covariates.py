@@ -231,6 +231,11 @@ class Covariates(Bulky):
                 )
             require_finite(column, name, "covariate")
 
+    def coded_alike(self, values: Floats) -> "Covariates":
+        """Other rows among these levels. A new value counts as the next one up, or the highest."""
+        ranks = np.minimum(self.rank(values), self.level_counts[:, None].astype(np.uint32))
+        return replace(self, ranks=ranks.astype(self.ranks.dtype))
+
     def rank(self, values: Floats) -> Indices:
         """Ranks (p, rows) such that value ≤ levels[t − 1] exactly when rank ≤ t."""
         ranks = np.empty(values.shape[::-1], np.uint32)

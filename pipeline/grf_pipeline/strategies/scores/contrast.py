@@ -162,12 +162,12 @@ class Contrast(ABC):
     def identifies(self, population: Population, target: str) -> bool:
         """An estimated edge of the overlap may stray by a few rows."""
         members = self.members_of(target) if target in ARM_OF else np.ones(len(self.effect), bool)
-        missing, size = (population.tally(rows) for rows in (self.unmatched(target), members))
-        share = population.average(self.unmatched(target).astype(float))
-        few = missing <= np.sqrt(size) / 2 and share <= STRAY_SHARE * population.average(
-            members.astype(float)
-        )
-        return not missing or (few and not self.overlap.known)
+        unmatched = self.unmatched(target)
+        if not (missing := population.tally(unmatched)):
+            return True
+        stray, whole = (population.average(rows.astype(float)) for rows in (unmatched, members))
+        few = missing <= np.sqrt(population.tally(members)) / 2 and stray <= STRAY_SHARE * whole
+        return few and not self.overlap.known
 
     def why_unidentified(self, population: Population, target: str = "all") -> str:
         count = population.tally(self.unmatched(target))
