@@ -90,8 +90,7 @@ def identities_of(table: PartitionedTable, id_name: str | None, context: Context
     """A layer of the table, with each row's number in its file and its id."""
     cuts, context = table.source.cut(table.edges), table.here(context)
     integers = bool(id_name) and all(context.map(_has_integer_ids, cuts, id_name))
-    tasks = list(map(list, zip(cuts, table.edges.tolist(), strict=False)))
-    return context.store(_identify, tasks, id_name, integers)
+    return context.store(_identify, table.source.cut_with_starts(table.edges), id_name, integers)
 
 
 def numbers_in(identities: list[Arrays]) -> Any:

@@ -53,6 +53,15 @@ def test_halving_the_last_blocks_changes_no_estimate(monkeypatch):
     pd.testing.assert_frame_equal(found[0][1], found[1][1], check_exact=True)
 
 
+def test_stored_results_wait_on_disk_and_can_move_between_workers(client):
+    backend = Cluster(client)
+    stored = list(backend.store(np.arange, [10**6, 10**6 + 1, 10**6 + 2, 5]))
+    assert max(client.nbytes(summary=False)[future.key] for future in stored) < 1000
+    joined = next(backend.map(np.concatenate, [stored]))
+    expected = np.concatenate([np.arange(size) for size in (10**6, 10**6 + 1, 10**6 + 2, 5)])
+    np.testing.assert_array_equal(joined, expected)
+
+
 def test_a_closed_client_is_named(client):
     X, y, _ = trial(n=200)
     with Client(client.scheduler.address, set_as_default=False) as own:

@@ -13,6 +13,7 @@ from grf_pipeline import (
     CausalForest,
     EstimationWarning,
     InputError,
+    InstrumentalForest,
     LocalGMM,
     MultiArmCausalForest,
     RegressionForest,
@@ -183,6 +184,15 @@ def test_a_rare_arm_gets_a_larger_core(monkeypatch):
     assert fit(table, CausalForest(n_estimators=50))._model.table_rows == 6000
     rare = table.assign(w=table.w * (table.c > 1))
     assert fit(rare, CausalForest(n_estimators=50))._model.table_rows is None
+
+
+def test_an_instrument_that_is_weak_in_the_core_gets_a_larger_one(monkeypatch):
+    monkeypatch.setattr("grf_pipeline.weightings.forest.settings.ADAPTIVE_ROWS", 3000)
+    table, draws = trial()[0], np.random.default_rng(1).random(6000)
+    for compliance, rows in ((0.5, 6000), (0.05, None)):
+        took = table.assign(w=draws < 0.3 + compliance * table.w)
+        forest = fit(took, InstrumentalForest(n_estimators=50), instrument=table.w)
+        assert forest._model.table_rows == rows
 
 
 def test_a_weight_beyond_the_core_that_swamps_the_others_is_named():

@@ -212,3 +212,23 @@ def test_censored_times():
     forest = CausalSurvivalForest(horizon=1.5, **SMALL)
     forest.fit(X, np.minimum(life, lost), treatment=w, event=life <= lost)
     covers(forest.average_effect(), 2 * (1 - np.exp(-0.75)) - (1 - np.exp(-1.5)))
+
+
+def test_rows_beyond_a_core_without_censoring_are_not_taken_for_events():
+    random, X = people(ROWS)
+    w, event = random.integers(0, 2, ROWS), np.ones(ROWS, bool)
+    life = 1 + w + random.uniform(0, 0.1, ROWS)
+    forest = CausalSurvivalForest(horizon=3, **SMALL)
+    core = forest.fit(X, life, treatment=w, event=event)._model.table.core_rows
+    lost = np.setdiff1d(np.flatnonzero(w), core)[:100]
+    life[lost], event[lost] = 1.5, False
+    assert abs(forest.fit(X, life, treatment=w, event=event).average_effect().estimate - 1) < 0.003
+
+
+def test_rows_that_are_rarely_uncensored_are_named():
+    random, X = people(ROWS)
+    life, lost = random.exponential(3, ROWS), random.exponential(0.3, ROWS)
+    with pytest.warns(EstimationWarning, match="staying uncensored.*random sample"):
+        CausalSurvivalForest(horizon=1.3, **SMALL).fit(
+            X, np.minimum(life, lost), treatment=random.integers(0, 2, ROWS), event=life <= lost
+        )

@@ -34,6 +34,10 @@ def _in_core(partition: Partition, key: str) -> pd.DataFrame:
     return partition.arrays[key][partition.arrays["in_core"]]
 
 
+def _names(partition: Partition, key: str) -> list[str]:
+    return list(partition.arrays[key])
+
+
 def _distinct(partition: Partition, key: str, columns: list[str], most: int) -> pd.DataFrame:
     return partition.arrays[key][columns].drop_duplicates().head(most + 1)
 
@@ -116,7 +120,7 @@ class PartitionedRows:
     def groups(self, data: Any, key: str, most: int) -> tuple["PartitionedRows", pd.DataFrame]:
         """With each row's group number; and each group's values."""
         rows = self.frame(data, key)
-        columns = list(rows.in_core(key))
+        columns = next(rows.table.map(self.context, _names, key))
         if len(distinct := rows._distinct(key, columns, most)) > most:
             raise InputError(f"{columns} make more groups than the limit of {most:,}.")
         tidied = pd.DataFrame({name: _tidy(column) for name, column in distinct.items()})

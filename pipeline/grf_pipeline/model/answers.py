@@ -116,11 +116,11 @@ class Answers:
     def nuisance(self, role: str) -> Floats:
         return self.sample.nuisances[role]
 
-    def weights(self, queries: Queries) -> Iterator[scipy.sparse.csr_array]:
-        return self.model.weighting.weights(queries, self.context)
+    def weights(self, queries: Queries, context: Context) -> Iterator[scipy.sparse.csr_array]:
+        return self.model.weighting.weights(queries, context)
 
     def weight_blocks(self, X: Any) -> Iterator[scipy.sparse.csr_array]:
-        return self.weights(self.queries(X))
+        return self.weights(self.queries(X), self.context)
 
     def under_weights(self, equations: Equations, X: Any) -> Floats:
         """The solutions of other equations under the same α."""

@@ -31,9 +31,13 @@ PROBE_ROWS = 500  # on which a priority is compared with the fit's own estimates
 HELD_OUT = "held-out forest"  # the name of our own priority
 
 
+class UnestimatedError(InputError):
+    """The forest is too small for a summary. That says nothing of what the data identify."""
+
+
 def require_estimates(out_of_bag: Solution) -> Floats:
     if count := int((out_of_bag.status == Status.NO_NEIGHBOURS).sum()):
-        raise InputError(
+        raise UnestimatedError(
             f"{count:,} row(s) have no out-of-bag estimate, and a summary needs them "
             "all. Raise n_estimators or lower sample_fraction."
         )

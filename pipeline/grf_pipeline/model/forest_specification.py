@@ -32,7 +32,6 @@ from grf_pipeline.weightings.forest.settings import (
 )
 
 FILLED_NUISANCE_TREES = 128  # full leaves have little noise of their own
-FEWEST_IN_ARM = 1000  # rows of a default core; with fewer, trees could hardly split
 
 
 def nuisance_learners(models: Any, moment: Moment) -> dict[str, Learner]:
@@ -93,11 +92,7 @@ class ForestSpecification(Specification):
             return None
         if not is_fillable(moment.equations(sample)):
             return "Its moment is not kept as sums, and needs a larger core."
-        if strategy and sample.is_discrete(moment.assigned):
-            members = by_arm(sample.roles[moment.assigned].values).sum(axis=0)
-            if members.min() < FEWEST_IN_ARM:
-                return "One arm is so rare that it needs a larger core."
-        return None
+        return strategy.why_larger_core(sample, moment) if strategy else None
 
     def _prepare(
         self,

@@ -21,6 +21,7 @@ from grf_pipeline.model.partitioning import heaviest_in
 from grf_pipeline.runtime.backend import Carried, lazy_property
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.runtime.parking import opened
 from grf_pipeline.solvers.base import Solution
 from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
 from grf_pipeline.tables.pieces import join
@@ -124,11 +125,11 @@ class PartitionedAnswers(Answers):
         """A Dask DataFrame of each partition's result, under the index of its rows."""
         import dask.dataframe
 
-        context, edges = table.here(self.context), table.edges.tolist()
-        tasks = list(map(list, zip(table.source.cut(table.edges), edges, strict=False)))
+        context, tasks = table.here(self.context), table.source.cut_with_starts(table.edges)
         frames = table.with_layer(context.store(_place, tasks)).store(context, _labelled, make)
         (empty,) = context.map(_no_rows, [frames[:1]])
         parts = [dask.delayed(own, name=uuid.uuid4().hex, traverse=False) for own in frames]
+        parts = list(map(dask.delayed(opened), parts))
         return dask.dataframe.from_delayed(parts, meta=empty, verify_meta=False)
 
     def labelled(self, make: Callable[[Solution], pd.DataFrame], X: Any) -> Any:
@@ -140,24 +141,25 @@ class PartitionedAnswers(Answers):
         )
         return self.as_frame(self.solved, functools.partial(_from_solution, make))
 
-    def weights(self, queries: Queries) -> Iterator[scipy.sparse.csr_array]:
+    def weights(self, queries: Queries, context: Context) -> Iterator[scipy.sparse.csr_array]:
         """α among all the table's rows. Leaves that were not filled hold only the core's."""
         predictor, table = self.model.predictor, self.table
         if not isinstance(predictor, ForestPredictor):
             raise InputError("Under uniform weights, each row of a partitioned table has 1/n.")
         if predictor.leaf_means:
-            yield from weights_in_table(predictor.weighting, queries, table, self.context)
+            yield from weights_in_table(predictor.weighting, queries, table, context)
             return
-        for alpha in super().weights(queries):
+        for alpha in super().weights(queries, context):
             entries = alpha.data, table.core_rows[alpha.indices], alpha.indptr
             yield scipy.sparse.csr_array(entries, shape=(alpha.shape[0], len(table)))
 
     def weight_blocks(self, X: Any) -> Iterator[scipy.sparse.csr_array]:
         if X is not None:
-            yield from self.weights(self.queries(X))
+            yield from self.weights(self.queries(X), self.context)
             return
         for arrays in self.table.map(self.context, _queries):
-            yield from self.weights(Queries.training(self.table.coding.sample(arrays)))
+            queries = Queries.training(self.table.coding.sample(arrays))
+            yield from self.weights(queries, self.context)
 
 
 class PartitionedForestAnswers(PartitionedAnswers, ForestAnswers):

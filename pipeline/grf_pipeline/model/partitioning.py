@@ -179,7 +179,7 @@ def partition(
     keys = None if sample.cluster is None else _cluster_keys(given["cluster"], seed)
     coding, edges = Coding(sample), partition_edges(len(pieces), core.frame.shape[1])
     encoder = Encoder(coding, moment, arguments, core.frame.iloc[rows], core.rows, keys, seed)
-    tasks = [[cut, int(start)] for cut, start in zip(pieces.cut(edges), edges, strict=False)]
+    tasks = pieces.cut_with_starts(edges)
     layer = context.store(_encode_partition, tasks, encoder, label="Encoding")
     table = PartitionedTable(
         context.backend, coding, edges, core.rows, seed, "", pieces, {}, [layer]

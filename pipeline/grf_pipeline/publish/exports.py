@@ -16,6 +16,7 @@ from grf_kernels.arrays import Counts
 from grf_pipeline.inference.diagnostics import outside_range
 from grf_pipeline.model import estimates
 from grf_pipeline.model.answers import Answers
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.tables.cell_text import TEXT
@@ -182,7 +183,7 @@ class EstimateWriter(RowFiles):
 
     def write_out_of_bag(self, identities: Identities) -> None:
         solution, queries = self.answers.out_of_bag(errors=True), self.answers.queries(None)
-        self._write(solution, identities, queries)
+        self._write(solution, identities, queries, self.answers.context)
 
     def add_counts(self, overview: Overview, row_status: Counts) -> None:
         """Those of rows that tasks have written."""
@@ -200,15 +201,15 @@ class EstimateWriter(RowFiles):
             outside = self.model.sample.covariates.outside(points)
             solution.diagnostics["outside_range"] = outside
             self.outside += int(outside.sum())
-        self._write(solution, identities, Queries(points))
+        self._write(solution, identities, Queries(points), context)
 
-    def _write(self, solution: Solution, identities: Identities, queries: Queries) -> None:
+    def _write(self, solution: Solution, identities: Identities, queries: Queries, context: Context) -> None:
         self._row_status += estimates.count_status(solution)
         for span, block in identities.blocks(len(self.model.parameters)):
             self._write_block(solution.take(span), block)
         if self.training_rows is not None:
             remaining = identities.rows
-            for alpha in self.answers.weights(queries):
+            for alpha in self.answers.weights(queries, context):
                 rows, remaining = np.split(remaining, [alpha.shape[0]])
                 rows = np.repeat(rows, np.diff(alpha.indptr))
                 columns = {"row": rows, "training_row": self.training_rows[alpha.indices]}

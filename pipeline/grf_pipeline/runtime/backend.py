@@ -13,9 +13,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
-import dask
 import joblib
-from dask.sizeof import sizeof
 
 from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.errors import InputError
@@ -66,13 +64,20 @@ class Scratch(Shared):
         return Scratch, ()
 
 
-def _itself(value: Any) -> Any:
+def itself(value: Any) -> Any:
+    """The task that only moves its item to where tasks run."""
     return value
+
+
+def is_worth_a_file(result: Any) -> bool:
+    from dask.sizeof import sizeof
+
+    return bool(sizeof(result) > WORTH_A_FILE)
 
 
 def _set_aside(item: Any, function: Callable[..., Any], *common: Any) -> Any:
     result = function(item, *common)
-    return to_disk(result) if sizeof(result) > WORTH_A_FILE else result
+    return to_disk(result) if is_worth_a_file(result) else result
 
 
 class Backend(ABC):
@@ -105,7 +110,9 @@ class Backend(ABC):
 
     def compute(self, delayed: list[Any]) -> list[Any]:
         """`store`, for the results of Dask's own graphs."""
-        kept = [dask.delayed(_set_aside)(own, _itself) for own in delayed]
+        import dask
+
+        kept = [dask.delayed(_set_aside)(own, itself) for own in delayed]
         return list(dask.compute(*kept, scheduler="threads", num_workers=self.workers))
 
     def everywhere(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:

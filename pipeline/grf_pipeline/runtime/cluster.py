@@ -10,8 +10,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from grf_pipeline.runtime.backend import Backend, Shared, Submit, Threads, count_threads
+from grf_pipeline.runtime.backend import Backend, Shared, Submit, Threads, count_threads, is_worth_a_file, itself
 from grf_pipeline.runtime.errors import ClusterError
+from grf_pipeline.runtime.parking import Parked, opened
 from grf_pipeline.runtime.spill import allowance
 from grf_pipeline.runtime.version import code_version, mismatch
 
@@ -30,16 +31,17 @@ def _guarded(version: str, function: Callable[..., Any], *arguments: Any) -> Any
         raise mismatch(f"Worker {worker.name}", code_version(), version)
     # Only the worker knows its limit in time: it may have joined after this task was sent.
     allowance.limit = max(allowance.limit, WORKER_SHARE * (worker.memory_manager.memory_limit or 0))
-    return function(*arguments)
+    return function(*map(opened, arguments))
+
+
+def _park(item: Any, function: Callable[..., Any], *common: Any) -> Any:
+    result = function(item, *common)
+    return Parked.of(result) if is_worth_a_file(result) else result
 
 
 def _task_key(function: Callable[..., Any]) -> str:
     """Dask groups tasks by the part before the hyphen."""
     return f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
-
-
-def _hold(value: Shared) -> Shared:
-    return value
 
 
 # The cluster's copy of each shared object. It is released when the object is.
@@ -103,7 +105,7 @@ class Cluster(Backend):
         copy = _copies.get(value)
         if copy is None or copy.client is not self.client or copy.cancelled():
             # Unlike scattered data, a task's result is rebuilt when its workers are lost.
-            copy = _copies[value] = self._submit(_hold, value)
+            copy = _copies[value] = self._submit(itself, value)
         return copy
 
     def _idlest(self, home: str | None) -> str | None:
@@ -158,12 +160,15 @@ class Cluster(Backend):
     def store(
         self, function: Callable[..., Any], items: Iterable[Any], *common: Any
     ) -> Generator[Any, None, None]:
-        """Dask moves them to the workers' disks as need be, and makes lost ones again."""
-        return self._in_order(function, items, common, self._settle)
+        """They wait on the workers' disks. Dask makes lost ones again."""
+        return self._in_order(_park, items, (function, *common), self._settle)
 
     def compute(self, delayed: list[Any]) -> list[Any]:
+        import dask
+
         with self._connected():
-            futures = list(map(self._settle, self.client.compute(delayed)))
+            parked = [dask.delayed(_park)(own, itself) for own in delayed]
+            futures = list(map(self._settle, self.client.compute(parked)))
             places = self.client.who_has(futures)
         _homes.update({future: next(iter(places[future.key]), None) for future in futures})
         return futures
@@ -223,7 +228,7 @@ class InProcessCluster(Cluster):
     keep, store, everywhere = Backend.keep, Backend.store, Backend.everywhere
 
     def compute(self, delayed: list[Any]) -> list[Any]:
-        return list(self.client.gather(super().compute(delayed)))
+        return opened(self.client.gather(super().compute(delayed)))
 
     @contextmanager
     def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:

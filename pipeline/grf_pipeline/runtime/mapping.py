@@ -37,7 +37,7 @@ def _allow_many_files() -> None:
 def map_file(file: IO[bytes]) -> Bytes:
     """Copy-on-write, because the kernels are compiled for writable arrays."""
     _allow_many_files()
-    if not file.seek(0, 2):
+    if not os.fstat(file.fileno()).st_size:
         return np.zeros(0, np.uint8)
     return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
 
@@ -59,10 +59,15 @@ def _is_mapped(data: Any) -> bool:
     return isinstance(data, mmap.mmap)
 
 
+def pickle_apart(value: Any) -> tuple[bytes, list[Any]]:
+    """A pickle, and the memory of the arrays that it leaves out."""
+    buffers: list[Any] = []
+    return pickle.dumps(value, protocol=5, buffer_callback=buffers.append), buffers
+
+
 def to_disk(value: Any) -> Any:
     """A copy whose arrays map a nameless temporary file, which not even a kill leaves behind."""
-    buffers: list[Any] = []
-    shell = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    shell, buffers = pickle_apart(value)
     private = [index for index, buffer in enumerate(buffers) if not _is_mapped(memoryview(buffer))]
     with tempfile.TemporaryFile() as file:
         spans = [(append_aligned(file, buffers[index].raw()), file.tell()) for index in private]

@@ -21,7 +21,7 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution
 from grf_pipeline.strategies.design.checks import Check, check_overlap
 from grf_pipeline.strategies.design.guards import Guards
-from grf_pipeline.strategies.design.overlap import Overlap, find_overlap
+from grf_pipeline.strategies.design.overlap import Overlap, by_arm, find_overlap
 from grf_pipeline.strategies.design.partitioned import absorb_strata, extend_design
 from grf_pipeline.strategies.design.strata import Strata
 from grf_pipeline.strategies.scores.contrast import Contrast
@@ -37,6 +37,7 @@ from grf_pipeline.weightings.forest.settings import ForestSettings, resolve
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 AUXILIARY_TREES = 500
+FEWEST_IN_ARM = 1000  # rows of a default core; with fewer, trees could hardly split
 STRATEGIES: dict[str, type["Strategy"]] = {}
 
 
@@ -92,6 +93,14 @@ class Strategy(ABC):
         """`prepare` for any rows of a partitioned table. Override it if `prepare` fits anything."""
         arguments = {"moment": moment, "settings": settings, "seed": seed, "context": Context()}
         return functools.partial(cls.prepare, **arguments)
+
+    @classmethod
+    def why_larger_core(cls, core: Sample, moment: Moment) -> str | None:
+        """What keeps the default core of a partitioned table from showing how effects vary."""
+        assigned = core.roles[moment.assigned].values
+        if core.is_discrete(moment.assigned) and by_arm(assigned).sum(axis=0).min() < FEWEST_IN_ARM:
+            return "One arm is so rare that it needs a larger core."
+        return None
 
     @classmethod
     def find_strata(cls, sample: Sample, moment: Moment, estimated: list[str]) -> Strata:

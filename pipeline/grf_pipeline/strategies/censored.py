@@ -73,18 +73,20 @@ class Uncensoring:
     grid: Floats
     curves: list[tuple[ForestWeighting, SurvivalEquations]] = field(default_factory=list)
     payoffs: Floats = field(default_factory=lambda: np.zeros(0))
+    pooled: Floats = field(default_factory=lambda: np.zeros(0))  # survival, if nobody is censored
 
     @classmethod
     def learn(cls, moment: CausalSurvival, nuisances: Nuisances) -> "Uncensoring":
         sample, horizon = nuisances.sample, moment.horizon or 0.0
         made = cls(moment, grid := _grid(times_and_events(sample)[0], horizon))
         steps, censored, value = made._observed(sample)
-        if not censored.any():
-            return made
         counts = np.bincount(steps, minlength=len(grid) + 1)
         made.payoffs = np.bincount(steps, value, len(counts)) / np.maximum(counts, 1)
         made.payoffs[-1] = horizon if moment.target == "rmst" else 1.0
         made.payoffs[counts == 0] = made.payoffs[-1]
+        if not censored.any():
+            made.pooled = 1 - np.cumsum(counts[:-1]) / len(steps)
+            return made
         targets = Targets(np.arange(len(grid), dtype=float) + 0.5, np.zeros(len(grid), np.int64))
         follow_ups: dict[str, Any] = {
             "survival": (steps + 0.0, ~censored & (steps < len(grid))),
@@ -109,15 +111,21 @@ class Uncensoring:
         """For a sample whose covariates include the controls and the treatment."""
         observed, everyone = self._observed(sample), Queries.training(sample)
         outcome, followed = observed[2].copy(), np.ones(len(sample))
-        blocks = np.array_split(np.arange(len(sample)), -(-len(sample) // ROWS_PER_BLOCK))
-        for rows in blocks if self.curves else ():
-            alive, staying = (
-                forest.solve(equations, everyone[rows], context).estimate
-                for forest, equations in self.curves
-            )
+        changed = np.arange(len(sample)) if self.curves else np.flatnonzero(observed[1])
+        for start in range(0, len(changed), ROWS_PER_BLOCK):
+            rows = changed[start : start + ROWS_PER_BLOCK]
             own = observed[0][rows], observed[1][rows], observed[2][rows]
-            outcome[rows], followed[rows] = robust_outcome(own, (alive, staying), self.payoffs)
+            curves = self._curves_at(everyone[rows], context)
+            outcome[rows], followed[rows] = robust_outcome(own, curves, self.payoffs)
         return {"outcome": outcome, "followed": followed}
+
+    def _curves_at(self, queries: Queries, context: Context) -> tuple[Floats, Floats]:
+        """A table may have a few censored rows although its core has none."""
+        if not self.curves:
+            alive = np.tile(self.pooled, (len(queries), 1))
+            return alive, np.ones_like(alive)
+        alive, staying = (forest.solve(own, queries, context) for forest, own in self.curves)
+        return alive.estimate, staying.estimate
 
 
 def _with_treatment(sample: Sample, known: Covariates) -> Sample:
@@ -152,11 +160,14 @@ def _uncensored(sample: Sample, moment: Any, found: dict[str, Floats], warn: War
     return replace(sample, roles=sample.roles | {"outcome": outcome})
 
 
-def _prepare_rows(uncensoring: Uncensoring, known: Covariates, sample: Sample) -> Sample:
-    """For the core or any partition. Its warnings are dropped."""
-    context = Context(warnings=[])
+def _prepare_rows(
+    uncensoring: Uncensoring, known: Covariates, context: Context, sample: Sample
+) -> Sample:
+    """For the core, which has the `context` and warns; or for any partition."""
+    context = Context().quiet() if sample.links else context
     found = uncensoring.transform(on_confounders(_with_treatment(sample, known)), context)
-    return _uncensored(sample, uncensoring.moment, found, context.warn)
+    sampled = f" This was found in a random sample of {len(sample):,} rows."
+    return _uncensored(sample, uncensoring.moment, found, lambda own: context.warn(own + sampled))
 
 
 class Censored(Unconfounded):
@@ -178,4 +189,4 @@ class Censored(Unconfounded):
         cls, core: Sample, moment: Any, settings: ForestSettings, seed: int, context: Context
     ) -> Callable[[Sample], Sample]:
         nuisances, known = _nuisances(core, settings, seed, context)
-        return functools.partial(_prepare_rows, Uncensoring.learn(moment, nuisances), known)
+        return functools.partial(_prepare_rows, Uncensoring.learn(moment, nuisances), known, context)

@@ -10,7 +10,7 @@ import numpy as np
 
 from grf_kernels.arrays import Counts, Flags, Floats
 from grf_pipeline.learners.instrumented_blend import InstrumentedBlend
-from grf_pipeline.moments.base import variables
+from grf_pipeline.moments.base import Moment, variables
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE, LinearEquations
@@ -26,6 +26,7 @@ from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 
 COMPLIANCE_GROUPS = 5, 20  # the fewest and the most in which the first stage must hold
+STRONG_IN_CORE = 3 * WEAK_FIRST_STAGE  # an F without the covariates, which may yet lower it
 _TABLES = "treatments", "instruments", "regressors", "uncentred"  # of an `Instrument`
 
 
@@ -171,6 +172,14 @@ class Instrumented(Strategy):
     any_dose = True
     calibrates = False
     checks_strength = True
+
+    @classmethod
+    def why_larger_core(cls, core: Sample, moment: Moment) -> str | None:
+        """Where the core shows no first stage, every row would get the pooled estimate."""
+        everyone = Population.of(core.weights, core.cluster)
+        if Instrument.of(core, 0).strength(everyone) < STRONG_IN_CORE:
+            return "The instrument is so weak that it needs a larger core."
+        return super().why_larger_core(core, moment)
 
     @cached_property
     def _robust_scores(self) -> Floats:

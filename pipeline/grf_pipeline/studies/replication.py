@@ -16,7 +16,7 @@ import numpy as np
 from grf_kernels.arrays import Floats
 from grf_pipeline.estimators.base import specify
 from grf_pipeline.model.answers import Answers
-from grf_pipeline.model.effect_answers import EffectAnswers
+from grf_pipeline.model.effect_answers import EffectAnswers, UnestimatedError
 from grf_pipeline.model.specification import Specification
 from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.runtime.context import Context
@@ -159,19 +159,18 @@ def _of_headlines(answers: EffectAnswers, train: Mapping[str, Any]) -> Points:
     true_effects = truths(train, answers.model.parameters, answers.model.rows)
     points: Points = {name: [np.full(1, np.nan)] * 5 for name in true_effects}
     for number, contrast in enumerate(answers.without_estimates.contrasts):
-        with suppress(InputError):
-            if contrast.name in true_effects:
-                summary, weights = answers.headline(number)
-                weights, (estimate, *bounds) = (
-                    weights * np.asarray(train.get("complier", 1)),
-                    summary[2:6],
-                )
-                truth = (
-                    np.average(true_effects[contrast.name], weights=weights)
-                    if weights.any()
-                    else np.nan
-                )
-                points[contrast.name] = [np.array([own]) for own in (estimate, truth, *bounds)]
+        if contrast.name not in true_effects:
+            continue
+        try:
+            summary, weights = answers.headline(number)
+        except UnestimatedError:
+            raise
+        except InputError:
+            continue
+        effects, (estimate, *bounds) = true_effects[contrast.name], summary[2:6]
+        weights = weights * np.asarray(train.get("complier", 1))
+        truth = np.average(effects, weights=weights) if weights.any() else np.nan
+        points[contrast.name] = [np.array([own]) for own in (estimate, truth, *bounds)]
     return points
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import dask
 import numpy as np
 import pandas as pd
 
+from grf_pipeline.runtime.backend import itself
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.columns import as_frame
@@ -24,10 +24,6 @@ def _as_piece(data: Any, name: str) -> pd.DataFrame:
     return frame
 
 
-def _same(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame
-
-
 def _describe(frame: list[pd.DataFrame]) -> tuple[int, list[str], bool]:
     return len(frame[0]), list(frame[0]), frame[0].attrs["named"]
 
@@ -35,6 +31,8 @@ def _describe(frame: list[pd.DataFrame]) -> tuple[int, list[str], bool]:
 def in_pieces(data: Any, name: str, context: Context) -> tuple[Pieces, list[str], bool]:
     """Any table or column; the names of its columns; and whether they are the user's."""
     if is_lazy(data):
+        import dask
+
         by_rows = data if hasattr(data, "index") or data.ndim < 2 else data.rechunk({1: -1})
         parts = by_rows.to_delayed()
         parts = parts if isinstance(parts, list) else parts.ravel().tolist()
@@ -43,7 +41,7 @@ def in_pieces(data: Any, name: str, context: Context) -> tuple[Pieces, list[str]
         frame = _as_piece(data, name)
         step = max(1, min(MOST_ROWS, MOST_CELLS // max(frame.shape[1], 1)))
         parts = [frame.iloc[start : start + step] for start in range(0, max(len(frame), 1), step)]
-        frames = context.store(_same, parts)
+        frames = context.store(itself, parts)
     counts, names, named = zip(*context.map(_describe, [[own] for own in frames]), strict=True)
     return Pieces(frames, list(counts)), names[0], named[0]
 

@@ -63,6 +63,10 @@ class Pieces:
             cuts.append([[self.frames[piece] for piece in used], spans])
         return cuts
 
+    def cut_with_starts(self, edges: Counts) -> list[list[Any]]:
+        """Tasks that each have a cut, and the position of its first row."""
+        return list(map(list, zip(self.cut(edges), edges[:-1].tolist(), strict=True)))
+
     def take(self, rows: Counts, context: Context, label: str = "") -> pd.DataFrame:
         """These ascending rows, brought to this process."""
         edges = np.unique(np.cumsum([0, *self.counts]))

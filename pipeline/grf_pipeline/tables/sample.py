@@ -116,6 +116,10 @@ class Sample:
         binary = len(columns.names) == 1 and np.isin(columns.values, (0, 1)).all()
         return bool(columns.labels or binary)
 
+    def is_assignment(self, role: str) -> bool:
+        """Whether the role's nuisance fit is a propensity."""
+        return role != "outcome" and self.is_discrete(role)
+
     def names(self, role: str) -> list[str]:
         return self.roles[role].names if role in self.roles else []
 

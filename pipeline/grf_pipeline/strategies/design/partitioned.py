@@ -24,8 +24,7 @@ SHARES = scipy.special.expit(np.linspace(-8, 8, 321))  # at which fitted propens
 def _on_its_scale(sample: Sample, role: str) -> Floats:
     """A nuisance, on the scale on which strata shift it."""
     fit = sample.nuisances[role]
-    is_chance = role != "outcome" and sample.is_discrete(role)
-    return scipy.special.logit(fit.clip(1e-9, 1 - 1e-9)) if is_chance else fit
+    return scipy.special.logit(fit.clip(1e-9, 1 - 1e-9)) if sample.is_assignment(role) else fit
 
 
 def _shift(partition: Partition, shifts: Carried) -> Arrays:
@@ -34,8 +33,7 @@ def _shift(partition: Partition, shifts: Carried) -> Arrays:
     anchors = sample.links.anchors
     for role, by_row in shifts.value.items():
         fit = _on_its_scale(sample, role) + np.where(anchors[:, None] < 0, 0, by_row[anchors])
-        is_chance = role != "outcome" and sample.is_discrete(role)
-        arrays[f"{role}_hat"] = scipy.special.expit(fit) if is_chance else fit
+        arrays[f"{role}_hat"] = scipy.special.expit(fit) if sample.is_assignment(role) else fit
     return arrays
 
 

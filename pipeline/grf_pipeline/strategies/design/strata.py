@@ -113,8 +113,7 @@ class Strata:
         """The centred sample, with the levels absorbed into the nuisance fits of these roles."""
         fits = {}
         for role in roles if self.levels else ():
-            discrete = role != "outcome" and sample.is_discrete(role)
-            absorb = self.absorb_propensity if discrete else self.absorb
+            absorb = self.absorb_propensity if sample.is_assignment(role) else self.absorb
             fits[role] = absorb(sample.roles[role].values, sample.nuisances[role])
         return replace(sample, nuisances=sample.nuisances | fits)
 
