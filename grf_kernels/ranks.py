@@ -10,7 +10,7 @@ import numpy as np
 from grf_kernels.arrays import WIDTH, Bytes, Indices
 from grf_kernels.compiler import lanes
 from grf_kernels.compiler.jit import as_int64, kernel, step
-from grf_kernels.compiler.views import copy, line, part
+from grf_kernels.compiler.views import divide, line, part
 from grf_kernels.records import COLUMN, MISSING, THRESHOLD, Ranks
 
 BYTES, BY_COLUMN, BY_ROW, FIRST_PLACE, PLACES = range(5)  # the fields of Ranks.layout
@@ -101,12 +101,19 @@ def threshold_between(column: Column, lower: int, upper: int) -> int:
 
 
 @step
-def apply_split(split: Indices, column: Column, rows: Indices, spill: Indices) -> int:
-    """Stably move the `rows` that `split` sends left to the front; return their number."""
-    shift, threshold, ends = split[COLUMN] & 1, split[THRESHOLD], (as_int64(0), as_int64(0))
+def apply_split(split: Indices, column: Column, rows: Indices, scratch: Indices) -> int:
+    """Stably move the `rows` that `split` sends left to the front; return their number.
+
+    They and the two lines of `scratch` are padded.
+    """
+    shift, threshold, lefts = split[COLUMN] & 1, split[THRESHOLD], lanes.integers(0)
     for start in range(0, len(rows), WIDTH):
-        chunk, inside = lanes.load(rows, start), lanes.inside(rows, start)
-        right = _ranks_of(column, chunk) - shift > threshold
-        ends = lanes.divide(chunk, right, inside, (rows, spill), ends)
-    copy(part(spill, 0, ends[1]), part(rows, ends[0], ends[1]))
-    return ends[0]
+        inside = lanes.inside(rows, start)
+        chunk = lanes.where(inside, lanes.read(rows, start), rows[0])
+        left = (_ranks_of(column, chunk) - shift <= threshold) & inside
+        lanes.write(scratch[0], start, chunk)
+        lanes.write(scratch[1], start, lanes.where(left, lanes.integers(0), 1))
+        lefts = lanes.where(left, lefts + 1, lefts)
+    cut = as_int64(lanes.total(lefts))
+    divide(scratch[0], scratch[1], cut, rows)
+    return cut

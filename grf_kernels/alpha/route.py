@@ -24,7 +24,7 @@ def _route_tree(
             continue
         split = splits[node]
         column = find_column(ranks, places, split[COLUMN] >> 1, len(queries))
-        middle = start + apply_split(split, column, queries, lists[1])
+        middle = start + apply_split(split, column, queries, lists[1:])
         stack[depth, 0], stack[depth, 1] = split[RIGHT], middle
         depth += middle < end
         stack[depth, 0], stack[depth, 1], stack[depth, 2] = split[LEFT], start, middle
@@ -43,13 +43,13 @@ def route(
     """Write each query's leaf to `leaves` (trees, queries), which starts as EMPTY_LEAF.
 
     A tree leaves out the queries that its line of `skipped` flags; one line may serve all trees.
-    `scratch` is lists (2, queries) and a stack (queries + 1, 3).
+    `scratch` is lists (3, queries + 16) and a stack (queries + 1, 3).
     """
     lists, stack = scratch
     for tree in range(len(trees.roots)):
         total, flags = 0, skipped[tree % len(skipped)]
         for start in range(0, len(flags), WIDTH):
             wanted = (lanes.load(flags, start) <= 0) & lanes.inside(flags, start)
-            total = lanes.append(lists[0], total, lanes.counting(start), wanted)
+            total = lanes.pour(lists[0], total, lanes.counting(start), wanted)
         stack[0, 0], stack[0, 1], stack[0, 2] = trees.roots[tree], 0, total
         _route_tree(trees.splits, ranks, places[tree], scratch, leaves[tree])

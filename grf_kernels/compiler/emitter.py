@@ -52,11 +52,22 @@ class Emitter:
         """Whether the processor that is compiled for has it."""
         return f"+{feature}" in self.context.codegen().magic_tuple()[2].split(",")
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether it has AVX-512's registers of bits, which make any instruction conditional."""
+        return self.has("avx512f")
+
     def table(self, name: str, content: bytes) -> Any:
         """A pointer to constant bytes."""
         return self.context.insert_unique_const(
             self.ir.module, name, cgutils.make_bytearray(content)
         )
+
+    def hide(self, value: Any) -> Any:
+        """The same integer, of which LLVM then knows nothing."""
+        hidden = self.ir.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
+        hidden.attributes |= {"readnone", "nounwind"}
+        return hidden
 
     def cast(self, value: Any, position: int, dtype: Any = types.int64) -> Any:
         """The argument at this position, as another scalar type."""
@@ -66,9 +77,9 @@ class Emitter:
         picks = list(picks)
         return self.ir.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(picks))
 
-    def repeat(self, scalar: Any) -> Any:
-        empty = ir.VectorType(scalar.type, WIDTH)(None)
-        return self.shuffle(self.ir.insert_element(empty, scalar, I32(0)), empty, [0] * WIDTH)
+    def repeat(self, scalar: Any, width: int = WIDTH) -> Any:
+        empty = ir.VectorType(scalar.type, width)(None)
+        return self.shuffle(self.ir.insert_element(empty, scalar, I32(0)), empty, [0] * width)
 
     def spread(self, value: Any, position: int, dtype: Any) -> Any:
         """The argument at this position as lanes. A number is cast, and repeated."""
@@ -95,29 +106,50 @@ class Emitter:
 
     def first(self, count: Any, width: int = WIDTH) -> Any:
         """The mask of the first `count` lanes, for a count of 0 to 16."""
+        count = self.ir.trunc(count, I32)
+        if not self.has_masks:
+            rising = ir.VectorType(I32, width)(list(range(width)))
+            return self.ir.icmp_signed("<", rising, self.repeat(count, width))
         bits = self.ir.sub(self.ir.shl(I32(1), count), I32(1))
         return self.ir.bitcast(self.ir.trunc(bits, ir.IntType(width)), ir.VectorType(I1, width))
 
     def array(self, value: Any) -> Any:
         return self.context.make_array(self.types[0])(self.context, self.ir, value)
 
-    def inside(self, array: Any, start: Any, width: int = WIDTH) -> Any:
+    def left(self, array: Any, start: Any, width: int = WIDTH) -> Any:
+        """How many of the `width` positions from `start` lie within the array."""
         left = self.ir.sub(self.array(array).nitems, start)
-        count = self.call("llvm.umin.i64", I64, left, I64(width))
-        return self.first(self.ir.trunc(count, I32), width)
-
-    def load(self, array: Any, start: Any, lanes: Lanes) -> Any:
-        name, vector = f"llvm.masked.load.{lanes.suffix}.p0", lanes.vector
-        address, mask = self.address(array, start, vector), self.inside(array, start, vector.count)
-        return self.call(name, vector, address, I32(1), mask, vector(None))
+        return self.call("llvm.umin.i64", I64, left, I64(width))
 
     def address(self, array: Any, start: Any, vector: Any) -> Any:
         return self.ir.bitcast(self.ir.gep(self.array(array).data, [start]), vector.as_pointer())
 
-    def store(self, array: Any, start: Any, values: Any, mask: Any) -> None:
-        name = Lanes(self.types[0].dtype, values.type.count).suffix
+    def load(self, array: Any, start: Any, lanes: Lanes) -> Any:
+        """With zeros past the array's end."""
+        name, vector = f"llvm.masked.load.{lanes.suffix}.p0", lanes.vector
+        address, count = self.address(array, start, vector), self.left(array, start, vector.count)
+        arguments = address, I32(1), self.first(count, vector.count), vector(None)
+        if self.has_masks or lanes.dtype != types.uint8:
+            return self.call(name, vector, *arguments)
+        # Masked bytes would be loaded one by one.
+        slot = cgutils.alloca_once(self.ir, vector)
+        with self.ir.if_else(self.ir.icmp_unsigned("==", count, I64(WIDTH))) as (whole, cut):
+            with whole:
+                self.ir.store(self.ir.load(address, align=1), slot)
+            with cut:
+                self.ir.store(vector(None), slot)
+                cgutils.raw_memcpy(self.ir, slot, address, count, 1)
+        return self.ir.load(slot)
+
+    def store(self, array: Any, start: Any, values: Any, count: Any) -> None:
+        """Only the first `count` lanes."""
+        name = f"llvm.masked.store.{Lanes(self.types[0].dtype, values.type.count).suffix}.p0"
         address = self.address(array, start, values.type)
-        self.call(f"llvm.masked.store.{name}.p0", ir.VoidType(), values, address, I32(1), mask)
+        mask = self.first(count, values.type.count)
+        self.call(name, ir.VoidType(), values, address, I32(1), mask)
+
+    def write(self, array: Any, start: Any, values: Any) -> None:
+        self.ir.store(values, self.address(array, start, values.type), align=1)
 
 
 def _lower(function: Any, arguments: tuple[Any, ...], emit: Callable[..., Any]) -> None:

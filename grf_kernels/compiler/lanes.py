@@ -7,7 +7,6 @@ between two vectors, or a vector and a number, which is cast to the vector's typ
 comparisons and shifts are unsigned.
 """
 
-import itertools
 import operator
 from typing import Any
 
@@ -15,6 +14,7 @@ from llvmlite import ir
 from numba.core import types
 
 from grf_kernels.arrays import HALF, WIDTH
+from grf_kernels.compiler import scattered
 from grf_kernels.compiler.emitter import I16, I32, I64, Emitter, Lanes, operation, overload_operator
 from grf_kernels.compiler.jit import step
 
@@ -51,7 +51,7 @@ def counting(emit: Emitter, start: Any) -> Any:
 @operation(lambda array, start: MASK)
 def inside(emit: Emitter, array: Any, start: Any) -> Any:
     """Which of the sixteen positions from `start` lie within `array`."""
-    return emit.inside(array, start)
+    return emit.first(emit.left(array, start))
 
 
 def _widened(array: Any, where: Any) -> Lanes:
@@ -74,7 +74,14 @@ def load_half(emit: Emitter, array: Any, start: Any) -> Any:
 @operation(lambda array, start, values: types.none)
 def store(emit: Emitter, array: Any, start: Any, values: Any) -> None:
     """array[start:start + 16] = values, dropping lanes past the end."""
-    emit.store(array, start, values, emit.inside(array, start, values.type.count))
+    count = emit.left(array, start, values.type.count)
+    # Without masks a partial store is slow, so it is kept for the array's end.
+    partial = emit.ir.icmp_unsigned("<", count, I64(values.type.count + emit.has_masks))
+    with emit.ir.if_else(partial) as (cut, whole):
+        with cut:
+            emit.store(array, start, values, count)
+        with whole:
+            emit.write(array, start, values)
 
 
 @operation(_widened)
@@ -90,87 +97,43 @@ def write(emit: Emitter, array: Any, start: Any, values: Any) -> None:
     """A quicker `store`, for an array that is followed by padding. Bytes are narrowed."""
     if emit.types[0].dtype == types.uint8:
         values = emit.ir.trunc(values, Lanes(types.uint8).vector)
-    emit.ir.store(values, emit.address(array, start, values.type), align=1)
-
-
-def _append_by_table(emit: Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any:
-    """AVX2 cannot pack lanes, and LLVM would move them one by one. A table gives the order."""
-    words, per_lane = Lanes(types.uint32, HALF).vector, 2 if emit.types[2] == DOUBLES else 1
-    width, rising = HALF // per_lane, words(list(range(HALF)))
-    orders = [
-        sorted(range(HALF), key=lambda word: not bits >> word // per_lane & 1)
-        for bits in range(2**width)
-    ]
-    table = emit.table(f"packing order {width}", bytes(itertools.chain(*orders)))
-    all_bits = emit.ir.zext(emit.ir.bitcast(keep, I16), I64)
-    for first in range(0, WIDTH, width):
-        chunk = emit.shuffle(values, values, range(first, first + width))
-        bits = emit.ir.and_(emit.ir.lshr(all_bits, I64(first)), I64(2**width - 1))
-        entry = emit.ir.gep(table, [I64(0), emit.ir.mul(bits, I64(HALF))])
-        order = emit.ir.bitcast(entry, Lanes(types.uint8, HALF).vector.as_pointer())
-        order = emit.ir.zext(emit.ir.load(order, align=1), words)
-        packed = emit.call("llvm.x86.avx2.permd", words, emit.ir.bitcast(chunk, words), order)
-        count = emit.ir.ctpop(bits)
-        used = emit.repeat(emit.ir.trunc(emit.ir.mul(count, I64(per_lane)), I32))
-        mask = emit.ir.icmp_signed("<", rising, emit.shuffle(used, used, range(HALF)))
-        address = emit.address(array, start, words)
-        emit.call("llvm.masked.store.v8i32.p0", ir.VoidType(), packed, address, I32(1), mask)
-        start = emit.ir.add(start, count)
-    return start
+    emit.write(array, start, values)
 
 
 @operation(lambda array, start, values, keep: types.int64)
 def append(emit: Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any:
     """Write values[keep] from array[start] on, and return the position after them."""
-    if emit.has("avx2") and not emit.has("avx512f"):
-        return _append_by_table(emit, array, start, values, keep)
-    # LLVM would pack sixteen doubles through memory.
-    part = Lanes(emit.types[2].dtype, HALF if emit.types[2] == DOUBLES else WIDTH)
-    name, width = f"llvm.experimental.vector.compress.{part.suffix}", part.vector.count
-    for first in range(0, WIDTH, width):
-        picks = range(first, first + width)
-        chunk, kept = emit.shuffle(values, values, picks), emit.shuffle(keep, keep, picks)
-        packed = emit.call(name, part.vector, chunk, kept, part.vector(ir.Undefined))
-        count = emit.ir.ctpop(emit.ir.zext(emit.ir.bitcast(kept, ir.IntType(width)), I32))
-        emit.store(array, start, packed, emit.first(count, width))
-        start = emit.ir.add(start, emit.ir.zext(count, I64))
+    for packed, count in scattered.pack(emit, values, keep, emit.types[2]):
+        emit.store(array, start, packed, count)
+        start = emit.ir.add(start, count)
     return start
 
 
-@step
-def divide(values: Any, right: Any, present: Any, out: Any, ends: Any) -> tuple[int, int]:
-    """One vector's part in a stable partition, which ignores the lanes that are not `present`.
-
-    Lanes that go `right` are appended to out[1] at ends[1], and the others to out[0] at ends[0].
-    Return the new ends.
-    """
-    lefts = append(out[0], ends[0], values, (right & present) ^ present)
-    return lefts, append(out[1], ends[1], values, right & present)
+@operation(lambda array, start, values, keep: types.int64)
+def pour(emit: Emitter, array: Any, start: Any, values: Any, keep: Any) -> Any:
+    """A quicker `append`, which may overwrite all of array[start:start + 16]."""
+    for packed, count in scattered.pack(emit, values, keep, emit.types[2]):
+        emit.write(array, start, packed)
+        start = emit.ir.add(start, count)
+    return start
 
 
 @operation(_widened)
 def gather(emit: Emitter, array: Any, positions: Any) -> Any:
     """array[positions], for positions below 2³¹. From bytes, the four that start at each."""
-    base = emit.array(array).data
-    offsets = emit.ir.sext(positions, ir.VectorType(I64, WIDTH))
-    addresses = emit.ir.gep(base, [I64(0)])
-    # LLVM takes a vector of offsets here, but llvmlite's builder accepts only scalars.
-    addresses.indices, addresses.type = [offsets], ir.VectorType(base.type, WIDTH)
-    vector, name = emit.result.vector, f"llvm.masked.gather.{emit.result.suffix}.v{WIDTH}p0"
-    addresses = emit.ir.bitcast(addresses, ir.VectorType(vector.element.as_pointer(), WIDTH))
-    return emit.call(name, vector, addresses, I32(1), MASK.vector([1] * WIDTH), vector(None))
+    return scattered.gather(emit, emit.array(array).data, positions)
 
 
 @operation(lambda: types.int64)
 def _longest_to_permute(emit: Emitter) -> Any:
-    return I64(256 if emit.has("avx512f") else 0)
+    return I64(256 if emit.has_masks else 0)
 
 
 @operation(lambda low, high, positions: INTEGERS)
 def _permute(emit: Emitter, low: Any, high: Any, positions: Any) -> Any:
     """[*low, *high][positions % 32], on processors that have the instruction."""
     name = "llvm.x86.avx512.vpermi2var.d.512"
-    return emit.call(name, low.type, low, positions, high) if emit.has("avx512f") else low
+    return emit.call(name, low.type, low, positions, high) if emit.has_masks else low
 
 
 @step
@@ -220,7 +183,10 @@ def total(emit: Emitter, values: Any) -> Any:
 @operation(lambda bits: MASK)
 def from_bits(emit: Emitter, bits: Any) -> Any:
     """Lane i is bit i."""
-    return emit.ir.bitcast(emit.ir.trunc(bits, I16), MASK.vector)
+    if emit.has_masks:
+        return emit.ir.bitcast(emit.ir.trunc(bits, I16), MASK.vector)
+    each = INTEGERS.vector([1 << lane for lane in range(WIDTH)])
+    return emit.compare("==", emit.ir.and_(emit.spread(bits, 0, types.uint32), each), each)
 
 
 @operation(lambda mask: types.int64)
@@ -234,9 +200,7 @@ def first_true(emit: Emitter, mask: Any) -> Any:
 def running_sum(emit: Emitter, values: Any) -> Any:
     """Cumulative sum across the lanes, in four doubling steps."""
     # Given zeros that it can see, LLVM shifts them in with a slower instruction.
-    hidden = emit.ir.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(0)], False)
-    hidden.attributes |= {"readnone", "nounwind"}
-    zeros = emit.repeat(hidden)
+    zeros = emit.repeat(emit.hide(I32(0)))
     zeros = zeros if emit.result == INTEGERS else emit.ir.sitofp(zeros, values.type)
     for shift in (1, 2, 4, 8):
         shifted = emit.shuffle(zeros, values, range(WIDTH - shift, 2 * WIDTH - shift))

@@ -81,6 +81,28 @@ def copy(source: Any, out: Any) -> None:
 
 
 @step
+def divide(source: Any, sides: Any, cut: int, out: Any) -> None:
+    """A stable partition of `source` into `out`. Those whose side is odd go last, from `cut` on.
+
+    All three arrays are padded. What follows `out` is kept.
+    """
+    beyond = lanes.read(out, len(out))
+    for side in range(2):
+        end = side * cut
+        for start in range(0, len(out), WIDTH):
+            wanted = lanes.read(sides, start) & 1 == side
+            end = lanes.pour(out, end, lanes.read(source, start), wanted)
+    lanes.write(out, len(out), beyond)
+
+
+@step
+def copy_padded(source: Any, out: Any) -> None:
+    """A quicker `copy`, for arrays that are followed by padding."""
+    for start in range(0, len(source), WIDTH):
+        lanes.write(out, start, lanes.read(source, start))
+
+
+@step
 def take(source: Any, positions: Any, out: Any) -> None:
     """out = source[positions]. Plain loads beat the gather instruction."""
     for index in range(len(positions)):

@@ -64,7 +64,7 @@ def find_gains(
 
 @step
 def put_in_order(flags: Indices, bit: int, packed: Indices, keys: Indices) -> None:
-    """What sorting would give, but for the fields of the `packed` rows. `keys` is padded."""
+    """What sorting would give, but for the fields of the `packed` rows. Both are padded."""
     count, mask = 0, 1 << bit
     for rank in range(LOW, HIGH + 1):
         for start in range(count, len(keys), WIDTH):
@@ -72,4 +72,4 @@ def put_in_order(flags: Indices, bit: int, packed: Indices, keys: Indices) -> No
         other = mask if rank == LOW else 0
         for start in range(0, len(flags), WIDTH):
             chosen = (lanes.read(flags, start) & mask != other) & lanes.inside(flags, start)
-            count = lanes.append(packed, count, lanes.counting(start) << 1, chosen)
+            count = lanes.pour(packed, count, lanes.counting(start) << 1, chosen)

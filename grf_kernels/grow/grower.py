@@ -106,7 +106,7 @@ def _divide(
     below, above = rows[chosen[cut - 1]], rows[chosen[cut]]
     split[THRESHOLD] = threshold_between(column, below, above) - (winner & 1)
     honest = line(tree.honest, 0, node.first, node.members)
-    lefts = apply_split(split, column, honest, tree.honest[1])
+    lefts = apply_split(split, column, honest, tree.honest[1:])
     rights = node.members - lefts
     left = Pending(node.start, cut, node.first, lefts, node.slot)
     right = Pending(node.start + cut, node.size - cut, node.first + lefts, rights, ROOT)

@@ -20,7 +20,7 @@ def _list_rows(roles: Bytes, role: int, copies: int, out: Indices, count: int) -
         chunk = lanes.load(roles, start)
         wanted = (chunk & role) != 0
         wanted = wanted & (copies * COPY <= chunk)
-        count = lanes.append(out, count, lanes.counting(start), wanted)
+        count = lanes.pour(out, count, lanes.counting(start), wanted)
     return count
 
 

@@ -4,20 +4,16 @@ from typing import Any
 
 from grf_kernels.arrays import WIDTH, Floats, Indices
 from grf_kernels.compiler import lanes
-from grf_kernels.compiler.jit import as_int64, step
-from grf_kernels.compiler.views import line, part
+from grf_kernels.compiler.jit import step
+from grf_kernels.compiler.views import copy_padded, divide, line, part
 from grf_kernels.grow.state import Sorted
 from grf_kernels.records import Labels
 
 
 @step
 def _divide(values: Any, sides: Indices, cut: int, spare: Any) -> None:
-    for start in range(0, len(values), WIDTH):
-        lanes.write(spare, start, lanes.read(values, start))
-    ends = as_int64(0), cut
-    for start in range(0, len(values), WIDTH):
-        right, inside = lanes.read(sides, start) != 0, lanes.inside(values, start)
-        ends = lanes.divide(lanes.read(spare, start), right, inside, (values, values), ends)
+    copy_padded(values, spare)
+    divide(spare, sides, cut, values)
 
 
 @step
@@ -33,10 +29,9 @@ def renumber(
     sides, spill = line(tree.scratch, 0, 0, size), line(tree.scratch, 1, 0, size)
     for first in range(0, size, WIDTH):
         lanes.write(sides, first, lanes.integers(0))
-        lanes.write(tree.sources, first, lanes.counting(first))
     for row in part(chosen, cut, size - cut):
         sides[row - start] = 1
-    _divide(part(tree.sources, 0, size), sides, cut, spill)
+    divide(tree.numbers, sides, cut, part(tree.sources, 0, size))
     _divide(part(tree.training_row, start, size), sides, cut, spill)
     for word in range(len(tree.flags)):
         _divide(line(tree.flags, word, start, size), sides, cut, spill)

@@ -3,7 +3,7 @@
 from grf_kernels.arrays import WIDTH, Bytes, Indices
 from grf_kernels.compiler import lanes
 from grf_kernels.compiler.jit import as_int64, kernel, step
-from grf_kernels.compiler.views import bit_length, line, part, take
+from grf_kernels.compiler.views import bit_length, copy_padded, divide, line, part, take
 from grf_kernels.grow.packing import lay_out, positions
 from grf_kernels.grow.sampling import GROWS
 from grf_kernels.grow.state import Sorted, Training
@@ -55,7 +55,7 @@ def filter_lines(
         everyone, rows, count = tree.marks[index], line(tree.lines, column, 0, len(packed)), 0
         for start in range(0, len(everyone), WIDTH):
             marked = lanes.load(everyone, start)
-            count = lanes.append(rows, count, marked & row_mask, marked & bit != 0)
+            count = lanes.pour(rows, count, marked & row_mask, marked & bit != 0)
         if training.tied[column]:
             ranks = find_column(training.ranks, rows[:0], as_int64(column), len(everyone))
             fetch(ranks, rows, tree.keys[column])
@@ -89,6 +89,7 @@ def partition_lines(
     start, cut, fewest = parent
     size, layout = len(packed), lay_out(as_int64(1), len(packed))
     table, repacked = part(tree.table, 0, size), line(tree.scratch, 0, 0, size)
+    old_keys = line(tree.scratch, 1, 0, size)
     for position in range(size):
         table[tree.sources[position]] = packed[position]
     for column in training.lined:
@@ -96,16 +97,10 @@ def partition_lines(
         keys = line(tree.keys, column, start, size if training.tied[column] else 0)
         if len(keys) and _is_spent(keys, fewest):
             continue
-        old_keys = line(tree.scratch, 1, 0, len(keys))
         for first in range(0, size, WIDTH):
             old = positions(lanes.read(ordered, first), layout)  # past the end, below 2 × size
             lanes.write(repacked, first, lanes.look_up(table, old))
-            if len(keys):
-                lanes.write(old_keys, first, lanes.read(keys, first))
-        ends = as_int64(0), cut
-        for first in range(0, size, WIDTH):
-            chunk, inside = lanes.read(repacked, first), lanes.inside(repacked, first)
-            right = chunk & 1 != 0
-            if len(keys):
-                lanes.divide(lanes.read(old_keys, first), right, inside, (keys, keys), ends)
-            ends = lanes.divide(chunk, right, inside, (ordered, ordered), ends)
+        divide(repacked, repacked, cut, ordered)
+        if len(keys):
+            copy_padded(keys, old_keys)
+            divide(old_keys, repacked, cut, keys)

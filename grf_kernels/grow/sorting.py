@@ -7,10 +7,10 @@ one integer: its rank in the high bits, and its position in the low.
 from grf_kernels.arrays import WIDTH, Indices
 from grf_kernels.compiler import lanes
 from grf_kernels.compiler.jit import as_int64, step
-from grf_kernels.compiler.views import bit_length, copy, line
+from grf_kernels.compiler.views import bit_length, divide, line
 from grf_kernels.ranks import Column, fetch
 
-KEYS, ITEMS, SPILL = range(3)  # the lines of the scratch
+KEYS, ITEMS, SPILL = range(3)  # the lines of the scratch; the last is two
 LAST = 0xFFFFFFFF
 
 
@@ -44,13 +44,15 @@ def _sort_by_network(items: Indices) -> None:
 
 @step
 def _sort_by_bits(items: Indices, lowest: int, count: int, spill: Indices) -> None:
-    """One stable partition for each of `count` bits."""
+    """One stable partition for each of `count` bits. `spill` has two lines."""
     for bit in range(lowest, lowest + count):
-        ends = as_int64(0), as_int64(0)
+        ones = lanes.integers(0)
         for start in range(0, len(items), WIDTH):
-            chunk, inside = lanes.read(items, start), lanes.inside(items, start)
-            ends = lanes.divide(chunk, chunk & (1 << bit) != 0, inside, (items, spill), ends)
-        copy(spill[: ends[1]], items[ends[0] :])
+            chunk = lanes.read(items, start)
+            lanes.write(spill[0], start, chunk)
+            lanes.write(spill[1], start, chunk >> bit)
+            ones = lanes.where(lanes.inside(items, start), ones + (chunk >> bit & 1), ones)
+        divide(spill[0], spill[1], len(items) - as_int64(lanes.total(ones)), items)
 
 
 @step
@@ -73,7 +75,7 @@ def sort_column(
         if bits + low <= 32 and bits > low - 3:
             _sort_by_network(items)
         else:
-            _sort_by_bits(items, low, min(bits - done, 32 - low), line(scratch, SPILL, 0, size))
+            _sort_by_bits(items, low, min(bits - done, 32 - low), scratch[SPILL:])
     for start in range(0, size, WIDTH):
         item = lanes.load(items, start)
         lanes.store(out[0], start, lanes.look_up(packed, item & mask))

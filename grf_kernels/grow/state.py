@@ -48,10 +48,10 @@ class Sorted(NamedTuple):
     numbers: Indices  # (m): 0, 1, …
     training_row: Indices  # (m)
     sources: Indices  # (m): where in the last parent each row of its children stood
-    scratch: Indices  # (3, m)
+    scratch: Indices  # (4, m)
     table: Indices  # (max(n, 2m)): packed rows by their earlier number
     marks: Indices  # (ordered, n): Training.order, with spare bits for the trees that a row grows
-    honest: Indices  # (2, rows that fill the leaves): the rows, and spill space
+    honest: Indices  # (3, rows that fill the leaves): the rows, and two lines of scratch
 
 
 class Search(NamedTuple):

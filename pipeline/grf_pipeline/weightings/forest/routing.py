@@ -52,7 +52,7 @@ def _average_reached(block: TreeBlock, leaves: Indices, products: Products) -> L
 
 def route_block(block: TreeBlock, packed: Ranks, skipped: Bytes, out: Indices) -> None:
     """Write each row's leaf in each tree to `out`. Those that a tree has `skipped` get none."""
-    scratch = np.empty((2, packed.rows), np.uint32), np.empty((packed.rows + 1, 3), np.int64)
+    scratch = np.empty((3, packed.rows + WIDTH), np.uint32), np.empty((packed.rows + 1, 3), np.int64)
     out.fill(EMPTY_LEAF)
     route(block.arrays, packed, block.places, skipped, scratch, out)
 

@@ -31,10 +31,10 @@ def arrange(
         flags=(np.uint32, len(training.flags), rows),
         training_row=(np.uint32, rows),
         sources=(np.uint32, rows),
-        scratch=(np.uint32, 3, rows),
+        scratch=(np.uint32, 4, rows),
         table=(np.uint32, max(len(training.weights), 2 * rows)),
         marks=(np.uint32, *training.order.shape),
-        honest=(np.uint32, 2, _stride(sizes[1])),
+        honest=(np.uint32, 3, _stride(sizes[1])),
     )
     search = buffers.fill(
         columns=(np.uint32, columns),
