@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import locket
 import numba
 import platformdirs
 
@@ -41,8 +42,14 @@ def cache_folder() -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
         # Cache entries are pickles, so a shared temporary folder with a known name is not safe.
-        folder = Path(tempfile.mkdtemp(prefix="grf-kernels-"))
+        warmed, folder = folder, Path(tempfile.mkdtemp(prefix="grf-kernels-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        for kept in filter(Path.is_file, warmed.rglob("*")):  # as in a read-only image
+            with suppress(OSError):
+                (copy := folder / kept.relative_to(warmed)).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                shutil.copyfile(kept, copy)
     return folder
 
 
@@ -50,29 +57,38 @@ def _folder_of(function: Callable[..., Any]) -> Path:
     return cache_folder() / f"{function.__module__}.{function.__name__}"
 
 
-def write_checksum(function: Callable[..., Any]) -> None:
-    """Vouch for what Numba has just saved. If this fails, a later run compiles it again."""
-    folder = _folder_of(function)
-    with suppress(OSError):
-        (folder / "checksum").write_bytes(source_hash(folder, _NUMBA_FILES).encode())
+def _checksum(folder: Path) -> bytes:
+    return source_hash(folder, _NUMBA_FILES).encode()
 
 
 def _is_intact(folder: Path) -> bool:
     try:
-        return (folder / "checksum").read_bytes() == source_hash(folder, _NUMBA_FILES).encode()
+        return (folder / "checksum").read_bytes() == _checksum(folder)
     except OSError:
         return False
 
 
 @contextmanager
-def checked_cache(function: Callable[..., Any]) -> Iterator[None]:
-    """Decorate `function` in here, to cache it in its folder. A damaged folder is emptied first."""
-    folder, users_folder = _folder_of(function), _config.CACHE_DIR
-    if not _is_intact(folder):
-        for path in folder.rglob(_NUMBA_FILES):
-            path.unlink(missing_ok=True)
-    _config.CACHE_DIR = str(folder)
+def own_folder(function: Callable[..., Any]) -> Iterator[None]:
+    """Decorate `function` in here, to cache it in its folder."""
+    users_folder, _config.CACHE_DIR = _config.CACHE_DIR, str(_folder_of(function))
     try:
         yield
     finally:
         _config.CACHE_DIR = users_folder
+
+
+@contextmanager
+def checked_cache(function: Callable[..., Any]) -> Iterator[None]:
+    """Load or compile `function` in here. Other processes wait, and then find it compiled.
+
+    A damaged folder is emptied first.
+    """
+    (folder := _folder_of(function)).mkdir(parents=True, exist_ok=True)
+    with locket.lock_file(folder / "lock"):
+        if not _is_intact(folder):
+            for path in folder.rglob(_NUMBA_FILES):
+                path.unlink(missing_ok=True)
+        yield
+        with suppress(OSError):  # a later run then compiles it again
+            (folder / "checksum").write_bytes(_checksum(folder))

@@ -4,15 +4,18 @@ A kernel is called from Python. A step is part of a kernel. A callback is handed
 """
 
 import functools
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba import extending, types
 
-from grf_kernels.compiler.cache import checked_cache, write_checksum
+from grf_kernels.compiler.cache import checked_cache, own_folder
+from grf_kernels.compiler.steps import StepCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,15 +25,30 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # processor must round alike.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_loading = threading.Lock()  # `checked_cache` changes a setting of the whole process
+_loading = threading.Lock()  # `own_folder` changes a setting of the whole process
 # Numba compiles a step again for each literal that it is given. This cast hides the literal.
 as_int64 = cast(Callable[[int], int], np.int64)
 
 
+@contextmanager
+def _compiling(function: Callable[..., Any]) -> Iterator[None]:
+    """The compiler makes many lasting objects, which it is a waste to search for garbage."""
+    with checked_cache(function):
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
 @functools.cache
 def _dispatcher(function: Callable[..., Any]) -> Any:
-    with checked_cache(function):
-        return numba.njit(cache=True, **_OPTIONS)(function)
+    with own_folder(function):
+        dispatcher: Any = numba.njit(cache=True, **_OPTIONS)(function)
+    dispatcher.compile = _compiling(function)(dispatcher.compile)
+    return dispatcher
 
 
 def kernel(function: Function) -> Function:
@@ -40,28 +58,23 @@ def kernel(function: Function) -> Function:
     def call(*arguments: Any) -> Any:
         with _loading:
             dispatcher = _dispatcher(function)
-        compiled = len(dispatcher.stats.cache_misses)
-        try:
-            return dispatcher(*arguments)
-        finally:
-            if len(dispatcher.stats.cache_misses) > compiled:
-                write_checksum(function)
+        return dispatcher(*arguments)
 
     return cast(Function, call)
 
 
 def step(function: Function) -> Function:
     """Compile a part of a kernel. It is inlined into its callers; Python cannot call it."""
-    return cast(Function, numba.njit(forceinline=True, **_OPTIONS, **_UNWRAPPED)(function))
+    options: dict[str, Any] = (
+        _OPTIONS | _UNWRAPPED | {"forceinline": True, "pipeline_class": StepCompiler}
+    )
+    return cast(Function, numba.njit(**options)(function))
 
 
 @functools.cache
 def _c_function(function: Callable[..., Any], signature: Any) -> Any:
-    with checked_cache(function):
-        compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-    if not compiled.cache_hits:
-        write_checksum(function)
-    return compiled
+    with _compiling(function), own_folder(function):
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
 
 
 @kernel

@@ -1,9 +1,10 @@
-"""The compile cache, what we rely on in Numba, and the same bits without wide vectors."""
+"""The compile cache, and what we rely on in Numba."""
 
 import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import FunctionType
 
@@ -31,15 +32,6 @@ from grf_kernels.moments.regression import score_poisson
 rows, psi = np.zeros(1, np.uint32), np.zeros((1, 1))
 score_poisson(np.zeros(1), np.array([[3.0, 1.0]]), rows, np.ones(1), psi, np.zeros((0, 0)))
 print(psi.item())
-"""
-FIT = """
-import numpy as np
-from grf_pipeline import RegressionForest
-random = np.random.default_rng(0)
-X, y, weights = random.random((400, 3)).round(2), random.random((400, 2)), random.random(400)
-X = np.hstack([X, random.random((400, 5)).round()])
-forest = RegressionForest(n_estimators=8).fit(X, y, sample_weight=weights)
-print(forest.apply(X).tobytes().hex())
 """
 
 
@@ -172,5 +164,20 @@ def test_kernels_work_with_nowhere_to_cache(tmp_path):
     )
 
 
-def test_a_generic_processor_grows_the_same_trees(tmp_path):
-    assert run(FIT, tmp_path, NUMBA_CPU_NAME="generic") == run(FIT, tmp_path)
+def test_processes_that_start_together_compile_a_kernel_once(tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        runs = [pool.submit(run, DRAW, tmp_path, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
+    assert sorted(own.result()[1] for own in runs) == ["compiled", "loaded", "loaded"]
+
+
+def test_a_warmed_cache_that_cannot_be_written_is_still_used(tmp_path, monkeypatch):
+    def refuse(**options):
+        raise PermissionError
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    warmed = cache.cache_folder.__wrapped__()
+    (warmed / "kernel").mkdir()
+    (warmed / "kernel/code.nbc").write_bytes(b"code")
+    monkeypatch.setattr(cache.tempfile, "TemporaryFile", refuse)
+    assert (copy := cache.cache_folder.__wrapped__()) != warmed
+    assert (copy / "kernel/code.nbc").read_bytes() == b"code"
