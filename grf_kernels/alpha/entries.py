@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from grf_kernels.alpha.assembly import Sparse, entries_of
-from grf_kernels.arrays import Floats, Indices
+from grf_kernels.arrays import WIDTH, Floats, Indices
+from grf_kernels.compiler import lanes
 from grf_kernels.compiler.jit import kernel, step
 
 
@@ -72,3 +73,19 @@ def sandwich(
                         out[query, left, right] += line[left] * line[right]
                 counts[query] += 1
                 line.fill(0.0)
+
+
+@kernel
+def sandwich_by_row(alpha: Sparse, influence: Floats, out: Floats) -> None:
+    """`sandwich`, where each entry is a unit of its own."""
+    for query in range(len(out)):
+        _, weights, first = entries_of(alpha, query)
+        for left in range(len(influence)):
+            for right in range(len(influence)):
+                lefts, rights = influence[left, first:], influence[right, first:]
+                sums = lanes.doubles(0)
+                for start in range(0, len(weights), WIDTH):
+                    inside, weight = lanes.inside(weights, start), lanes.load(weights, start)
+                    terms = weight * lanes.load(lefts, start) * (weight * lanes.load(rights, start))
+                    sums = sums + lanes.where(inside, terms, 0)
+                out[query, left, right] += lanes.total(sums)

@@ -63,6 +63,7 @@ class Neighbourhoods:
     small_sample: bool = True
     whole_sample: bool = False
     buffers: Buffers = field(default_factory=Buffers)  # the next block may overwrite them
+    clustered: bool = True  # if it is known that they are not, a sandwich needs no sums by unit
 
     def unmerged(self) -> Self:
         """For a solve that only sums over `sparse`: rows may repeat there, in any order."""
@@ -109,9 +110,18 @@ class Neighbourhoods:
         """Σ_g (Σ_{i∈g} αᵢuᵢ)(…)′ over clusters g, (q, k, k), and the count of clusters, (q)."""
         size, queries = len(influence), len(self.points)
         out, counts = np.zeros((queries, size, size)), np.zeros(queries)
+        if not self.clustered:
+            entries.sandwich_by_row(self.sparse, influence, out)
+            return out, np.diff(self.sparse.starts).astype(float)
         sums = self.buffers.get("sums by unit", float, len(self.units), size + 1)
         entries.sandwich(self.sparse, influence, self.units, sums, out, counts)
         return out, counts
+
+    @lazy_property
+    def _effective_rows(self) -> Floats:
+        alpha = self.alpha  # its own `power` would first sort each query's rows
+        squares = scipy.sparse.csr_array((alpha.data**2, alpha.indices, alpha.indptr), alpha.shape)
+        return 1 / squares.sum(axis=1)
 
     def variance(self, influence: Floats, fitted: int) -> Floats:
         """The variance of Σ αᵢuᵢ for each of the k terms in `influence`: (q, k).
@@ -121,7 +131,7 @@ class Neighbourhoods:
         """
         parts = [self.sandwich(term[None]) for term in influence]
         variance = np.column_stack([covariance[:, 0, 0] for covariance, _ in parts])
-        rows = 1 / self.alpha.power(2).sum(axis=1)
+        rows = self._effective_rows
         clusters = np.minimum(parts[0][1], rows * (1 + 1e-12))
         factor = clusters / (clusters - 1) * (rows - 1) / (rows - fitted)
         enough = (clusters > 1.001) & (rows > fitted + 1e-6)
@@ -130,6 +140,12 @@ class Neighbourhoods:
     def linear_variance(self, products: Products, influence: Influence, fitted: int) -> Floats:
         """`variance` for one linear influence term: (q)."""
         return self.variance(self.expand(products, [influence]), fitted)[:, 0]
+
+    def linear_variances(
+        self, products: Products, influences: list[Influence], fitted: int
+    ) -> list[Floats]:
+        """The same for the parameters of one outcome, whose first terms share their second form."""
+        return [self.linear_variance(products, influence, fitted) for influence in influences]
 
 
 def cut_by_entries(counts: Floats, most: int) -> list[slice]:

@@ -19,17 +19,17 @@ CANDIDATES = 12
 
 def _candidates(pilot: DistanceWeighting, held_out: Counts, fewest: int) -> list[DistanceWeighting]:
     """Neighbourhoods on a geometric grid, from a few rows to most of a small sample."""
-    points = pilot.sample.covariates.values() / pilot.scale
-    most = min(len(points) - 1, MOST_NEIGHBOURS)
+    most = min(len(pilot.sample) - 1, MOST_NEIGHBOURS)
     sizes = np.unique(np.geomspace(min(fewest, most), most, CANDIDATES).astype(int))
     if pilot.neighbors:
-        return [replace(pilot, neighbors=int(size)) for size in sizes]
+        return [pilot.resized(int(size)) for size in sizes]
+    points = pilot.sample.covariates.values() / pilot.scale
     radii = np.median(KDTree(points).query(points[held_out[:200]], sizes + 1)[0], axis=0)
     if most < MOST_NEIGHBOURS or not radii.any():  # a near-global fit is affordable, or all ties
         radii = np.append(radii, max(1.0, 2 * radii[-1]))
     radii = np.unique(radii[radii > 0])
     width = 0.4 if pilot.kernel == "gaussian" else 1.0  # about the same variance
-    return [replace(pilot, scale=pilot.scale * radius * width) for radius in radii]
+    return [pilot.resized(None, radius * width) for radius in radii]
 
 
 def cross_validate(
@@ -56,4 +56,5 @@ def cross_validate(
         errors = np.where(np.isnan(errors), fallback, errors)
         return float((weights[rows, None] * errors**2).sum())
 
-    return min(_candidates(pilot, rows, 10 * design.shape[1]), key=loss)
+    best = min(_candidates(pilot, rows, 10 * design.shape[1]), key=loss)
+    return replace(best)  # with an index in its own units, as it will have once it is stored
