@@ -122,3 +122,60 @@ def add_bags(leaves: Indices, means: Floats, slopes: Floats, listed: Indices, ou
                 influence = _dot(query_slopes, line(means, bag[tree, query], 0, size))
                 total, squares = total + influence, squares + influence * influence
             count_bag(total, squares, query, out)
+
+
+class Joint(NamedTuple):
+    """Parameters whose influence in a leaf is mixes′ · crossed′ · residual. Widths are padded."""
+
+    crossed: Floats  # (leaves, r, l): each leaf's means of products of two sets of columns
+    residuals: Floats  # (queries, r)
+    mixes: Floats  # (queries, l or fewer, parameters)
+
+
+@step
+def _combine(lines: Floats, factors: Floats, out: Floats) -> None:
+    """out = factors · lines"""
+    for start in range(0, lines.shape[1], WIDTH):
+        sums = lanes.doubles(0)
+        for index in range(len(lines)):
+            sums = sums + lanes.read(lines, index * lines.shape[1] + start) * factors[index]
+        lanes.write(out, start, sums)
+
+
+@kernel
+def add_bags_jointly(leaves: Indices, joint: Joint, work: Floats, out: Floats) -> None:
+    """`add_bags` for many parameters, into `out` (queries, 3, parameters).
+
+    `work` (3, the greater width) is scratch.
+    """
+    moments, influences, totals = work[0], work[1], work[2]
+    for query in range(len(out)):
+        for bag in leaves:
+            complete = True
+            for tree in range(len(bag)):
+                complete &= bag[tree, query] != EMPTY_LEAF
+            if not complete:
+                continue
+            totals.fill(0.0)
+            for tree in range(len(bag)):
+                _combine(joint.crossed[bag[tree, query]], joint.residuals[query], moments)
+                _combine(joint.mixes[query], moments, influences)
+                for index in range(out.shape[2]):
+                    totals[index] += influences[index]
+                    out[query, WITHIN, index] += influences[index] ** 2
+            for index in range(out.shape[2]):
+                out[query, BETWEEN, index] += totals[index] ** 2
+                out[query, BAGS, index] += 1
+
+
+@kernel
+def add_long_leaves(leaves: Indices, means: Floats, out: Floats, voters: Indices) -> None:
+    """`add_leaves` for many statistics, into `out` (queries, s)."""
+    for query in range(len(voters)):
+        sums = out[query]
+        for tree in range(len(leaves)):
+            if leaves[tree, query] != EMPTY_LEAF:
+                voters[query] += 1
+                leaf = means[leaves[tree, query]]
+                for index in range(len(sums)):
+                    sums[index] += leaf[index]

@@ -13,9 +13,13 @@ from grf_pipeline.publish.exports import ESTIMATES_PER_BLOCK
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.runtime.spill import LARGE
 from grf_pipeline.solvers.base import Equations
-from grf_pipeline.weightings.forest.routing import ENTRIES_PER_BLOCK
+from grf_pipeline.weightings.forest.routing import ENTRIES_PER_BLOCK, MEANS_PER_BLOCK
 from grf_pipeline.weightings.forest.settings import ForestSettings, default_mtry, sorts_on_demand
-from grf_pipeline.weightings.forest.weighting import LEAVES_PER_TASK, MOST_FACTORED_STATISTICS
+from grf_pipeline.weightings.forest.weighting import (
+    LEAVES_PER_TASK,
+    MOST_FACTORED_STATISTICS,
+    most_statistics,
+)
 
 INTERPRETER = 800e6  # with the compiler at work, and Prefect's temporary server
 BYTES_PER_ROW = 330  # roles, nuisances, statistics and scores, for one parameter
@@ -56,10 +60,11 @@ class _Width(NamedTuple):
         """One thread's bytes: the leaves of a task's queries, and the work on a block of them."""
         routed = min(queries, LEAVES_PER_TASK // trees)
         factored = 0 < self.statistics <= MOST_FACTORED_STATISTICS
-        block = routed if factored else min(routed, ENTRIES_PER_BLOCK // trees + 1)
+        by_alpha = 0 if factored else ENTRIES_PER_BLOCK // trees + 1
+        block = min(routed, max(by_alpha, self.statistics and MEANS_PER_BLOCK // self.statistics))
         entries = ENTRIES_PER_BLOCK + rows  # a block ends with the query that fills it
         per_query = 64 * (self.parameters + self.statistics) + 128 * self.influences
-        return 4 * routed * trees + block * per_query + 8 * entries * self.influences
+        return 4 * (routed + block) * trees + block * per_query + 8 * entries * self.influences
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ class Needs:
             sorting = 16 * growing * mtry
         else:
             sorting = 4 * cells + 8 * growing * columns
-        per_leaf = max(BYTES_PER_LEAF_MEANS, 8 * min(statistics, MOST_FACTORED_STATISTICS))
+        per_leaf = max(BYTES_PER_LEAF_MEANS, 8 * min(statistics, most_statistics(members / leaves)))
         leaf_means, spilled = trees * leaves * per_leaf, rows * trees > LARGE
         further = queries * parameters - rows  # estimates, past one for each training row
         grower = sorting + (176 + 24 * parameters) * growing + 8 * rows

@@ -138,10 +138,11 @@ class LinearEquations(Equations):
         diagnostics = self._reweigh(fit) if len(self.z) > len(self.w) else {}
         estimates, variances = [], []
         for outcome in range(len(self.y)):
-            for estimate, influence in self._parameters(fit, outcome):
-                estimates.append(estimate)
-                if errors:
-                    variances.append(moments.variance(influence, len(self.w) + 1))
+            parameters = self._parameters(fit, outcome)
+            estimates += [estimate for estimate, _ in parameters]
+            if errors:
+                influences, fitted = [influence for _, influence in parameters], len(self.w) + 1
+                variances += moments.local.linear_variances(moments.products, influences, fitted)
         status = np.where(moments.mass > 0, Status.SINGULAR, Status.NO_NEIGHBOURS)
         status[fit.solved] = Status.OK
         if errors and self.instrumented:

@@ -23,6 +23,8 @@ from grf_pipeline.weightings.forest.covariates import rank_queries
 from grf_pipeline.weightings.forest.membership import ForestFrame
 
 ENTRIES_PER_BLOCK = 400_000  # of α at a time, which then stay in cache
+MEANS_PER_BLOCK = 2_000_000  # queries × statistics
+MANY_STATISTICS, MANY_PARAMETERS = 64, 4  # past these, other kernels are quicker
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,10 @@ def _average_reached(block: TreeBlock, leaves: Indices, products: Products) -> L
 
 def route_block(block: TreeBlock, packed: Ranks, skipped: Bytes, out: Indices) -> None:
     """Write each row's leaf in each tree to `out`. Those that a tree has `skipped` get none."""
-    scratch = np.empty((3, packed.rows + WIDTH), np.uint32), np.empty((packed.rows + 1, 3), np.int64)
+    scratch = (
+        np.empty((3, packed.rows + WIDTH), np.uint32),
+        np.empty((packed.rows + 1, 3), np.int64),
+    )
     out.fill(EMPTY_LEAF)
     route(block.arrays, packed, block.places, skipped, scratch, out)
 
@@ -151,6 +156,11 @@ class FactoredNeighbourhoods(ForestNeighbourhoods):
 
     def means(self, products: Products) -> Floats:
         size, voters = len(products.pairs), np.zeros(len(self.points), np.uint32)
+        if size > MANY_STATISTICS:
+            sums = np.zeros((len(voters), size))
+            for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
+                factored.add_long_leaves(leaves, means.values, sums, voters)
+            return sums / np.maximum(voters, 1)[:, None]
         sums = self.buffers.get("leaf sums", float, -(-size // HALF), len(voters), HALF)
         sums.fill(0)
         for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
@@ -169,6 +179,32 @@ class FactoredNeighbourhoods(ForestNeighbourhoods):
             bags = leaves.reshape(len(leaves) // self.bag_size, self.bag_size, queries)
             factored.add_bags(bags, means.values, slopes, listed, sums)
         return little_bags_variance(sums, self.bag_size)
+
+    def linear_variances(
+        self, products: Products, influences: list[Influence], fitted: int
+    ) -> list[Floats]:
+        simple = [influence[0] for influence in influences if len(influence) == 1]
+        if len(simple) <= MANY_PARAMETERS:
+            return super().linear_variances(products, influences, fitted)
+        (left, residual), queries = simple[0], len(self.points)
+        positions = _whole_vectors(products.position[np.ix_(residual.columns, left.columns)])
+        mixes = _whole_vectors(np.stack([own.slopes for own, _ in simple], axis=2))
+        sums = np.zeros((queries, 3, len(simple)))
+        work = np.empty((3, max(positions.shape[1], mixes.shape[2])))
+        for leaves, means in zip(self.leaves, self.leaf_means, strict=True):
+            bags = leaves.reshape(len(leaves) // self.bag_size, self.bag_size, queries)
+            joint = factored.Joint(means.values.take(positions, axis=1), residual.slopes, mixes)
+            factored.add_bags_jointly(bags, joint, work, sums)
+        found = iter(little_bags_variance(sums.transpose(1, 2, 0), self.bag_size))
+        return [
+            next(found) if len(own) == 1 else self.linear_variance(products, own, fitted)
+            for own in influences
+        ]
+
+
+def _whole_vectors(values: Any) -> Any:
+    """With zeros after the last axis."""
+    return np.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, -values.shape[-1] % WIDTH)])
 
 
 def find_neighbourhoods(
@@ -198,7 +234,11 @@ def find_neighbourhoods(
         if isinstance(leaf_means, Products):
             leaf_means = [_average_reached(block, reached, leaf_means) for block, reached in routed]
         if leaf_means:
-            yield FactoredNeighbourhoods(**vars(whole), leaf_means=leaf_means)
+            statistics = np.full(len(points), leaf_means[0].values.shape[1])
+            for span in cut_by_entries(statistics, MEANS_PER_BLOCK):
+                own = [np.ascontiguousarray(reached[:, span]) for reached in leaves]
+                part = replace(whole, points=points[span], leaves=own)
+                yield FactoredNeighbourhoods(**vars(part), leaf_means=leaf_means)
             return
         members = np.zeros(len(points), np.int64)
         for block, reached in routed:

@@ -23,7 +23,13 @@ RANKS_PER_TASK = 16_000_000  # queries × covariates
 FEW_QUERIES = 100
 IMPORTANT_DEPTHS = 4
 MOST_MEANS_ON_DEMAND = 20_000_000
-MOST_FACTORED_STATISTICS = 64  # past this, M·statistics outweighs the forest many times
+MOST_FACTORED_STATISTICS = 64  # past this, M·statistics outweighs a forest of small leaves
+SMALL_LEAF = 5  # rows
+
+
+def most_statistics(leaf_size: float) -> float:
+    """That are worth keeping by leaf. Many arms have many, but their leaves are large and few."""
+    return MOST_FACTORED_STATISTICS * max(1, leaf_size / SMALL_LEAF)
 
 
 def is_large(sample: Sample, settings: ForestSettings) -> bool:
@@ -60,9 +66,13 @@ class ForestWeighting(Weighting):
         self._averaged = products, place, means
         return means
 
+    def _may_factor(self, products: Products) -> bool:
+        first = self.blocks[0].arrays
+        return len(products.pairs) <= most_statistics(len(first.members) / len(first.leaf_starts))
+
     def finder(self, products: Products | None, queries: int, backend: Backend) -> tuple[Any, ...]:
         means = self._filled or []
-        if not means and products is not None and len(products.pairs) <= MOST_FACTORED_STATISTICS:
+        if not means and products is not None and self._may_factor(products):
             means = self._leaf_means(products, queries, backend)
         covariates = self.sample.covariates
         return find_neighbourhoods, covariates, self.frame, self.blocks, means, Scratch()
