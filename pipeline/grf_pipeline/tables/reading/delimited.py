@@ -1,9 +1,10 @@
 """Delimited text as people save it. Every cell is read as text; numbers are parsed later."""
 
+import codecs
 import csv
 import io
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
@@ -19,21 +20,20 @@ from grf_pipeline.tables.reading.request import Request
 
 ENCODINGS = ["utf_8", "utf_16", "cp932", "cp1252"]
 DELIMITERS = ",;\t|"
-CHUNK = 1 << 25
+CHUNK, BLOCK = 1 << 24, 1 << 21  # bytes that are read at a time; and that one thread parses
 
 
-def _decode(stream: IO[bytes]) -> IO[str]:
-    head = stream.read(CHUNK)
+def _as_utf_8(stream: IO[bytes]) -> IO[bytes]:
+    head = stream.read(2 * CHUNK)
     stream.seek(0)
-    if len(head) == CHUNK and b"\0" not in head:  # whole characters only; UTF-16's are even
+    if len(head) == 2 * CHUNK and b"\0" not in head:  # whole characters only; UTF-16's are even
         head = head.rpartition(b"\n")[0]
     matches = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1.0)
     # Nothing is valid UTF-8 by chance, though the library may find its accents likelier as cp932.
     decoded = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
     if decoded is None or "\0" in str(decoded)[:4096].partition("\n")[0]:
         raise InputError("The file is not text. Save it as CSV in UTF-8, or as Parquet.")
-    encoding = "utf_8_sig" if decoded.encoding == "utf_8" else decoded.encoding
-    return io.TextIOWrapper(stream, encoding)
+    return pa.transcoding_input_stream(pa.PythonFile(stream, "r"), decoded.encoding, "utf_8")
 
 
 def _split_header(lines: list[str], names: Collection[str]) -> tuple[list[str], str, int]:
@@ -63,16 +63,23 @@ def _parse(body: bytes, width: int, delimiter: str, rows_before: int) -> pa.Tabl
         ragged.append(row)
         return "error"
 
-    positions = list(map(str, range(width)))
-    try:
+    def read(handler: Any) -> pa.Table:
+        positions = list(map(str, range(width)))
         return pyarrow.csv.read_csv(
             pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(column_names=positions, use_threads=False, block_size=1 << 24),
+            pyarrow.csv.ReadOptions(
+                column_names=positions, use_threads=not handler, block_size=BLOCK
+            ),
             pyarrow.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
+                delimiter=delimiter, newlines_in_values=b'"' in body, invalid_row_handler=handler
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
         )
+
+    with suppress(pa.ArrowInvalid):  # threads are quicker, but cannot number a ragged row
+        return read(None)
+    try:
+        return read(on_ragged)
     except pa.ArrowInvalid as error:
         if not ragged:
             raise
@@ -83,16 +90,33 @@ def _parse(body: bytes, width: int, delimiter: str, rows_before: int) -> pa.Tabl
         ) from error
 
 
-def _chunks(start: str, text: IO[str]) -> Iterator[bytes]:
-    """Whole lines, which end outside quotes. NULs pad the cells of some fixed-width exports."""
-    pieces, quotes = [start], start.count('"')
-    while pieces:
-        more = [text.read(CHUNK), text.readline()]
-        pieces += more
-        quotes += sum(piece.count('"') for piece in more if '"' in piece)
-        if quotes % 2 == 0 or not more[1]:
-            body, pieces = "".join([*pieces, "\n"]).encode(), [""] if more[1] else []
-            yield body.replace(b"\0", b"")
+def _whole_lines(stream: IO[bytes]) -> Iterator[bytes]:
+    """Blocks whose lines all end in a line feed. NULs pad the cells of some fixed-width exports."""
+    rest, more = b"", True
+    while more:
+        block = stream.read(CHUNK)
+        more, end = len(block) == CHUNK, block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1
+        if more and not end:
+            rest += block
+            continue
+        lines = b"".join([rest, memoryview(block)[:end]] if more else [rest, block, b"\n"])
+        rest = block[end:]
+        for old, new in ((b"\0", b""), (b"\r\n", b"\n"), (b"\r", b"\n")):
+            lines = lines.replace(old, new) if old[:1] in lines else lines
+        yield lines
+
+
+def _outside_quotes(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Joins those that end within a quoted cell to the next."""
+    held, quotes = [], 0
+    for block in blocks:
+        held.append(block or b"\n")
+        quotes += block.count(b'"') if b'"' in block else 0
+        if quotes % 2 == 0:
+            yield b"".join(held)
+            held.clear()
+    if held:
+        yield b"".join(held)
 
 
 def read_delimited(stream: IO[bytes], request: Request) -> Iterator[pa.Table]:
@@ -106,11 +130,15 @@ def read_delimited(stream: IO[bytes], request: Request) -> Iterator[pa.Table]:
     >>> next(read_delimited(stream, Request("a.csv", ["age"]))).to_pydict()
     {'age': ['31'], 'spend': ['9.5']}
     """
-    text, rows = _decode(stream), 0
-    lines = list(itertools.islice(iter(text.readline, ""), headers.MOST_TITLE_ROWS))
-    header, delimiter, end = _split_header(lines, request.names)
+    blocks, rows = _whole_lines(_as_utf_8(stream)), 0
+    head, lines = b"", list[bytes]()
+    while len(lines) < headers.MOST_TITLE_ROWS and (block := next(blocks, None)):
+        head = (head + block).removeprefix(codecs.BOM_UTF8)
+        lines = list(itertools.islice(io.BytesIO(head), headers.MOST_TITLE_ROWS))
+    header, delimiter, end = _split_header([line.decode() for line in lines], request.names)
+    head = head[sum(map(len, lines[:end])) :]
     decimals = Decimals(request.decimal, semicolons=delimiter == ";", guess=request.preview)
-    for body in _chunks("".join(lines[end:]), text):
+    for body in _outside_quotes(itertools.chain([head], blocks)):
         parsed = _parse(body, len(header), delimiter, rows)
         cells, rows = parsed.columns, rows + len(parsed)
         if not body.isascii() or any(mark.encode() in body for mark in set(' \t"') - {delimiter}):
