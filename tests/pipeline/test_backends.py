@@ -82,6 +82,14 @@ def test_a_worker_with_another_python_is_refused(client, monkeypatch):
         list(Cluster(client).map(abs, [1]))
 
 
+def test_a_worker_that_rounds_otherwise_is_refused(client):
+    backend = Cluster(client)
+    assert list(backend.map(abs, range(-4, 0))) == [4, 3, 2, 1]
+    backend._rounding = client.submit(str, "that of another processor")
+    with pytest.raises(ClusterError, match="another kind of processor"):
+        list(backend.map(abs, [1]))
+
+
 def test_scikit_learn_must_match_only_when_a_model_travels(client, monkeypatch, tmp_path):
     def design(n, random):
         X, y, treatment = random.random((n, 2)), random.random(n), np.arange(n) % 2

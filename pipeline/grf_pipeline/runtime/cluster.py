@@ -10,11 +10,19 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from grf_pipeline.runtime.backend import Backend, Shared, Submit, Threads, count_threads, is_worth_a_file, itself
+from grf_pipeline.runtime.backend import (
+    Backend,
+    Shared,
+    Submit,
+    Threads,
+    count_threads,
+    is_worth_a_file,
+    itself,
+)
 from grf_pipeline.runtime.errors import ClusterError
 from grf_pipeline.runtime.parking import Parked, opened
 from grf_pipeline.runtime.spill import allowance
-from grf_pipeline.runtime.version import code_version, mismatch
+from grf_pipeline.runtime.version import code_version, mismatch, rounding, rounds_otherwise
 
 RECOUNT = 0.5  # seconds after which the workers are counted again
 WORKER_SHARE = 0.2  # of a worker's memory limit, for trees and leaf means that are not spilled
@@ -22,13 +30,17 @@ WORTH_WAITING = 3  # tasks per thread, for a worker that has the data
 PATIENCE = 600.0  # seconds without any worker; a job queue can be slow to start them
 
 
-def _guarded(version: str, function: Callable[..., Any], *arguments: Any) -> Any:
+def _guarded(
+    version: str, usual_rounding: str | None, function: Callable[..., Any], *arguments: Any
+) -> Any:
     """Every task checks its worker, since workers may join at any time."""
     from distributed import get_worker
 
     worker = get_worker()
     if version != code_version():
         raise mismatch(f"Worker {worker.name}", code_version(), version)
+    if usual_rounding not in (None, rounding()):
+        raise rounds_otherwise(worker.name)
     # Only the worker knows its limit in time: it may have joined after this task was sent.
     allowance.limit = max(allowance.limit, WORKER_SHARE * (worker.memory_manager.memory_limit or 0))
     return function(*map(opened, arguments))
@@ -55,6 +67,7 @@ class Cluster(Backend):
     def __init__(self, client: Any, patience: float = PATIENCE) -> None:
         self.client, self._patience, self._last_had_workers = client, patience, time.monotonic()
         self._assigned: dict[Any, str | None] = {}
+        self._rounding: Any = None  # a future: that of the first worker to run a task
         self._count_workers()
 
     def _require_open(self) -> None:
@@ -133,9 +146,10 @@ class Cluster(Backend):
         key = _task_key(function)
         with self._connected(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            return self.client.submit(
-                _guarded, code_version(), function, *arguments, key=key, **options
-            )
+            submit = functools.partial(self.client.submit, _guarded, code_version())
+            if self._rounding is None or self._rounding.status in ("error", "cancelled"):
+                self._rounding = submit(None, rounding, key=_task_key(rounding))
+            return submit(self._rounding, function, *arguments, key=key, **options)
 
     @contextmanager
     def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
