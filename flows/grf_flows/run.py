@@ -37,6 +37,7 @@ from grf_pipeline.tables.columns import select
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.restatement import refuse_restatements
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.weightings.forest.settings import USUAL_TREES
 
 IDS, ANALYSED = "ids.arrow", "analysed.arrow"  # in the training folder
 PARTITIONS = "partitions"  # in the job's cache: a partitioned table, which no path holds
@@ -236,6 +237,7 @@ def _check_needs(
     A partitioned table has more `rows` than the `shape` of its core.
     """
     if isinstance(forest := config.estimator, Forest):
+        forest = replace(forest, n_estimators=forest.n_estimators or USUAL_TREES)
         moment = config.specification.moment
         equations = None if sample is None else moment.equations(sample)
         needs = Needs.of(shape, forest, moment.stabilize, equations, queries)

@@ -26,7 +26,7 @@ path = {path}
 moment = "{moment}" # or causal, mean, instrumental, quantile, survival, …
 
 [forest]
-n_estimators = 2000
+# n_estimators = 2000
 
 [output]
 path = {output}"""

@@ -92,6 +92,12 @@ def read(emit: Emitter, array: Any, start: Any) -> Any:
     return values if stored == emit.result else emit.ir.zext(values, INTEGERS.vector)
 
 
+@operation(lambda array, start: Lanes(array.dtype, 2))
+def read_pair(emit: Emitter, array: Any, start: Any) -> Any:
+    """array[start:start + 2]"""
+    return emit.ir.load(emit.address(array, start, emit.result.vector), align=1)
+
+
 @operation(lambda array, start, values: types.none)
 def write(emit: Emitter, array: Any, start: Any, values: Any) -> None:
     """A quicker `store`, for an array that is followed by padding. Bytes are narrowed."""

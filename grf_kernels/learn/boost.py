@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels.arrays import Bytes, Counts, Floats, Singles
+from grf_kernels.arrays import Bytes, Counts, Floats, Indices
+from grf_kernels.compiler import lanes
 from grf_kernels.compiler.jit import kernel, step
+from grf_kernels.compiler.views import line
 from grf_kernels.learn.state import LEAF
 
 PULL, MASS = range(2)  # a row's gradient and curvature, and their sums
@@ -23,6 +25,12 @@ class Tree(NamedTuple):
     sums: Floats  # (nodes, 2)
 
 
+class Scratch(NamedTuple):
+    nodes: Bytes  # (n): each row's
+    listed: Indices  # (n + 1)
+    histograms: Floats  # (half the nodes, terms × CODES × 2)
+
+
 @step
 def _child(tree: Tree, node: int | np.uint8, codes: Bytes) -> np.uint8:
     return np.uint8(2 * node + (codes[np.uint32(max(tree.terms[node], 0))] > tree.cuts[node]))
@@ -30,57 +38,68 @@ def _child(tree: Tree, node: int | np.uint8, codes: Bytes) -> np.uint8:
 
 @step
 def _split(histogram: Floats, least: float, tree: Tree, node: int) -> None:
-    """`histogram` is the node's: (terms, CODES, 2)."""
     pull = mass = 0.0
-    for code in range(CODES):
-        pull, mass = pull + histogram[0, code, PULL], mass + histogram[0, code, MASS]
+    for cell in range(0, 2 * CODES, 2):
+        pull, mass = pull + histogram[cell + PULL], mass + histogram[cell + MASS]
     tree.sums[node, PULL], tree.sums[node, MASS] = pull, mass
     tree.terms[node], tree.cuts[node] = LEAF, CODES - 1
     best, left_pull, left_mass = pull**2 / max(mass, 1e-300), pull, mass
-    for term in range(len(histogram)):
-        below = weight = 0.0
+    for term in range(len(histogram) // (2 * CODES) if mass >= 2 * least else 0):
+        below, weight, sums = 0.0, 0.0, histogram[2 * CODES * term :]
         for code in range(CODES - 1):
-            below, weight = (
-                below + histogram[term, code, PULL],
-                weight + histogram[term, code, MASS],
-            )
-            if min(weight, mass - weight) >= least:
-                gain = below**2 / weight + (pull - below) ** 2 / (mass - weight)
-                if gain > best:
-                    best, left_pull, left_mass = gain, below, weight
-                    tree.terms[node], tree.cuts[node] = term, code
+            below, weight = below + sums[2 * code + PULL], weight + sums[2 * code + MASS]
+            # The gain is the first over the second, but a division would take most of the time.
+            squares = below**2 * (mass - weight) + (pull - below) ** 2 * weight
+            product = weight * (mass - weight)
+            if squares > best * product and min(weight, mass - weight) >= least:
+                best, left_pull, left_mass = squares / product, below, weight
+                tree.terms[node], tree.cuts[node] = term, code
     tree.sums[2 * node, PULL], tree.sums[2 * node, MASS] = left_pull, left_mass
     tree.sums[2 * node + 1, PULL] = pull - left_pull
     tree.sums[2 * node + 1, MASS] = mass - left_mass
 
 
+@step
+def _is_lighter(tree: Tree, node: int) -> bool:
+    """Of two siblings. The root counts as such."""
+    left = node & ~1
+    return node == 1 or (tree.sums[left, MASS] > tree.sums[left + 1, MASS]) == (node > left)
+
+
+@step
+def _add_rows(codes: Bytes, rows: Floats, listed: Indices, scratch: Scratch) -> None:
+    for row in listed:
+        histogram, pair = scratch.histograms[scratch.nodes[row]], lanes.read_pair(rows[row], 0)
+        for term, code in enumerate(line(codes, row, 0, codes.shape[1])):
+            cell = 2 * (CODES * term + code)
+            lanes.write(histogram, cell, lanes.read_pair(histogram, cell) + pair)
+
+
 @kernel
-def grow_step(
-    codes: Bytes, rows: Singles, least: float, scratch: tuple[Bytes, Floats], tree: Tree
-) -> None:
+def grow_step(codes: Bytes, rows: Floats, least: float, scratch: Scratch, tree: Tree) -> None:
     """For `codes` (n, terms) and `rows` (n, 2). A child needs the `least` mass.
 
-    `scratch` is each row's node, and histograms: (half the nodes, terms, CODES, 2). A right
-    child's is its parent's less the left's.
+    Only the lighter child's rows are summed. The other's histogram is its parent's less that one.
     """
-    (nodes, histograms), first = scratch, 1
+    (nodes, listed, histograms), first = scratch, 1
     nodes.fill(1)
     while first < len(histograms):
-        histograms[first : 2 * first].fill(0)
-        for row in range(len(rows)):
-            if first > 1:
-                nodes[row] = _child(tree, nodes[row], codes[row])
-            if first == 1 or nodes[row] % 2 == 0:
-                own, pull, mass = histograms[nodes[row]], rows[row, PULL], rows[row, MASS]
-                for term in range(codes.shape[1]):
-                    own[term, codes[row, term], PULL] += pull
-                    own[term, codes[row, term], MASS] += mass
+        lighter, count = 0, np.uint32(0)
         for node in range(first, 2 * first):
-            if node > 1 and node % 2:
-                right, left, both = histograms[node], histograms[node - 1], histograms[node // 2]
-                for cell in np.ndindex(right.shape):
-                    right[cell] = both[cell] - left[cell]
-            _split(histograms[node], least, tree, node)
+            if _is_lighter(tree, node):
+                lighter |= 1 << node
+                histograms[node].fill(0)
+        for row in range(len(rows) if first > 1 else 0):
+            nodes[row] = _child(tree, nodes[row], codes[row])
+        for row in range(len(rows)):
+            listed[count] = row
+            count = np.uint32(count + (lighter >> nodes[row] & 1))
+        _add_rows(codes, rows, listed[:count], scratch)
+        for node in range(first, 2 * first):
+            own, sibling, both = histograms[node], histograms[node ^ 1], histograms[node // 2]
+            for cell in range(0 if lighter >> node & 1 else len(own)):
+                own[cell] = both[cell] - sibling[cell]
+            _split(own, least, tree, node)
         first *= 2
 
 

@@ -138,3 +138,13 @@ def test_intervals_shrink_as_rows_are_added():
         return forest.estimate(X[:500]).std_error.mean()
 
     assert width(16_000) < width(1000) / 1.5
+
+
+def test_many_rows_show_a_product_of_two_curves():
+    random = np.random.default_rng(0)
+    X, treated = random.random((60_000, 4)), random.integers(0, 2, 60_000)
+    effect = 2 * np.sin(3 * X[:, 0]) * X[:, 1]  # its factors' lines have no product
+    forest = CausalForest(n_estimators=50, n_jobs=1)
+    y = treated * effect + random.normal(size=60_000)
+    forest.fit(X, y, treatment=treated, outcome_hat=effect / 2, treatment_hat=0.5)
+    assert np.mean((forest.predict(X[:2000]) - effect[:2000]) ** 2) < 0.003

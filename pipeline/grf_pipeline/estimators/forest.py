@@ -2,9 +2,10 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import pandas as pd
+from pydantic import Field
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.estimators.base import Estimator
@@ -18,7 +19,7 @@ from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import checked, fields_of
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest import trees
-from grf_pipeline.weightings.forest.settings import ForestSettings
+from grf_pipeline.weightings.forest.settings import MOST_TREES, ForestSettings
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 ForestKind = TypeVar("ForestKind", bound=ForestAnswers)
@@ -34,15 +35,34 @@ class Forest(ForestSettings, Estimator[ForestKind]):
 
     _moment_class: ClassVar[type[Moment]]  # whose options are among the forest's parameters
 
+    n_estimators: Annotated[int, Field(ge=1, le=MOST_TREES)] | None = None  # type: ignore[assignment]
     nuisance_model: Any = None
 
     def _moment(self) -> Moment:
         return make_moment(self._moment_class, fields_of(self, self._moment_class))
 
     def _specify(self, **shared: Any) -> Specification:
-        moment, settings = self._moment(), checked(ForestSettings, fields_of(self, ForestSettings))
-        learners = nuisance_learners(self.nuisance_model, moment)
-        return ForestSpecification(moment=moment, settings=settings, learners=learners, **shared)
+        moment, given = self._moment(), fields_of(self, ForestSettings)
+        if trees_by_need := self.n_estimators is None:
+            del given["n_estimators"]
+        return ForestSpecification(
+            moment=moment,
+            settings=checked(ForestSettings, given),
+            trees_by_need=trees_by_need,
+            learners=nuisance_learners(self.nuisance_model, moment),
+            **shared,
+        )
+
+    @property
+    def n_estimators_(self) -> int:
+        """How many trees the fitted forest has.
+
+        Examples
+        --------
+        >>> model.n_estimators_ == model.n_estimators
+        True
+        """
+        return self._answers.forest.settings.n_estimators
 
     def trend(self, X: Any) -> Floats:
         """The trend g(x) that an adaptive fit blends with its forest.

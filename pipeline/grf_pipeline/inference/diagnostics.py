@@ -59,9 +59,12 @@ def unsplit_trees(forest: ForestWeighting) -> Check:
 
 
 def monte_carlo_error(
-    forest: ForestWeighting, equations: Equations, context: Context
+    forest: ForestWeighting, equations: Equations, reach: float, context: Context
 ) -> Iterator[Check]:
-    """The gap between two parts of the forest shows the whole one's Monte Carlo error."""
+    """The gap between two parts of the forest shows the whole one's Monte Carlo error.
+
+    A blend that chose its number of trees lets only a share of that variance `reach` its results.
+    """
     if forest.why_no_errors():
         return
     rows = np.unique(np.linspace(0, len(forest.sample) - 1, PROBE_ROWS).astype(int))
@@ -75,7 +78,7 @@ def monte_carlo_error(
     usable = np.isfinite(first + second) & (error > 0)
     if usable.any():
         gaps = (first - second)[usable] / error[usable]
-        ratio = np.sqrt(np.mean(gaps**2) * share * (1 - share))
+        ratio = np.sqrt(np.mean(gaps**2) * share * (1 - share) * reach)
         concern = (
             f"Noise from the finite number of trees is {ratio:.0%} of the sampling error. Raise "
             "n_estimators."

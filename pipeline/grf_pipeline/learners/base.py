@@ -31,6 +31,7 @@ class Problem:
     moment: Moment
     name: str  # in the progress display, and to the random streams
     may_recentre: bool = False  # whether the outcome's centring fit is our own, and so may improve
+    is_core: bool = False  # of a partitioned table, whose other rows will improve the fit
 
     @property
     def sample(self) -> Sample:

@@ -27,7 +27,7 @@ from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
-from grf_pipeline.weightings.forest.filling import fill_leaves, is_fillable
+from grf_pipeline.weightings.forest.filling import is_fillable
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 MOST_JUDGING_ROWS = 50_000
@@ -54,7 +54,7 @@ def _doubts(weights: Floats, rows: int) -> list[float]:
 
 def _doubts_when_filled(weights: Floats) -> list[float]:
     """Full leaves have little noise but all their bias. The trend's doubts and the gap show it."""
-    return [weights[0] ** 2 + 0.1, max(weights[2] ** 2, 0.5), 3.0, 0.5]
+    return [weights[0] ** 2 + 0.05, max(weights[2] ** 2, 0.5), 3.0, 0.5]
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Blend(ForestPredictor):
         if not (linear := self.linear_moment()).informative:
             return {}
         forest, kept, sample = self.weighting, context.checkpoints, problem.sample
-        data = sample.identity(), sample.controls, problem.may_recentre
+        data = sample.identity(), sample.controls, problem.may_recentre, problem.is_core
         key = kept.key(forest.key, forest.settings.n_estimators, data)
         learnt = dict(kept.remember(key, lambda: self._choose(problem, linear, context)))
         if (fitted := learnt.pop("outcome_fit", None)) is not None:
@@ -172,18 +172,19 @@ class Blend(ForestPredictor):
                 y = LinearMoment.of(recentred, self.moment, settings).y
                 linear = quiet = replace(linear, y=y)
         candidates = _Candidates(self.weighting, equations_of, linear, curves, trends.folds)
-        rows = sample.spaced_rows(MOST_JUDGING_ROWS)
+        most = MOST_JUDGING_ROWS // (5 if problem.is_core else 1)  # a core's verdict is provisional
+        rows = sample.spaced_rows(most)
         held_out = candidates.at(rows, MOST_JUDGING_TREES, context)
         usable = np.isfinite(held_out).all(axis=(0, 2))
         rows, held_out, judged = rows[usable], held_out[:, usable], quiet.take(rows[usable])
-        if 2 * len(rows) < min(len(everyone), MOST_JUDGING_ROWS // 2) or not judged.solvable:
+        if 2 * len(rows) < min(len(everyone), most // 2) or not judged.solvable:
             return {}
         weights = choose_weights(held_out, judged)
         level = candidates.level(weights, rows, held_out, quiet)
         parts = weights[:, None, None] * held_out
         doubt = parts[:2].sum(axis=0).var(axis=0) * (1 / len(rows) - 1 / len(sample))
         # The judged rows may not fix the forest's mean well enough for a fit that users see.
-        if problem.name == MAIN and (doubt > level[1] / 25).any():
+        if problem.name == MAIN and not problem.is_core and (doubt > level[1] / 25).any():
             at_everyone = candidates.at(everyone, LEVEL_TREES, context)
             level = candidates.level(weights, everyone, at_everyone, quiet)
         learnt = {
@@ -228,39 +229,47 @@ class Blend(ForestPredictor):
         outcomes = _local_outcomes(self.moment_at(sample), self.learnt["weights"], curve)
         return self.local_equations(sample, outcomes, self.learnt["fallback"])
 
-    def fill(self, table: PartitionedTable, stage: str, context: Context) -> PartitionedTable:
-        """Full leaves make the forest worth more, so the candidates are first weighed again."""
+    def learn_more(self, table: PartitionedTable, stage: str, context: Context) -> PartitionedTable:
+        """Boost the trend. Full leaves make the forest worth more, so weigh the two again."""
         if not is_fillable(self.equations):
             return table
-        forest, core = self.weighting, self.weighting.sample
-        self._widen(table, stage, context)
-        table = table.with_layer(
+        of_core = self.learnt
+        self._adopt(of_core | {"trends": self._widened(table, stage, context)})
+        applied = table.with_layer(
             self.trends.layer_of(table, context, f"Applying the {stage} trend")
         )
-        if found := weigh_in_table(self, table, stage, context):
-            weights, linear = found["weights"], self._core_moment
-            outcomes = _local_outcomes(linear, weights, self.trends.final(core, context))
-            self.learnt = self.learnt | {
-                "weights": weights,
-                "level": found["level"],
-                "trend_level": found["trend_level"],
-                "doubts": _doubts_when_filled(weights),
-                "fallback": self.fallback_in(table, outcomes),
-                "trend_share": _trend_share(found["parts"]),
-            }
-        equations = self._localised(context)[0], self.equations_at
-        self.leaf_means = fill_leaves(forest, *equations, table, context, stage)
-        return table
+        if not (found := weigh_in_table(self, applied, stage, context)):
+            self._adopt(of_core)
+            return table
+        weights, curve = found["weights"], self.trends.final(self.weighting.sample, context)
+        outcomes = _local_outcomes(self._core_moment, weights, curve)
+        self.learnt = self.learnt | {
+            "weights": weights,
+            "level": found["level"],
+            "trend_level": found["trend_level"],
+            "doubts": _doubts_when_filled(weights),
+            "fallback": self.fallback_in(table, outcomes),
+            "trend_share": _trend_share(found["parts"]),
+        }
+        return applied
 
-    def _widen(self, table: PartitionedTable, stage: str, context: Context) -> None:
+    def _widened(self, table: PartitionedTable, stage: str, context: Context) -> State:
         def boost() -> State:
-            label = f"Boosting the {stage} trend"
-            return widen(self.trends, self.moment_at, table, context, label).state()
+            return widen(self.trends, self.moment_at, table, context, stage).state()
 
         kept, core = context.checkpoints, self.weighting.sample
-        key = kept.key(self.learnt["trends"], table.digest, core.identity())
-        self.learnt, self._local = self.learnt | {"trends": kept.remember(key, boost)}, None
+        return kept.remember(kept.key(self.learnt["trends"], table.digest, core.identity()), boost)
+
+    def _adopt(self, learnt: dict[str, Any]) -> None:
+        self.learnt, self._local = learnt, None
         vars(self).pop("trends", None)
+
+    @property
+    def noise_share(self) -> float:
+        return float(self.learnt["doubts"][0])
+
+    def solved_equations(self, context: Context) -> Equations:
+        return self._localised(context)[0]
 
     def _localised(self, context: Context) -> tuple[Equations, Floats]:
         if self._local is None:  # the blend was stored, or has been weighed again

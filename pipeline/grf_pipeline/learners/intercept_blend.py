@@ -67,6 +67,14 @@ class InterceptBlend(Blend):
         means.learnt = self.learnt["at_averages"]["learnt"]
         return means
 
+    @property
+    def noise_share(self) -> float:
+        return max(super().noise_share, self._means.noise_share)
+
+    def top_up(self, problem: Problem, plain_trees: int, context: Context) -> None:
+        super().top_up(problem, plain_trees, context)
+        del self._means  # it has the smaller forest
+
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""
     ) -> Solution:

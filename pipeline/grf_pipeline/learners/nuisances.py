@@ -157,8 +157,10 @@ class Nuisances:
         if not self.table:
             return self.regress(columns, role)
         seen = replace(self.table, view=functools.partial(_as_outcome, role))
-        fit, label = self.grow(columns, role), f"Centring the {role}"
-        seen = fit.forest.fill(seen, role, self.context)
+        problem, label = replace(self._problem(columns, role), is_core=True), f"Centring the {role}"
+        fit = CentringForest(self.settings).grow(problem, self.context)
+        seen = fit.forest.learn_more(seen, role, self.context)
+        fit.forest.fill(seen, role, self.context)
         layer = seen.store(self.context, _centre_partition, Carried(fit), label=label)
         self.table = self.table.with_layer(layer)
         return fit.predict(Queries.training(self.sample), self.context).estimate

@@ -1,6 +1,7 @@
 """The paper's predictor: a moment, solved under a weighting. Refinements of a forest extend it."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -78,18 +79,40 @@ class ForestPredictor(LocalPredictor):
         return {}
 
     def equations_at(self, sample: Sample) -> Equations:
-        """Those that `predict` solves under α, on the rows of a partition."""
+        """`solved_equations`, on the rows of a partition."""
         return self.moment.equations(sample)
 
-    def fill(self, table: PartitionedTable, stage: str, context: Context) -> PartitionedTable:
-        """Fill the leaves from the whole table, if their sums are all that a solve needs.
+    def learn_more(self, table: PartitionedTable, stage: str, context: Context) -> PartitionedTable:
+        """Improve the refinement on the table whose core it has seen.
 
         Gives the table, with whatever will make predicting at its rows quicker.
         """
-        if is_fillable(self.equations):
-            equations = self.equations, self.equations_at
-            self.leaf_means = fill_leaves(self.weighting, *equations, table, context, stage)
         return table
+
+    def solved_equations(self, context: Context) -> Equations:
+        """Those that `predict` solves under α."""
+        return self.equations
+
+    def fill(self, table: PartitionedTable, stage: str, context: Context) -> None:
+        """Fill the leaves from the whole table, if their sums are all that a solve needs."""
+        if is_fillable(self.equations):
+            equations = self.solved_equations(context), self.equations_at
+            self.leaf_means = fill_leaves(self.weighting, *equations, table, context, stage)
+
+    @property
+    def noise_share(self) -> float:
+        """How much of the forest's Monte Carlo variance reaches the estimates and their errors."""
+        return 1.0
+
+    def top_up(self, problem: Problem, plain_trees: int, context: Context) -> None:
+        """Add trees until they leave no more noise than those of a plain forest would."""
+        forest, size = self.weighting, self.weighting.frame.bag_size
+        trees = size * math.ceil(plain_trees * min(1.0, self.noise_share) / size)
+        if trees > forest.settings.n_estimators:
+            settings = replace(forest.settings, n_estimators=trees)
+            equations = problem.moment.equations(problem.sample)
+            larger = problem.grower.grow(equations, settings, problem.name, context, forest.blocks)
+            self.weighting = replace(larger, sample=forest.sample)
 
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""

@@ -1,4 +1,4 @@
-"""Weigh a blend's candidates again, with full leaves, on rows beyond the core of a table."""
+"""Weigh a blend's candidates again, with full leaves, on the rows of a partitioned table."""
 
 import functools
 from typing import Any, Protocol
@@ -38,25 +38,21 @@ class Candidates(Protocol):
     ) -> Equations: ...
 
 
-def _outcomes(blend: Candidates, sample: Sample) -> Floats:
+def _outcomes(blend: Candidates, sample: Sample, context: Context) -> Floats:
     """y, and then gw for each fit of the trend."""
-    linear, curves = (
-        blend.moment_at(sample),
-        blend.trends.means(Queries.training(sample), Context()),
-    )
+    linear, curves = blend.moment_at(sample), blend.trends.means(Queries.training(sample), context)
     return np.hstack([linear.y, *along(linear.w, curves)])
 
 
 def _equations(blend: Candidates, fallback: State | None, sample: Sample) -> Equations:
-    return blend.local_equations(sample, _outcomes(blend, sample), fallback)
+    return blend.local_equations(sample, _outcomes(blend, sample, Context()), fallback)
 
 
 def _judged_rows(partition: Partition, job: Carried, step: int) -> dict[str, Any]:
-    """F[y], −F[gw] and g at every so many rows beyond the core; their moment; and their units."""
+    """F[y], −F[gw] and g at every so many rows; their moment; and their units."""
     (blend, forest, equations), links = job.value, partition.sample.links
     assert links
-    if not len(rows := np.flatnonzero(~links.in_core)[::step]):
-        return {}
+    rows = np.arange(0, len(links.keys), step)
     sample, context = partition.sample.take(rows), Context()
     queries = Queries.training(sample)
     local = forest.solve(equations, queries, context).estimate.reshape(len(rows), FOLDS + 2, -1)
@@ -67,8 +63,7 @@ def _judged_rows(partition: Partition, job: Carried, step: int) -> dict[str, Any
     return {name: values[usable] for name, values in by_row.items()}
 
 
-def _choose(judged: list[dict[str, Any]], clustered: bool, fewest: int) -> State:
-    parts = list(filter(None, judged))
+def _choose(parts: list[dict[str, Any]], clustered: bool, fewest: int) -> State:
     rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     linear, held_out = LinearMoment.from_rows(rows, clustered), rows["held out"].swapaxes(0, 1)
     if len(linear.y) < fewest or not linear.solvable:
@@ -87,11 +82,9 @@ def _choose(judged: list[dict[str, Any]], clustered: bool, fewest: int) -> State
 def weigh_in_table(
     blend: Candidates, table: PartitionedTable, stage: str, context: Context
 ) -> State:
-    """The new "weights" and levels; or nothing, if the core has judged on more rows than remain."""
+    """The new "weights" and levels; or nothing, if too few rows have an out-of-bag estimate."""
     forest, core = blend.weighting.first(JUDGING_TREES), blend.weighting.sample
-    if len(table) < 1.5 * len(core):
-        return {}
-    outcomes, kept = _outcomes(blend, core), context.checkpoints
+    outcomes, kept = _outcomes(blend, core, context), context.checkpoints
     equations = blend.local_equations(
         core, outcomes, fallback := blend.fallback_in(table, outcomes)
     )

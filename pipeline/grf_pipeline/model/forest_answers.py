@@ -20,7 +20,7 @@ from grf_pipeline.runtime.errors import InputError, checked, field_names
 from grf_pipeline.strategies.base import blend_of
 from grf_pipeline.strategies.design.checks import Check
 from grf_pipeline.strategies.scores.population import Population
-from grf_pipeline.weightings.forest.settings import ForestSettings
+from grf_pipeline.weightings.forest.settings import USUAL_TREES, ForestSettings, first_trees
 
 
 class ForestAnswers(Answers):
@@ -34,6 +34,9 @@ class ForestAnswers(Answers):
         """As it was asked for, before any tuning."""
         options = self.model.options
         asked = {key: options[key] for key in field_names(ForestSettings) if key in options}
+        if asked["n_estimators"] is None:
+            few = self.predictor.saw_every_outcome and asked["adaptive"]
+            asked["n_estimators"] = first_trees(len(self.sample)) if few else USUAL_TREES
         return ForestLearner(checked(ForestSettings, asked), blend_of(self.model.moment))
 
     @lazy_property
@@ -71,4 +74,8 @@ class ForestAnswers(Answers):
         yield diagnostics.unsplit_trees(self.forest)
 
     def _check_results(self) -> Iterator[Check]:
-        return diagnostics.monte_carlo_error(self.forest, self.predictor.equations, self.context)
+        by_need = self.model.options["n_estimators"] is None
+        reach = min(1.0, self.predictor.noise_share) if by_need else 1.0
+        return diagnostics.monte_carlo_error(
+            self.forest, self.predictor.equations, reach, self.context
+        )

@@ -1,7 +1,7 @@
 """The steps of a forest's fit: prepare, centre, grow and fill."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grf_pipeline.learners.base import MAIN, Learner, Problem
@@ -17,21 +17,25 @@ from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError, suggest
 from grf_pipeline.strategies.base import blend_of, estimated_roles, strategy_of
-from grf_pipeline.strategies.design.overlap import by_arm
 from grf_pipeline.tables.outliers import tame, tame_table
 from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.forest.filling import is_fillable
 from grf_pipeline.weightings.forest.settings import (
+    ADAPTIVE_ROWS,
     PAPER_ROWS,
     ForestSettings,
     core_sizes,
+    first_trees,
     nuisance_settings,
     resolve,
     with_defaults,
 )
 
-FILLED_NUISANCE_TREES = 128  # full leaves have little noise of their own
+NUISANCE_TREES = 128  # the most that full leaves need, and the fewest that a default fit has
+ROWS_PER_NUISANCE_NODE = (
+    4000  # of a core, for each row of the smallest node: few leaves fill quickly
+)
 
 
 def nuisance_learners(models: Any, moment: Moment) -> dict[str, Learner]:
@@ -52,6 +56,7 @@ def nuisance_learners(models: Any, moment: Moment) -> dict[str, Learner]:
 @dataclass(frozen=True, kw_only=True)
 class ForestSpecification(Specification):
     settings: ForestSettings
+    trees_by_need: bool  # whether an adaptive fit may have fewer than the settings say
     learners: dict[str, Learner]  # of nuisances, by role; the others get forests
 
     def sample(self, X: Any, given: Mapping[str, Any], context: Context) -> Sample:
@@ -112,13 +117,28 @@ class ForestSpecification(Specification):
         sample = tame(sample, (context.quiet() if table else context).warn)
         return sample, table and tame_table(table, sample, context)
 
+    def _nuisance_settings(
+        self, settings: ForestSettings, table: PartitionedTable | None
+    ) -> ForestSettings:
+        trees = self.moment.nuisance_trees(settings.n_estimators)
+        if not table:
+            return nuisance_settings(settings, max(trees, NUISANCE_TREES * self.trees_by_need))
+        smaller = nuisance_settings(settings, min(trees, NUISANCE_TREES))
+        node_size = min(len(table.core_rows), ADAPTIVE_ROWS) // ROWS_PER_NUISANCE_NODE
+        return replace(smaller, min_node_size=max(smaller.min_node_size, node_size))
+
     def fit(self, sample: Sample, context: Context, table: PartitionedTable | None = None) -> Model:
         """Prepare the outcome, centre, and grow."""
         moment, strategy = self.moment, strategy_of(self.moment)
         moment.equations(sample)  # refuses bad options
         settings = with_defaults(self.settings, sample, moment.stabilize)
-        trees = moment.nuisance_trees(settings.n_estimators)
-        smaller = nuisance_settings(settings, min(trees, FILLED_NUISANCE_TREES) if table else trees)
+        plain_trees = settings.n_estimators
+        if self.trees_by_need and not why_not_adaptive(settings, sample):
+            settings = replace(settings, n_estimators=first_trees(len(sample)))
+            settings = with_defaults(settings, sample, moment.stabilize)
+            if table:  # fuller leaves have less noise, but that of the splits stays
+                plain_trees = int(plain_trees * max(0.25, 0.5 * len(sample) / len(table)))
+        smaller = self._nuisance_settings(settings, table)
         sample, table = self._prepare(sample, table, smaller, context)
 
         def nuisances_on(seen: Sample) -> Nuisances:
@@ -131,7 +151,11 @@ class ForestSpecification(Specification):
             nuisances, guards = nuisances_on(sample), None
             grower = nuisances.grower.on(nuisances.centre(sample, estimated_roles(moment, sample)))
             table = nuisances.table
-        problem = Problem(grower, moment, MAIN, own_fit and not table)
+        problem = Problem(grower, moment, MAIN, own_fit and not table, is_core=bool(table))
         predictor = ForestLearner(settings, blend_of(moment)).fit(problem, context)
-        rows, table = (len(table), predictor.fill(table, MAIN, context)) if table else (None, None)
+        table = table and predictor.learn_more(table, MAIN, context)
+        predictor.top_up(problem, plain_trees, context)
+        if table:
+            predictor.fill(table, MAIN, context)
+        rows = len(table) if table else None
         return Model(self.estimator, self.options, predictor, self.seed, guards, None, rows, table)

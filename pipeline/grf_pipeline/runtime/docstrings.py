@@ -4,9 +4,10 @@ Each passage below runs from its name, in braces, to the next name. Where a docs
 on a line of its own, `fill_docstring` puts the passage. A passage cannot name another.
 
 {forest parameters}
-n_estimators : int, default 2000
-    The number of trees, rounded up to whole little bags. In a `SurvivalForest` the default is
-    1000.
+n_estimators : int, optional
+    The number of trees, rounded up to whole little bags. By default 2000, or 1000 in a
+    `SurvivalForest`. An adaptive fit to over 20,000 rows grows only as many of those as it
+    needs, and `n_estimators_` says how many.
 bag_size : int, optional
     Trees per little bag: a few trees that draw from the same half of the clusters. The spread
     between bags gives the standard errors, so with 1 there are none. By default 2, or 1 under

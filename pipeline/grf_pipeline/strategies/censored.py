@@ -122,8 +122,8 @@ class Uncensoring:
     def _curves_at(self, queries: Queries, context: Context) -> tuple[Floats, Floats]:
         """A table may have a few censored rows although its core has none."""
         if not self.curves:
-            alive = np.tile(self.pooled, (len(queries), 1))
-            return alive, np.ones_like(alive)
+            pooled = np.tile(self.pooled, (len(queries), 1))
+            return pooled, np.ones_like(pooled)
         alive, staying = (forest.solve(own, queries, context) for forest, own in self.curves)
         return alive.estimate, staying.estimate
 
@@ -189,4 +189,6 @@ class Censored(Unconfounded):
         cls, core: Sample, moment: Any, settings: ForestSettings, seed: int, context: Context
     ) -> Callable[[Sample], Sample]:
         nuisances, known = _nuisances(core, settings, seed, context)
-        return functools.partial(_prepare_rows, Uncensoring.learn(moment, nuisances), known, context)
+        return functools.partial(
+            _prepare_rows, Uncensoring.learn(moment, nuisances), known, context
+        )

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.studies.plan import Plan
 from grf_pipeline.studies.replication import POINT_COLUMNS, Batch, Cell, Method, run_batch
+from grf_pipeline.weightings.forest.settings import USUAL_TREES
 
 _ERRORS = ("error", "squared_error", "absolute_error", "relative_error")
 SCORES = ("estimate", "truth", *_ERRORS, "variance", "coverage", "width", "unestimated", "seconds")
@@ -27,6 +28,7 @@ SECONDS_PER_BATCH = 0.5
 def _rough_seconds(cell: Cell, method: Method) -> float:
     """Only sizes the batches: large enough to hide scheduling, small enough to lose little."""
     trees = method.specification.options.get("n_estimators", 0)
+    trees = USUAL_TREES if trees is None else trees
     if method.specification.options.get("weighting") in ("kernel", "knn"):
         trees = 1000
     return 0.005 + 1e-7 * cell.n * max(trees, 10)

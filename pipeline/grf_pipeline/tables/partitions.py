@@ -22,14 +22,16 @@ from grf_pipeline.tables.pieces import Pieces
 from grf_pipeline.tables.sample import Links, Sample
 
 MOST_ROWS, MOST_CELLS = 2**17, 2**22  # of a partition
-FEWEST_PARTITIONS = 16
+USUAL_PARTITIONS, FEWEST_PARTITIONS = 16, 4
+WORTH_ROUTING = 50_000  # rows; with fewer, the lower nodes of a tree are nearly empty
 FEWEST_RUNS, LONGEST_RUN = 64, 8  # a task sums a run of partitions
 TREND = "trend "  # starts the names of the arrays that go into `Links.trends`
 Arrays = dict[str, Any]  # by name; each has a value for every row of one partition
 
 
 def partition_edges(rows: int, columns: int) -> Counts:
-    size = min(MOST_ROWS, MOST_CELLS // max(columns, 1), -(-rows // FEWEST_PARTITIONS))
+    size = max(-(-rows // USUAL_PARTITIONS), min(WORTH_ROUTING, -(-rows // FEWEST_PARTITIONS)))
+    size = min(size, MOST_ROWS, MOST_CELLS // max(columns, 1))
     count = -(-rows // max(size, 1))
     return np.arange(count + 1) * rows // count
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from grf_kernels.arrays import Bytes, Flags, Floats
-from grf_kernels.learn.boost import CODES, MASS, PULL, Tree, grow_step, take_step
+from grf_kernels.learn.boost import CODES, MASS, PULL, Scratch, Tree, grow_step, take_step
 from grf_kernels.learn.evaluate import NodeList
 from grf_kernels.learn.state import LEAF
 from grf_pipeline.learners.linear_moment import LinearMoment
@@ -13,6 +13,7 @@ from grf_pipeline.learners.linear_moment import LinearMoment
 NODES = 128  # six levels of splits
 RATE = 0.2
 PENALTY = 11.0  # what a split must gain, in variances of the noise
+ROUNDS_PER_NOISE = 4  # after which that variance is measured again
 FEWEST_ROWS = 100  # of a leaf, whose value is also shrunk as if by so many more
 MOST_ROUNDS, PATIENCE = 80, 4  # boosting ends after so many trees in a row without a split
 
@@ -54,8 +55,9 @@ class Booster:
         self._tree = Tree(
             np.zeros(NODES, np.int64), np.zeros(NODES, np.uint8), np.zeros((NODES, 2))
         )
-        self._scratch = np.empty(half, np.uint8), np.empty((NODES // 2, terms, CODES, 2))
-        self._rows = np.empty((half, 2), np.float32)
+        histograms = np.empty((NODES // 2, terms * CODES * 2))
+        self._scratch = Scratch(np.empty(half, np.uint8), np.empty(half + 1, np.uint32), histograms)
+        self._rows = np.empty((half, 2))
 
     def _noise(self, residuals: Floats, lever: Floats) -> float:
         """The variance of the gradient per unit of curvature, which clusters may raise."""
@@ -75,17 +77,20 @@ class Booster:
         return self._tree
 
     def _of_outcome(self, residuals: Floats, first_slot: int) -> list[NodeList]:
-        """Each coefficient takes a step in turn. Columns are scaled for single precision."""
+        """Each coefficient takes a step in turn. Columns are scaled, so units cannot matter."""
         linear, steps, idle = self.linear, [], 0
         unit, sizes = residuals.std() or 1.0, np.sqrt((linear.instrument**2).mean(axis=0))
         residuals = residuals / unit
         levers, slopes = ((own / sizes).T.copy() for own in (linear.instrument, linear.w))
         least = FEWEST_ROWS * linear.weights.mean()
-        for _ in range(MOST_ROUNDS):
+        for done in range(MOST_ROUNDS):
+            if done % ROUNDS_PER_NOISE == 0:
+                penalties = [PENALTY * self._noise(residuals, lever) + 1e-9 for lever in levers]
             for k, (lever, slope) in enumerate(zip(levers, slopes, strict=True)):
                 tree = self._grow(residuals, lever, least)
-                splits, values = _prune(tree, least, PENALTY * self._noise(residuals, lever) + 1e-9)
-                take_step(self.codes, tree, values, slope, residuals)
+                splits, values = _prune(tree, least, penalties[k])
+                reached = 2 << int(np.flatnonzero(splits).max(initial=0)).bit_length()
+                take_step(self.codes, tree, values[:reached], slope, residuals)
                 steps.append(_listed(tree, splits, values * unit / sizes[k], first_slot + k))
                 idle = 0 if splits[1] else idle + 1
             if idle >= PATIENCE * len(levers):

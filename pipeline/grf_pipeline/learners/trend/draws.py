@@ -107,6 +107,18 @@ class Draws:
         draws = self._evaluate(basis, self.curves, self.trees, len(self)) - self.levels[:, :, None]
         return draws, sum_curves(basis, self.variances, 1)
 
+    def thinned(self, step: int) -> "Draws":
+        """Every so many of the draws."""
+        parts = self.readout.shape[1]
+
+        def thin(listed: Any) -> Any:
+            draw, part = np.divmod(listed.slots, np.uint32(parts))
+            renumbered = listed._replace(slots=draw // np.uint32(step) * np.uint32(parts) + part)
+            return listed._make(column[draw % step == 0] for column in renumbered)
+
+        curves, trees = thin(self.curves), thin(self.trees)
+        return replace(self, curves=curves, trees=trees, levels=self.levels[::step].copy())
+
     def only_joint(self, terms: int) -> "Draws":
         """The trees and the indices' curves, where the covariates have so many `terms`."""
         return replace(self, curves=_chosen(self.curves, self.curves.terms >= terms))

@@ -109,6 +109,7 @@ class Trends(Predictor):
     unexplained: Floats | None = None
     sampled_share: float = 0.0  # of the units beyond a table's core that are in a fold too
     name: str = field(default_factory=lambda: TREND + uuid.uuid4().hex)  # among a table's arrays
+    _known: list[Floats] = field(default_factory=list, init=False)  # `means` at all training rows
 
     @classmethod
     def flat(cls, covariates: Covariates) -> "Trends":
@@ -131,7 +132,12 @@ class Trends(Predictor):
         """(fits, queries, parameters)"""
         if queries.links and self.name in queries.links.trends:
             return queries.links.trends[self.name][:, list(fits)].swapaxes(0, 1)
-        return self._by_task(queries, context, fits)
+        if queries.rows is None or not (self._known or len(queries) == len(self.folds)):
+            return self._by_task(queries, context, fits)
+        if not self._known:
+            everyone = Queries(rows=np.arange(len(self.folds)))
+            self._known.append(self._by_task(everyone, context, range(FOLDS + 1)))
+        return self._known[0][list(fits)][:, queries.span or queries.rows]
 
     def posterior(self, queries: Queries, context: Context) -> Floats:
         """The mean and the variance given all rows, (2, queries, parameters)."""

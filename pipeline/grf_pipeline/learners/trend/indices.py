@@ -13,6 +13,7 @@ from grf_pipeline.learners.trend.terms import from_codes
 SETTLING = 10  # sweeps, after curves are let in
 MOST_PAIRS = 3  # that one part adds
 MOST_PRODUCTS = 100_000_000  # rows × terms², in one search for a pair
+ROWS_FOR_CURVES = 30_000  # with fewer, a curve is too uncertain to serve as a factor
 MARGIN = 1.0  # standard errors by which a pair must beat the best that chance would give
 
 
@@ -32,12 +33,18 @@ def add_link(chain: Chain, part: int, sweeps: float) -> None:
         chain.run(SETTLING)
 
 
-def _standard_lines(chain: Chain) -> Floats:
-    """(kept terms, SIZE): each has the mean 0, also at a blank, and the variance 1."""
-    kept = len(chain.kept)
-    gram, places = chain.parts.curves.gram[0, :kept], chain.places[:kept]
+def _factors(chain: Chain, part: int) -> Floats:
+    """(kept terms, SIZE), each with the mean 0 and the variance 1.
+
+    They are lines, which are 0 at a blank. With many rows, a term that has a curve takes that: the
+    curves of a product f(a)g(b) are multiples of f and g.
+    """
+    kept, curves = len(chain.kept), chain.parts.curves
+    gram, places = curves.gram[0, :kept], chain.places[:kept]
     mass = gram.sum(axis=2)[:, :KNOTS] + 1e-300
     lines = np.pad(places - np.average(places, 1, mass)[:, None], [(0, 0), (0, 1)])
+    curved = (curves.priors[part, :kept] != ABSENT) & (chain.rows >= ROWS_FOR_CURVES)
+    lines[curved] = curves.values[part, :kept][curved]
     variances = np.einsum("ta,tab,tb->t", lines, gram, lines) / mass.sum(axis=1)
     return lines / np.sqrt(np.where(variances > 1e-12, variances, np.inf))[:, None]
 
@@ -49,7 +56,7 @@ def add_pairs(chain: Chain, part: int) -> int:
     """
     if (kept := len(chain.kept)) < 2:
         return 0
-    lines, terms = _standard_lines(chain), np.arange(kept, dtype=np.uint32)
+    lines, terms = _factors(chain, part), np.arange(kept, dtype=np.uint32)
     rows = slice(0, chain.rows, -(-chain.rows * kept**2 // MOST_PRODUCTS))
     basis = from_codes(np.ascontiguousarray(chain.codes[:kept, rows]))
     values = sum_curves(basis, CurveList(terms, terms, lines), kept)

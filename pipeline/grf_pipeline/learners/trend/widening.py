@@ -1,7 +1,8 @@
-"""Improve a core's trend by boosting on many more of its table's rows.
+"""Improve a core's trend on many more of its table's rows.
 
-Each fold is boosted twice: from its chain, which is smooth, and from nothing, which is free of the
-core's noise. The two are mixed by their held-out loss.
+Each fold is boosted from its chain, which is smooth. For the fit that users see, the chain first
+runs again on more rows. That fit is also boosted from nothing, which suits sharp patterns, and the
+two are mixed by their held-out loss.
 """
 
 from collections.abc import Callable
@@ -10,13 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Floats
+from grf_kernels.arrays import Bytes, Floats
 from grf_kernels.learn.evaluate import NodeList
 from grf_kernels.learn.state import LEAF
+from grf_pipeline.learners.base import MAIN
 from grf_pipeline.learners.linear_moment import LinearMoment, along
+from grf_pipeline.learners.trend import learner
 from grf_pipeline.learners.trend.boosting import Booster
+from grf_pipeline.learners.trend.chain import Job
+from grf_pipeline.learners.trend.curve_priors import unit_places
 from grf_pipeline.learners.trend.draws import Draws
-from grf_pipeline.learners.trend.fits import FOLDS, Trends
+from grf_pipeline.learners.trend.fits import FOLDS, Chains, Trends
+from grf_pipeline.learners.trend.regression import Form, as_regression, form_of
+from grf_pipeline.learners.trend.schedule import Result, run_chain
 from grf_pipeline.learners.trend.terms import from_codes, make_basis, to_codes
 from grf_pipeline.runtime.backend import Carried
 from grf_pipeline.runtime.context import Context
@@ -25,11 +32,14 @@ from grf_pipeline.tables.sample import Sample, scrambled
 from grf_pipeline.weightings.base import Queries
 
 MOST_ROWS, MOST_CELLS = 2_000_000, 20_000_000  # rows × parameters, and rows × terms
-ROWS_PER_BLOCK = 8192
+MOST_LABELS = 8_500_000  # rows × trees of a fold's chains: 250,000 rows for one effect
+SWEEPS, THINNING = 80, 2
+ROWS_PER_BLOCK = 4096
 CLEAR_SHARE = 0.05  # of the splits, for a covariate to count as present
+Rows = dict[str, Any]  # the "codes", "folds" and "keys", and the columns of a `LinearMoment`
 
 
-def _sampled_rows(partition: Partition, job: Carried) -> dict[str, Any]:
+def _sampled_rows(partition: Partition, job: Carried) -> Rows:
     """Those of the units that are in a fold. Of the core's units, which may be huge, only some."""
     (trends, moment_at), sample = job.value, partition.sample
     assert sample.links
@@ -38,8 +48,7 @@ def _sampled_rows(partition: Partition, job: Carried) -> dict[str, Any]:
     rows = np.flatnonzero((folds < FOLDS) & thinned)
     queries, chains = Queries.training(sample)[rows], trends.chains
     basis = make_basis(chains.terms.inputs(queries, sample.covariates), chains.knots)
-    curves = trends.means(queries, Context(), range(FOLDS)).swapaxes(0, 1)
-    by_row = {"codes": to_codes(basis).T.copy(), "curves": curves, "folds": folds[rows]}
+    by_row = {"codes": to_codes(basis).T.copy(), "folds": folds[rows].astype(np.uint8)}
     return by_row | moment_at(sample).take(rows).by_row() | {"keys": sample.links.keys[rows]}
 
 
@@ -49,27 +58,50 @@ def _shuffled(parts: list[dict[str, Any]], seed: int) -> dict[str, Any]:
     return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
 
-def _boost(task: list[Any], clustered: bool) -> tuple[NodeList, Floats]:
-    """The trees, and the whole fit at the fold's own rows."""
-    rows, fold, from_chain, seed = task
-    seen, start = rows["folds"] != fold, rows["curves"][:, fold] * from_chain
-    linear = LinearMoment.from_rows(rows, clustered).take(np.flatnonzero(seen))
-    steps = Booster(rows["codes"][seen], linear, np.random.default_rng(seed)).fit(start[seen])
-    trees = NodeList(*map(np.concatenate, zip(*steps, strict=True)))
-    draws, codes = Draws.of_trees(trees, linear.parameters), rows["codes"][~seen]
+def _run_again(task: list[Any], form: Form, places: Floats, clustered: bool) -> Result:
+    """A chain on the first of the shuffled rows, without those of its fold."""
+    rows, outcome, fold, seed = task
+    first = {name: own[: learner.MOST_CELLS // len(places)] for name, own in rows.items()}
+    regression = as_regression(LinearMoment.from_rows(first, clustered), form, lean=True)
+    trees = regression.outcomes.shape[1] * sum(kind.trees for kind in regression.kinds)
+    seen = np.flatnonzero(first["folds"][: MOST_LABELS // trees] != fold)
+    codes, folds = first["codes"][seen].T.copy(), first["folds"][seen]
+    job = Job(regression.take(seen), codes, places, len(places), folds, (SWEEPS, SWEEPS), False)
+    result = run_chain((outcome, fold, np.uint64(seed)), job)
+    return result._replace(held_out=result.held_out.thinned(THINNING))
+
+
+def _values(fits: list[Draws], codes: Bytes) -> Floats:
+    """(rows, the coefficients of each in turn)"""
     blocks = np.array_split(codes, len(codes) // ROWS_PER_BLOCK + 1)
-    return trees, start[~seen] + np.hstack(
-        [draws.mean(from_codes(own.T.copy())) for own in blocks]
-    ).T
+    bases = (from_codes(own.T.copy()) for own in blocks)
+    return np.hstack([np.vstack([draws.mean(basis) for draws in fits]) for basis in bases]).T
+
+
+def _grow_trees(task: list[Any], chains: Chains, clustered: bool) -> NodeList:
+    rows, fold, from_chain, seed = task
+    seen = np.flatnonzero(rows["folds"] != fold)
+    linear, codes = LinearMoment.from_rows(rows, clustered).take(seen), rows["codes"].take(seen, 0)
+    start = np.zeros((len(seen), linear.parameters))
+    if from_chain:
+        start = _values([own[fold] for own in chains.held_out], codes)
+    steps = Booster(codes, linear, np.random.default_rng(seed)).fit(start)
+    return NodeList(*map(np.concatenate, zip(*steps, strict=True)))
+
+
+def _boost(task: list[Any], chains: Chains, clustered: bool) -> tuple[NodeList, Floats]:
+    """The trees, and the whole fit at the fold's own rows."""
+    (rows, fold, from_chain, _), trees = task, _grow_trees(task, chains, clustered)
+    codes = rows["codes"][rows["folds"] == fold]
+    start = _values([own[fold] for own in chains.held_out], codes)
+    return trees, from_chain * start + _values([Draws.of_trees(trees, start.shape[1])], codes)
 
 
 def _mix(task: list[Any], clustered: bool) -> tuple[float, list[NodeList]]:
     """The share of the fits from the chains; and each fold's trees, in their shares."""
     rows, *results = task
-    linear, fits = (
-        LinearMoment.from_rows(rows, clustered),
-        np.empty((2, *rows["curves"][:, 0].shape)),
-    )
+    linear = LinearMoment.from_rows(rows, clustered)
+    fits = np.empty((2, len(linear.y), linear.parameters))
     for number, (_, fitted) in enumerate(results):
         fits[number % 2, rows["folds"] == number // 2] = fitted
     fits += np.array([linear.level(own) for own in fits])[:, None]
@@ -83,26 +115,45 @@ def _mix(task: list[Any], clustered: bool) -> tuple[float, list[NodeList]]:
     return share, [NodeList(*map(np.concatenate, zip(*pair, strict=True))) for pair in pairs]
 
 
+def _on_more_rows(chains: Chains, rows: Any, table: PartitionedTable, context: Context) -> Chains:
+    core, outcomes = table.coding.core, len(chains.held_out)
+    seeds = scrambled(np.arange(outcomes * FOLDS), table.seed + 1).tolist()
+    tasks = [[rows, *divmod(number, FOLDS), seed] for number, seed in enumerate(seeds)]
+    common = form_of(core), unit_places(chains.knots), core.cluster is not None
+    found = list(context.map(_run_again, tasks, *common, label="Fitting the main trend again"))
+    results = [found[first : first + FOLDS] for first in range(0, len(found), FOLDS)]
+    held_out = [[result.held_out for result in own] for own in results]
+    return replace(chains, held_out=held_out, present=learner.present_in(results, chains.terms))
+
+
 def widen(
     trends: Trends,
     moment_at: Callable[[Sample], LinearMoment],
     table: PartitionedTable,
     context: Context,
-    label: str,
+    stage: str,
 ) -> Trends:
-    """The same trends, if a task could not hold many more rows than the core has."""
+    """On as many rows as a task can hold."""
     chains, core, context = trends.chains, table.coding.core, table.here(context)
     terms, parameters = len(chains.knots), sum(len(own[0].readout) for own in chains.held_out)
     size = min(len(table), MOST_ROWS // parameters, MOST_CELLS // max(terms, 1))
-    if not terms or size < 1.5 * len(core):
+    if not terms:
         return trends
     trends, clustered = replace(trends, sampled_share=size / len(table)), core.cluster is not None
     parts = table.store(context, _sampled_rows, Carried((trends, moment_at)))
     seed, *seeds = scrambled(np.arange(1 + 2 * FOLDS), table.seed).tolist()
     (rows,) = context.store(_shuffled, [parts], seed)
     tasks = [[rows, number // 2, number % 2, own] for number, own in enumerate(seeds)]
-    results = context.store(_boost, tasks, clustered, label=label)
-    ((share, by_fold),) = context.map(_mix, [[rows, *results]], clustered)
+    label = f"Boosting the {stage} trend"
+    if stage == MAIN:
+        chains = _on_more_rows(chains, rows, table, context)
+        results = context.store(_boost, tasks, chains, clustered, label=label)
+        ((share, by_fold),) = context.map(_mix, [[rows, *results]], clustered)
+    else:
+        share, by_fold = (
+            1.0,
+            list(context.map(_grow_trees, tasks[1::2], chains, clustered, label=label)),
+        )
     split_on = np.concatenate([own.terms[own.terms != LEAF] for own in by_fold])
     counts = np.bincount(chains.terms.columns[split_on], minlength=1)
     present = np.union1d(

@@ -91,17 +91,26 @@ class Grower:
         return self._sorted[key]
 
     def grow(
-        self, equations: Equations, settings: ForestSettings, stage: str, context: Context
+        self,
+        equations: Equations,
+        settings: ForestSettings,
+        stage: str,
+        context: Context,
+        grown: Sequence[TreeBlock] = (),
     ) -> ForestWeighting:
-        """`stage` names the forest: in the progress display, and to its random streams."""
+        """`stage` names the forest: in the progress display, and to its random streams.
+
+        Its first blocks may be `grown` already.
+        """
         splitting, kept = equations.splitting(settings.criterion == "exact"), context.checkpoints
         recipe, large = self._recipe(splitting, settings), is_large(self.sample, settings)
         key = kept.key(self.sample.covariates, self.allowed, splitting, recipe, self.seed, stage)
         size, edges = recipe.plan.bag_size, block_edges(settings, self.sample, halve_last=True)
         seeds = random_seeds(self.seed, stage, edges[-1] * (1 + 2 * size)).reshape(edges[-1], -1)
 
-        blocks, ungrown = dict[int, TreeBlock](), list[tuple[int, int]]()
-        for start, end in itertools.pairwise(edges):
+        *starts, first = itertools.accumulate((len(block) // size for block in grown), initial=0)
+        blocks, ungrown = dict(zip(starts, grown, strict=True)), list[tuple[int, int]]()
+        for start, end in itertools.pairwise([first, *(edge for edge in edges if edge > first)]):
             # A smaller forest may have left a shorter block here.
             while start < end and (state := kept.get(f"{key}-{start}")):
                 if (bags := len(state["roots"]) // size) > end - start:
@@ -112,8 +121,8 @@ class Grower:
             covariates = self._covariates(recipe, settings.mtry, context.backend)
             shared = covariates, splitting, recipe, Scratch(), large
             tasks = [seeds[start:end] for start, end in ungrown]
-            grown = context.map(grow_block, tasks, *shared, label=f"Growing the {stage} forest")
-            for (start, _), block in zip(ungrown, grown, strict=True):
+            new = context.map(grow_block, tasks, *shared, label=f"Growing the {stage} forest")
+            for (start, _), block in zip(ungrown, new, strict=True):
                 stored = TreeBlock.restore(kept.put(f"{key}-{start}", block.state()), large)
                 block.__dict__.update(vars(stored))  # the cluster knows the block by its identity
                 blocks[start] = block

@@ -14,6 +14,8 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.sample import Sample
 
 MOST_TREES = 1_000_000
+USUAL_TREES, FEWEST_FIRST_TREES = 2000, 200
+SHORT_TABLE = 20_000  # rows; up to these an adaptive fit starts with all its trees
 FEWEST_GROWING_ROWS = 50
 ADAPTIVE_ROWS, PAPER_ROWS = 100_000, 1_000_000  # of a default core. A tree grows on a quarter
 CELLS_PER_BLOCK = 26_000_000  # rows × covariates × trees: about a tenth of a second
@@ -36,7 +38,7 @@ TUNABLE = get_args(Tunable)
 class ForestSettings:
     """See docs/python.md for each parameter. None stands for a default that depends on others."""
 
-    n_estimators: Annotated[int, Field(ge=1, le=MOST_TREES)] = 2000
+    n_estimators: Annotated[int, Field(ge=1, le=MOST_TREES)] = USUAL_TREES
     sample_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     mtry: Annotated[int, Field(ge=1)] | None = None
     min_node_size: Annotated[int, Field(ge=1, lt=2**31)] = 5
@@ -61,6 +63,11 @@ class ForestSettings:
 
 def default_mtry(columns: int) -> int:
     return min(math.ceil(math.sqrt(columns) + 20), columns)
+
+
+def first_trees(rows: int) -> int:
+    """How many trees an adaptive fit grows, by default, before it knows how many it needs."""
+    return max(FEWEST_FIRST_TREES, int(USUAL_TREES * min(1, SHORT_TABLE / rows) ** 2))
 
 
 def sorts_on_demand(columns: int, mtry: int) -> bool:
