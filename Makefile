@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 LOWEST := .venv-lowest
 SPHINX := sphinx-build --quiet --fail-on-warning --fresh-env docs site
 
-.PHONY: demo docs test test-lowest lint format
+.PHONY: demo docs test test-avx2 test-lowest lint format
 
 demo: $(INSTALLED)
 	$(BIN)/grf run conf/quickstart.toml
@@ -14,6 +14,11 @@ docs: $(INSTALLED)
 
 test: lint docs
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The kernels as most laptops compile them, whatever this processor has.
+test-avx2: $(INSTALLED)
+	NUMBA_CPU_NAME=znver3 NUMBA_CPU_FEATURES=+avx2,+fma,+bmi,+bmi2,+popcnt,+lzcnt \
+		$(BIN)/pytest -q -n 2 --dist worksteal tests/kernels --ignore tests/kernels/test_compilation.py
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/$(SPHINX)

@@ -20,7 +20,8 @@ from scale import CONFIG
 
 import grf_pipeline as grf
 from grf_pipeline.estimators.build import from_sections
-from grf_pipeline.tables.columns import as_numbers
+from grf_pipeline.runtime.backend import Threads
+from grf_pipeline.tables.columns import to_numbers
 from grf_pipeline.tables.reading.files import Source
 
 TREES = {1000: 2000, 300_000: 64}
@@ -109,14 +110,19 @@ def time_analyses(rows, columns, folder, address):
         show(f"{name}, {rows}x{columns}", *seconds)
 
 
+def read_numbers(path):
+    """As a fit does, which parses its columns on two threads."""
+    return list(Threads(2).map(to_numbers, [own for _, own in Source(path, []).read().items()]))
+
+
 def time_uses(rows, columns, folder):
     table = simulate("causal", rows, columns, seed=3)[0]
     X, forest = table.filter(regex="^x"), grf.CausalForest(n_estimators=TREES[rows])
     table.to_csv(path := folder / "data.csv", index=False, float_format="%.7g")
-    found = {"read CSV": timed(lambda: as_numbers(Source(path, []).read()))}
+    found = {"read CSV": timed(read_numbers, path)}
     european = folder / "european.csv"
     european.write_text(path.read_text().replace(",", ";").replace(".", ","))
-    found["read it with decimal commas"] = timed(lambda: as_numbers(Source(european, []).read()))
+    found["read it with decimal commas"] = timed(read_numbers, european)
     found["pandas' fastest CSV reader"] = timed(pd.read_csv, path, engine="pyarrow")
     found["fit and estimate"] = timed(lambda: forest.fit(X, table.y, treatment=table.w).estimate())
     found |= {name: timed(use, forest, X) for name, use in SUMMARIES.items()}
@@ -132,6 +138,7 @@ def time_start_up():
     heading("Start-up", "Seconds")
     for name, words in (
         ("import", ["-c", "import grf_pipeline"]),
+        ("import an estimator", ["-c", "from grf_pipeline import CausalForest"]),
         ("grf --help", ["-m", "grf_flows", "--help"]),
     ):
         show(name, timed(subprocess.check_output, [sys.executable, *words]))

@@ -43,6 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", parents=[configured], help="run a config on its schedule")
     serve.add_argument("config", help="a TOML file with a [schedule]")
 
+    commands.add_parser("warm", help="compile the kernels, for an image or a new node")
+
     init = commands.add_parser("init", help="print a starter config for a file")
     init.add_argument("data", help="a file, a folder of parts or a glob")
     return parser
@@ -53,6 +55,10 @@ def _work(command: str, arguments: dict[str, Any]) -> list[str]:
         from grf_flows.starter import starter
 
         return [starter(**arguments)]
+    if command == "warm":
+        from grf_flows.warm import warm
+
+        return [warm()]
     if command == "serve":
         from grf_flows.schedule import serve
 
@@ -77,7 +83,7 @@ def _run_job(command: str, direct: bool, **arguments: Any) -> list[str]:
     job = importlib.import_module(f"grf_flows.{command}").prepare(**arguments)
     if direct:
         with showing_progress() as progress:
-            return job.execute(progress)
+            return job.execute(progress, local_dask=False)
     os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")
     logging.getLogger("EventsWorker").setLevel(logging.ERROR)  # no Prefect setting reaches it
     from grf_flows import flows

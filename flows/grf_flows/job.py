@@ -15,7 +15,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from grf_flows.cluster import dask_client
 from grf_flows.config import Config
 from grf_flows.secrecy import redacted
 from grf_pipeline.runtime.backend import Backend
@@ -57,8 +56,12 @@ class Job:
     def on_cluster(self, n_jobs: int | None = None, processes: bool = False) -> Context:
         """`context`, with tasks on Dask. The first call connects, and sizes any local cluster."""
         if self._backend is None:
-            client = self.resources.enter_context(dask_client(self._config.dask, n_jobs, processes))
-            self._backend = choose_backend(n_jobs, client, self._config.dask.timeout)
+            settings, client = self._config.dask, None
+            if self._local_dask or processes or not settings.local:
+                from grf_flows.cluster import dask_client
+
+                client = self.resources.enter_context(dask_client(settings, n_jobs, processes))
+            self._backend = choose_backend(n_jobs, client, settings.timeout)
         return replace(self.context, backend=self._backend)
 
     def recall(self, path: Path | str, read: Callable[[], Result]) -> Result:
@@ -75,10 +78,16 @@ class Job:
         return result
 
     def execute(
-        self, progress: Listener | None = None, wrap: Callable[[Stage], Stage] = lambda stage: stage
+        self,
+        progress: Listener | None = None,
+        wrap: Callable[[Stage], Stage] = lambda stage: stage,
+        local_dask: bool = True,
     ) -> list[str]:
-        """Run every stage as `wrap` makes it, publish `folder`, and return the lines to print."""
-        self._wrap, clock = wrap, time.perf_counter()
+        """Run every stage as `wrap` makes it, publish `folder`, and return the lines to print.
+
+        Without `local_dask`, tasks for this machine run on plain threads, which start sooner.
+        """
+        self._wrap, self._local_dask, clock = wrap, local_dask, time.perf_counter()
         self.context = Context(warnings=self.warnings, listener=progress)
         dated = self._config.output.dated
         with publishing(self.output, self.kind, dated) as folders, self.resources:

@@ -4,22 +4,26 @@ For the effect of a treatment, start with `help(CausalForest)`. Every estimator 
 scikit-learn's conventions: set its parameters, call `fit`, then ask for results.
 """
 
-from grf_pipeline.estimators.build import load
-from grf_pipeline.estimators.forests import (
-    CausalForest,
-    CausalSurvivalForest,
-    InstrumentalForest,
-    LinearModelForest,
-    MomentForest,
-    MultiArmCausalForest,
-    ProbabilityForest,
-    QuantileForest,
-    RegressionForest,
-    SurvivalForest,
-)
-from grf_pipeline.estimators.local_gmm import LocalGMM
-from grf_pipeline.moments.custom import CustomMoment
-from grf_pipeline.runtime.errors import EstimationWarning, InputError
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from grf_pipeline.estimators.build import load
+    from grf_pipeline.estimators.forests import (
+        CausalForest,
+        CausalSurvivalForest,
+        InstrumentalForest,
+        LinearModelForest,
+        MomentForest,
+        MultiArmCausalForest,
+        ProbabilityForest,
+        QuantileForest,
+        RegressionForest,
+        SurvivalForest,
+    )
+    from grf_pipeline.estimators.local_gmm import LocalGMM
+    from grf_pipeline.moments.custom import CustomMoment
+    from grf_pipeline.runtime.errors import EstimationWarning, InputError
 
 __all__ = [
     "CausalForest",
@@ -38,3 +42,21 @@ __all__ = [
     "SurvivalForest",
     "load",
 ]
+# Estimators need Numba, pandas and scikit-learn, so each name is imported when it is first used.
+_HOMES = dict.fromkeys(__all__, "estimators.forests") | {
+    "CustomMoment": "moments.custom",
+    "EstimationWarning": "runtime.errors",
+    "InputError": "runtime.errors",
+    "LocalGMM": "estimators.local_gmm",
+    "load": "estimators.build",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

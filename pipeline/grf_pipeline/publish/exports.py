@@ -203,7 +203,9 @@ class EstimateWriter(RowFiles):
             self.outside += int(outside.sum())
         self._write(solution, identities, Queries(points), context)
 
-    def _write(self, solution: Solution, identities: Identities, queries: Queries, context: Context) -> None:
+    def _write(
+        self, solution: Solution, identities: Identities, queries: Queries, context: Context
+    ) -> None:
         self._row_status += estimates.count_status(solution)
         for span, block in identities.blocks(len(self.model.parameters)):
             self._write_block(solution.take(span), block)
