@@ -35,7 +35,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the effects whose name matches")
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--trees", type=int, default=2000)
+    parser.add_argument("--trees", type=int)
     parser.add_argument("--seed", type=int, default=1)
     asked = parser.parse_args()
     print("| Effect | MSE × 1,000 | Coverage | Median standard error | Seconds |")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, ndtri
 
-from grf_pipeline import CustomMoment, LocalGMM, MomentForest
+from grf_pipeline import CustomMoment, LocalGMM, MomentForest, moments
 from grf_pipeline.moments import make_moment
 
 
@@ -127,3 +127,7 @@ def make_estimator(case, weighting, **options):
         return MomentForest(case.moment, **{"n_estimators": 60, "min_node_size": 20} | options)
     size = {"kernel": {"bandwidth": 0.6}, "knn": {"n_neighbors": 250}}.get(weighting, {})
     return LocalGMM(case.moment, weighting=weighting, **size | options)
+
+
+# Panels and cutoffs have tests of their own.
+MOMENTS = [name for name, kind in moments.MOMENTS.items() if not kind.whole_design]

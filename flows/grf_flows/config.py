@@ -21,7 +21,7 @@ from grf_pipeline.runtime.locations import anchor, is_url
 from grf_pipeline.runtime.user_code import is_reference, load_reference
 from grf_pipeline.studies.study import Study
 from grf_pipeline.tables.columns import column_names, normalised_name
-from grf_pipeline.tables.sample import ROLES
+from grf_pipeline.tables.sample import ALL_ROLES
 
 Names = str | list[str] | None
 Known = float | str | list[float] | list[str] | None
@@ -38,9 +38,14 @@ class DataSection:
     instrument: Names = None
     regressors: Names = None
     event: Names = None
+    unit: str | None = None
+    time: str | None = None
+    running: str | None = None
     controls: Names = None
     cluster: str | None = None
     sample_weight: str | None = None
+    frequency: str | None = None
+    fixed_effects: Names = None
     id: str | None = None
     covariates: Names = None  # by default, every column that has no other role and is no id
     categorical: Names = None  # covariates whose numbers are only labels
@@ -59,7 +64,7 @@ class DataSection:
         """An outcome or treatment that explains itself would ruin the fit unnoticed."""
         for role in ("outcome", "treatment", "instrument"):
             in_role = set(map(normalised_name, self.names(role)))
-            for key in ("covariates", "controls", *(ROLES[1:] if role == "outcome" else ())):
+            for key in ("covariates", "controls", *(ALL_ROLES[1:] if role == "outcome" else ())):
                 if shared := in_role & set(map(normalised_name, self.names(key))):
                     raise InputError(f"{shared.pop()!r} is both data.{role} and data.{key}.")
         check_id_name(self.id)
@@ -235,6 +240,10 @@ def read_run_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
         tables |= _sections(tables, folder, dask=DaskSection, schedule=ScheduleSection)
         config = RunConfig(folder=folder, **vars(checked(_RunKeys, tables)))
         config.analysis.check(config.specification)
+        if (data := config.data).frequency and config.specification.moment.whole_design:
+            raise InputError("A panel or a cutoff needs a row for each observation, not frequency.")
+        if data.frequency and not config.predict:  # so that estimates keep a line for each row
+            config.predict = PredictSection(path=data.path, decimal=data.decimal, sheet=data.sheet)
     return config
 
 

@@ -54,9 +54,21 @@ def _read(job: Job, config: RunConfig, source: Source) -> Read | pd.DataFrame:
     return send_to_workers(source, batches, keep, job.on_cluster(config.estimator.n_jobs))
 
 
-def read_table(job: Job, config: RunConfig, source: Source) -> LargeTable | pd.DataFrame:
-    """The training table: partitioned and encoded if it can be, and else whole."""
-    if isinstance(read := _read(job, config, source), pd.DataFrame):
+def _send(job: Job, config: RunConfig, source: Source, table: pd.DataFrame) -> Read | pd.DataFrame:
+    """The same for a table that is in memory."""
+    if not config.specification.is_large(len(table)):
+        return table
+    keep = functools.partial(filled_rows, data=config.data)
+    batches = (table.iloc[start : start + MOST_ROWS] for start in range(0, len(table), MOST_ROWS))
+    return send_to_workers(source, batches, keep, job.on_cluster(config.estimator.n_jobs))
+
+
+def read_table(
+    job: Job, config: RunConfig, source: Source, expanded: pd.DataFrame | None
+) -> LargeTable | pd.DataFrame:
+    """The training table, or that `expanded` from it: partitioned if it can be, and else whole."""
+    read = _read(job, config, source) if expanded is None else _send(job, config, source, expanded)
+    if isinstance(read, pd.DataFrame):
         return read
     context, pieces, found = job.on_cluster(config.estimator.n_jobs), read.pieces, None
     if config.specification.is_large(len(pieces)):
@@ -70,7 +82,7 @@ def read_table(job: Job, config: RunConfig, source: Source) -> LargeTable | pd.D
             arguments = functools.partial(fit_arguments, **named)
             found = config.specification.split(pieces, arguments, context)
     if not found:
-        return read_whole(source)
+        return read_whole(source) if expanded is None else expanded
     warn_of_dropped(read.dropped, context.warn)
     table = replace(found[1], named=dict(zip(columns, columns, strict=True)))
     return LargeTable(read, found[0], table, covariates, left_out)

@@ -19,9 +19,17 @@ from grf_flows.config import RunConfig, read_run_config
 from grf_flows.job import Job
 from grf_flows.large import LargeTable, identities_of, numbers_in, read_table
 from grf_flows.queries import QueryFile, read_ids
-from grf_flows.training import choose_covariates, drop_blank_rows, fit_arguments, training_source
+from grf_flows.training import (
+    choose_covariates,
+    drop_blank_rows,
+    fit_arguments,
+    read_observations,
+    study_attrition,
+    training_source,
+)
 from grf_kernels.arrays import Counts
 from grf_pipeline.estimators.forest import Forest
+from grf_pipeline.inference.results import Estimates
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.answers_of import answers_of
 from grf_pipeline.model.effect_answers import EffectAnswers
@@ -35,11 +43,14 @@ from grf_pipeline.runtime.errors import InputError, blaming
 from grf_pipeline.runtime.locations import is_url
 from grf_pipeline.tables.columns import select
 from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.partitions import renumbering
+from grf_pipeline.tables.reading.files import Source
 from grf_pipeline.tables.restatement import refuse_restatements
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.forest.settings import USUAL_TREES
 
-IDS, ANALYSED = "ids.arrow", "analysed.arrow"  # in the training folder
+# In the training folder.
+IDS, ANALYSED, ATTRITION = "ids.arrow", "analysed.arrow", "attrition.arrow"
 PARTITIONS = "partitions"  # in the job's cache: a partitioned table, which no path holds
 
 
@@ -103,8 +114,17 @@ def _keep_large(job: Job, config: RunConfig, large: LargeTable) -> None:
 
 def read(job: Job, config: RunConfig) -> Path:
     """Check and encode the data before any tree grows, and return the training folder."""
+    source = training_source(config, job.context.warn)
+    if not config.data.frequency:
+        return _encode(job, config, source, None)
+    expanded, rows = read_observations(source, config.data.frequency)
+    with renumbering(rows):
+        return _encode(job, config, source, expanded)
+
+
+def _encode(job: Job, config: RunConfig, source: Source, expanded: pd.DataFrame | None) -> Path:
     data, warn = config.data, job.context.warn
-    table = read_table(job, config, source := training_source(config, warn))
+    table = read_table(job, config, source, expanded)
     (training := job.work / "training").mkdir()
     if isinstance(table, LargeTable):
         _keep_large(job, config, table)
@@ -112,6 +132,8 @@ def read(job: Job, config: RunConfig) -> Path:
     config.specification.warn_if_whole(len(table), job.context)
     with blaming(data.path):
         covariates, left_out = choose_covariates(table, config, warn)  # before dropping leaves gaps
+        if (found := study_attrition(table, config, warn)) is not None:
+            found.to_feather(training / ATTRITION)
         table, dropped = drop_blank_rows(table, data, warn)
         X, given = fit_arguments(table, covariates, data, config.analysis.names("along"))
         config.analysis.columns(analysed := select(table, config.analysed_columns), warn)
@@ -191,6 +213,8 @@ def summarise(job: Job, config: RunConfig, training: Path, model: Path, estimate
         analysed = pd.read_feather(training / ANALYSED)
         columns = config.analysis.columns(analysed, job.context.warn, categorical)
     analysis.run(config.analysis, columns, out_of_bag=not config.predict)
+    if (training / ATTRITION).exists():
+        analysis.results["attrition"] = Estimates(pd.read_feather(training / ATTRITION))
     analysis.write(job.folder, _training_rows(job, config, training, model, analysis.answers))
     checkpoints = job.context.checkpoints
     job.manifest["checkpoints"] = {"reused": checkpoints.reused, "computed": checkpoints.computed}

@@ -1,15 +1,17 @@
 """From a config's [data] and its file to the arguments of a fit."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from grf_flows.config import DataSection, RunConfig
-from grf_kernels.arrays import Flags
+from grf_kernels.arrays import Counts, Flags
 from grf_pipeline.estimators.forest import Forest
+from grf_pipeline.inference.attrition import attrition
 from grf_pipeline.publish.needs import require_memory
-from grf_pipeline.runtime.errors import InputError, Warn, suggest
+from grf_pipeline.runtime.errors import InputError, Warn, blaming, suggest
 from grf_pipeline.tables.cell_text import normalised_text
 from grf_pipeline.tables.columns import (
     blank_labels,
@@ -19,19 +21,22 @@ from grf_pipeline.tables.columns import (
     normalised_name,
     select,
 )
+from grf_pipeline.tables.frequencies import observations, read_counts
 from grf_pipeline.tables.identifiers import default_covariates
 from grf_pipeline.tables.reading.files import Source
-from grf_pipeline.tables.sample import ROLES
+from grf_pipeline.tables.sample import ALL_ROLES
 
+UNEVEN_ATTRITION = 0.05  # a p-value
 NUISANCE_KEYS = ("outcome_hat", "treatment_hat", "instrument_hat")
-FIT_KEYS = (*ROLES, "controls", "cluster", "sample_weight", *NUISANCE_KEYS)
+FIT_KEYS = (*ALL_ROLES, "controls", "cluster", "sample_weight", *NUISANCE_KEYS)
 
 
 def training_source(config: RunConfig, warn: Warn) -> Source:
     """The training file. If the config names the covariates, no other column is read."""
     data = config.data
-    wanted = data.names(*FIT_KEYS, "id", "covariates", "categorical") + config.analysed_columns
-    labels = data.names("id", "cluster", "categorical")
+    wanted = data.names(*FIT_KEYS, "frequency", "id", "covariates", "categorical")
+    wanted += config.analysed_columns
+    labels = data.names("id", "cluster", "unit", "fixed_effects", "categorical")
     return Source(
         data.path, wanted, labels, data.decimal, bool(data.covariates), data.sheet, warn=warn
     )
@@ -44,6 +49,14 @@ def read_whole(source: Source) -> pd.DataFrame:
     return source.read()
 
 
+def read_observations(source: Source, frequency: str) -> tuple[pd.DataFrame, Counts]:
+    """A table of counts, expanded; and each observation's row in it."""
+    table = read_whole(source)
+    with blaming(source.path):
+        rows = observations(read_counts(select(table, [frequency])))
+    return table.iloc[rows].reset_index(drop=True), rows
+
+
 def choose_covariates(
     table: pd.DataFrame, config: RunConfig, warn: Warn
 ) -> tuple[list[str], dict[str, str]]:
@@ -51,14 +64,17 @@ def choose_covariates(
     data = config.data
     if data.covariates is not None:
         return data.names("covariates"), {}
-    roles = [find_column(table, name) for name in data.names(*FIT_KEYS, "id")]
+    roles = [find_column(table, name) for name in data.names(*FIT_KEYS, "frequency", "id")]
     meant = set(map(normalised_name, data.names("categorical") + config.analysis.names("along")))
     keep = [name for name in table if normalised_name(name) in meant] if meant else []
     names, left_out = default_covariates(table, roles, keep)
     if left_out:
         listed = ", ".join(f"{name!r} ({reason})" for name, reason in left_out.items())
         message = f"Left out of the covariates: {listed}. To choose, set data.covariates."
-        if not names and isinstance(config.estimator, Forest):
+        needed = (
+            isinstance(config.estimator, Forest) and not config.specification.moment.whole_design
+        )
+        if needed and not names:
             raise InputError(f"No covariate remains. {message}")
         warn(message)
     return names, left_out
@@ -70,7 +86,7 @@ def filled_rows(table: pd.DataFrame, data: DataSection) -> Flags | None:
         return None
     blank = [
         column.isna() if column.dtype.kind in "biufmM" else normalised_text(column).isna()
-        for _, column in select(table, data.names(*ROLES, "sample_weight")).items()
+        for _, column in select(table, data.names(*ALL_ROLES, "sample_weight")).items()
     ]
     blank += [blank_labels(labels) for _, labels in select(table, data.names("cluster")).items()]
     return ~np.any(blank, axis=0)
@@ -79,6 +95,28 @@ def filled_rows(table: pd.DataFrame, data: DataSection) -> Flags | None:
 def warn_of_dropped(count: int, warn: Warn) -> None:
     if count:
         warn(f"Dropped {count:,} row(s) with a blank outcome, other role, cluster or weight.")
+
+
+def study_attrition(table: pd.DataFrame, config: RunConfig, warn: Warn) -> pd.DataFrame | None:
+    """With data.drop_blank, for one outcome that has blanks and a treatment of 0 and 1."""
+    data = config.data
+    if not data.drop_blank or config.specification.moment.name != "causal":
+        return None
+    table = table[filled_rows(table, replace(data, outcome=[]))]
+    keys = "outcome", "treatment", "cluster", "sample_weight"
+    y, treatment, cluster, weight = (_argument(table, key, getattr(data, key)) for key in keys)
+    if np.all(filled_rows(table, data)):
+        return None
+    try:
+        found = attrition(y, treatment, cluster=cluster, sample_weight=weight)
+    except InputError:  # a dose, or several outcomes; the fit reports real faults
+        return None
+    if (p_value := found.p_value["attrition_difference"]) < UNEVEN_ATTRITION:
+        warn(
+            f"Blank outcomes differ by arm (p = {p_value:.2g}), so dropping them may bias the "
+            "effect. See Lee's bounds in the report."
+        )
+    return found.table
 
 
 def drop_blank_rows(

@@ -73,7 +73,7 @@ def _quietly(job: Any, *arguments: Any) -> None:
 def warm() -> str:
     """Compile on every core, and return the line to print."""
     jobs: list[Any] = [(_effects,), (_categories,), (_ranks,)]
-    jobs += [(_moment, name) for name in MOMENTS]
+    jobs += [(_moment, name) for name, kind in MOMENTS.items() if not kind.whole_design]
     started = time.perf_counter()
     joblib.Parallel(min(joblib.cpu_count(), 4))(joblib.delayed(_quietly)(*job) for job in jobs)
     return f"The kernels are in {cache_folder()}. That took {time.perf_counter() - started:.0f} s."

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from grf_pipeline.estimators.build import load
+    from grf_pipeline.estimators.designs import DiscontinuityForest, PanelForest
     from grf_pipeline.estimators.forests import (
         CausalForest,
         CausalSurvivalForest,
@@ -29,6 +30,7 @@ __all__ = [
     "CausalForest",
     "CausalSurvivalForest",
     "CustomMoment",
+    "DiscontinuityForest",
     "EstimationWarning",
     "InputError",
     "InstrumentalForest",
@@ -36,6 +38,7 @@ __all__ = [
     "LocalGMM",
     "MomentForest",
     "MultiArmCausalForest",
+    "PanelForest",
     "ProbabilityForest",
     "QuantileForest",
     "RegressionForest",
@@ -45,6 +48,8 @@ __all__ = [
 # Estimators need Numba, pandas and scikit-learn, so each name is imported when it is first used.
 _HOMES = dict.fromkeys(__all__, "estimators.forests") | {
     "CustomMoment": "moments.custom",
+    "DiscontinuityForest": "estimators.designs",
+    "PanelForest": "estimators.designs",
     "EstimationWarning": "runtime.errors",
     "InputError": "runtime.errors",
     "LocalGMM": "estimators.local_gmm",

@@ -93,7 +93,7 @@ def test_the_files_describe_every_row(calm):
 
 def test_the_workers_parts_make_one_file_that_another_library_reads(calm):
     path = calm / "out/estimates.parquet"
-    assert pq.ParquetFile(path).num_row_groups == 16
+    assert pq.ParquetFile(path).num_row_groups == 4
     assert (
         polars.read_parquet(path)["estimate"].to_list() == pd.read_parquet(path).estimate.tolist()
     )

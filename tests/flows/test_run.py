@@ -13,9 +13,9 @@ import psutil
 import pytest
 from pandas.testing import assert_frame_equal
 
-from cases import make_case, make_estimator
+from cases import MOMENTS, make_case, make_estimator
 from grf_pipeline import CausalForest, load
-from grf_pipeline.moments import MOMENTS, make_moment
+from grf_pipeline.moments import make_moment
 from outputs import snapshot
 
 CONFIG, OUT = "conf/quickstart.toml", Path("runs/quickstart")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grf_kernels.alpha.fill import draw_by_hash
-from grf_kernels.learn.boost import CODES, Tree, grow_step, take_step
+from grf_kernels.learn.boost import CODES, Scratch, Tree, grow_step, take_step
 
 
 def test_hashed_bags_are_independent_halves_and_trees_draw_within_them():
@@ -22,9 +22,10 @@ def test_hashed_bags_are_independent_halves_and_trees_draw_within_them():
 def test_every_boosting_split_is_the_best_of_its_node(seed, levels):
     random = np.random.default_rng(seed)
     codes = random.integers(0, levels, (120, 3), dtype=np.uint8)
-    rows = np.column_stack([random.normal(size=120), random.random(120) + 0.5]).astype(np.float32)
+    rows = np.column_stack([random.normal(size=120), random.random(120) + 0.5])
     tree = Tree(np.zeros(16, np.int64), np.zeros(16, np.uint8), np.zeros((16, 2)))
-    grow_step(codes, rows, 5.0, (np.empty(120, np.uint8), np.empty((8, 3, CODES, 2))), tree)
+    scratch = Scratch(np.empty(120, np.uint8), np.empty(121, np.uint32), np.empty((8, 6 * CODES)))
+    grow_step(codes, rows, 5.0, scratch, tree)
 
     def gain(members, left):
         sides = np.array([rows[members & side].astype(float).sum(axis=0) for side in (left, ~left)])

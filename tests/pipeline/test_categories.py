@@ -6,10 +6,9 @@ import pyarrow as pa
 import pytest
 from sklearn.base import clone
 
-from cases import make_case, make_estimator
+from cases import MOMENTS, make_case, make_estimator
 from grf_kernels.grow.sampling import GROWS
 from grf_pipeline import EstimationWarning, InputError, LocalGMM, RegressionForest, load
-from grf_pipeline.moments import MOMENTS
 from grf_pipeline.weightings.forest import blocks
 
 

@@ -8,9 +8,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 from sklearn.base import clone
 
-from cases import make_case, make_estimator
+from cases import MOMENTS, make_case, make_estimator
 from grf_pipeline import load
-from grf_pipeline.moments import MOMENTS
 
 NAMES = [*MOMENTS, "means", "gmm", "custom"]
 TABLE = [

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
-from cases import make_case, make_estimator, people
+from cases import MOMENTS, make_case, make_estimator, people
 from grf_pipeline import (
     CausalForest,
     EstimationWarning,
@@ -19,7 +19,6 @@ from grf_pipeline import (
     RegressionForest,
     load,
 )
-from grf_pipeline.moments import MOMENTS
 
 SMALL = {"max_growing_rows": 250, "n_estimators": 60}  # a core of 1,000 rows
 PLAIN = SMALL | {"adaptive": False}

@@ -218,7 +218,7 @@ def test_rows_beyond_a_core_without_censoring_are_not_taken_for_events():
     random, X = people(ROWS)
     w, event = random.integers(0, 2, ROWS), np.ones(ROWS, bool)
     life = 1 + w + random.uniform(0, 0.1, ROWS)
-    forest = CausalSurvivalForest(horizon=3, **SMALL)
+    forest = CausalSurvivalForest(horizon=2.099, **SMALL)
     core = forest.fit(X, life, treatment=w, event=event)._model.table.core_rows
     lost = np.setdiff1d(np.flatnonzero(w), core)[:100]
     life[lost], event[lost] = 1.5, False

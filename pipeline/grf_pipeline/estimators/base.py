@@ -76,6 +76,11 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
             self._current = place, answers_of(model, self._context())
         return self._current[1]
 
+    def _rows(self, X: Any) -> Any:
+        """A row of counts has its twins among the training rows, so it is treated as new."""
+        counted = self._model.counted
+        return counted.as_table(self._model.sample.covariates) if X is None and counted else X
+
     def fit(
         self,
         X: Any,
@@ -88,6 +93,8 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         controls: Any = None,
         cluster: Any = None,
         sample_weight: Any = None,
+        frequency: Any = None,
+        fixed_effects: Any = None,
         outcome_hat: Any = None,
         treatment_hat: Any = None,
         instrument_hat: Any = None,
@@ -116,6 +123,12 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
             Columns that may confound, but by which the estimate does not vary. They join X in
             the centring only, where a forest subtracts nuisances such as E[Y | X].
         {cluster and sample_weight}
+        frequency : array of shape (n,), optional
+            How many observations each row stands for. The fit is that of the expanded table.
+            Estimates keep a line for each row, while scores and α have one for each observation.
+        fixed_effects : array or table, optional
+            Columns of labels whose levels are absorbed, in a causal, instrumental or linear
+            model. Without a `cluster`, errors are clustered by the finest one that has 50 levels.
         outcome_hat : float or array, optional
             E[Y | X], if you know it. A forest that centres estimates it otherwise.
         treatment_hat : float, array or dict, optional
@@ -152,11 +165,18 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
             "controls": controls,
             "cluster": cluster,
             "sample_weight": sample_weight,
+            "frequency": frequency,
+            "fixed_effects": fixed_effects,
             "outcome_hat": outcome_hat,
             "treatment_hat": treatment_hat,
             "instrument_hat": instrument_hat,
         }
-        context = self._context(default_client() if is_lazy(X) or is_lazy(y) else None)
+        return self._fit(X, given)
+
+    def _fit(self, X: Any, given: dict[str, Any]) -> Self:
+        context = self._context(
+            default_client() if is_lazy(X) or is_lazy(given["outcome"]) else None
+        )
         self._adopt(specify(self).fit_tables(X, given, context))
         self._answers.warn_of(self._answers.design_checks)
         return self
@@ -179,7 +199,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         >>> len(model.predict(X[:3])), len(model.predict())
         (3, 1000)
         """
-        return _narrow(self._answers.solution(X, errors=False).estimate)
+        return _narrow(self._answers.solution(self._rows(X), errors=False).estimate)
 
     def estimate(self, X: Any = None) -> pd.DataFrame:
         """The estimate for each row, with its standard error and 95% interval.
@@ -202,7 +222,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         >>> table[table.ci_low > 0].columns[:6].tolist()
         ['row', 'parameter', 'estimate', 'std_error', 'ci_low', 'ci_high']
         """
-        table = self._answers.labelled(self._answers.tabulate, X)
+        table = self._answers.labelled(self._answers.tabulate, self._rows(X))
         self._answers.warn_of(self._answers.checks if X is None else ())
         return table
 
@@ -224,7 +244,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         >>> model.diagnostics(X[:3]).row.tolist()
         [0, 1, 2]
         """
-        return self._answers.labelled(diagnostics_table, X)
+        return self._answers.labelled(diagnostics_table, self._rows(X))
 
     def cdf(self, values: Any, X: Any = None) -> Floats:
         """The outcome's distribution function, P(Y ≤ value | X = x), under the fit's weights.
@@ -249,7 +269,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         >>> ages.cdf([30, 50], pd.DataFrame({"age": [40], "urban": [1]})).round().tolist()
         [[0.0, 1.0]]
         """
-        return self._answers.cdf(values, X)
+        return self._answers.cdf(values, self._rows(X))
 
     def along(self, covariate: str, values: Any = None) -> Curve:
         """Estimates along one covariate, with the others at their medians or commonest levels.
@@ -314,7 +334,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         >>> sum(block.shape[0] for block in model.weight_blocks(X[:3]))
         3
         """
-        return self._answers.weight_blocks(X)
+        return self._answers.weight_blocks(self._rows(X))
 
     def weights(self, X: Any = None) -> scipy.sparse.csr_array:
         """The weight α that each training row has in each estimate.

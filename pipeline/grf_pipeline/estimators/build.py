@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from grf_pipeline.estimators.base import Estimator, RunSettings
-from grf_pipeline.estimators.forests import FORESTS, MomentForest
+from grf_pipeline.estimators.designs import DiscontinuityForest, PanelForest
+from grf_pipeline.estimators.effect_forest import EffectForest
+from grf_pipeline.estimators.forest import Forest
+from grf_pipeline.estimators.forests import LinearModelForest, MomentForest
 from grf_pipeline.estimators.local_gmm import LocalGMM
 from grf_pipeline.learners.local import LocalSettings
 from grf_pipeline.model.folder import open_model
@@ -17,6 +20,17 @@ from grf_pipeline.runtime.user_code import is_reference, load_model, load_refere
 from grf_pipeline.weightings.forest.settings import ForestSettings
 
 WEIGHTINGS = ("forest", "uniform", "kernel", "knn")
+FORESTS: dict[str, type[Forest[Any]]] = {
+    kind._moment_class.name: kind
+    for kind in (
+        *Forest.__subclasses__(),
+        *EffectForest.__subclasses__(),
+        LinearModelForest,
+        PanelForest,
+        DiscontinuityForest,
+    )
+    if hasattr(kind, "_moment_class")
+}
 
 
 def _resolve(value: Any, folder: Path) -> Any:

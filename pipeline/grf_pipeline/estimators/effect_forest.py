@@ -7,8 +7,15 @@ import pandas as pd
 
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.inference.policy import Policy
+from grf_pipeline.inference.quantile_effects import QUARTILES
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table
+from grf_pipeline.inference.sensitivity import USUAL_SHARE
 from grf_pipeline.model.effect_answers import EffectAnswers
+from grf_pipeline.model.further_analyses import (
+    find_dose_response,
+    find_quantile_effects,
+    find_sensitivity,
+)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -70,7 +77,7 @@ class EffectForest(Forest[EffectAnswers]):
         >>> model.outcome_levels().estimate.round().tolist()  # untreated, treated and the lift
         [2.0, 4.0, 1.0]
         """
-        return self._answers.summaries.outcome_levels(subset)
+        return self._answers.outcome_levels(subset)
 
     def unadjusted_effect(self) -> Estimates:
         """The plain comparison, which ignores the covariates.
@@ -89,6 +96,95 @@ class EffectForest(Forest[EffectAnswers]):
         2
         """
         return self._answers.unadjusted_effect()
+
+    def quantile_effects(self, quantiles: Any = QUARTILES) -> Estimates:
+        """How the outcome's quantiles would differ, if everyone were in one arm or the other.
+
+        That compares two distributions. It is not the distribution of the rows' own effects. It
+        needs a causal or multi-arm forest, with arms and one outcome.
+
+        Parameters
+        ----------
+        quantiles : float or sequence of float, default (0.25, 0.5, 0.75)
+            The levels, each strictly between 0 and 1.
+
+        Returns
+        -------
+        Estimates
+            A doubly robust row for each effect and level.
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> round(model.quantile_effects(0.5).estimate)
+        2
+        """
+        return find_quantile_effects(self._answers, quantiles)
+
+    def dose_response(self, doses: Any = None) -> Curve:
+        """The mean outcome if everyone had each dose: a doubly robust curve that may bend.
+
+        It needs a causal forest of one dose and one outcome. A dose that the data do not support
+        is left out, with a warning.
+
+        Parameters
+        ----------
+        doses : sequence of float, optional
+            By default, those at the 5th, 10th, …, 95th percentiles.
+
+        Returns
+        -------
+        Curve
+            With pointwise 95% intervals.
+
+        Examples
+        --------
+        With the names of the example in `CausalForest`:
+
+        >>> dose = random.uniform(0, 4, n)
+        >>> spend = (dose - 2) ** 2 + random.normal(size=n)
+        >>> forest = CausalForest(n_estimators=50).fit(X, spend, treatment=dose)
+        >>> forest.dose_response([1, 2, 3]).to_frame().estimate.round().abs().tolist()
+        [1.0, 0.0, 1.0]
+        """
+        return find_dose_response(self._answers, doses)
+
+    def sensitivity(
+        self,
+        outcome_share: float = USUAL_SHARE,
+        treatment_share: float = USUAL_SHARE,
+        yardsticks: Any = None,
+    ) -> Estimates:
+        """How strong an unseen confounder must be to overturn the average effect.
+
+        It needs a causal or multi-arm forest. Bounds take the worst case for each strength.
+
+        Parameters
+        ----------
+        outcome_share : float, default 0.03
+            Of the outcome's variance that the covariates and the treatment leave, the share that
+            the confounder explains.
+        treatment_share : float, default 0.03
+            The same on the treatment's side: its share of the variance of the inverse weights.
+        yardsticks : str or list of str, optional
+            Covariates or controls whose own shares are measured, by fits without each.
+
+        Returns
+        -------
+        Estimates
+            `robustness_value` is the share, on both sides, that could bring the average to 0.
+            `robustness_value_of_significance` could make a one-sided 5% test fail. `lower_bound`
+            and `upper_bound` hold at the given shares, and again at each yardstick's.
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> model.sensitivity().estimate[["lower_bound", "upper_bound"]].round().tolist()
+        [2.0, 2.0]
+        """
+        return find_sensitivity(self._answers, (outcome_share, treatment_share), yardsticks)
 
     def calibration_test(self) -> Estimates:
         """Test whether the estimated effects are right in their mean and in their spread.

@@ -107,7 +107,9 @@ class Forest(ForestSettings, Estimator[ForestKind]):
         >>> model.apply(X[:3]).shape == (3, model.n_estimators)
         True
         """
-        return self._answers.at_queries(functools.partial(_leaves, self._answers.forest), X)
+        return self._answers.at_queries(
+            functools.partial(_leaves, self._answers.forest), self._rows(X)
+        )
 
     def tree_table(self, index: int) -> pd.DataFrame:
         """One tree, as a table.

@@ -384,7 +384,7 @@ class SurvivalForest(SurvivalOptions, Forest[ForestAnswers]):
     def _read(self, X: Any, **options: Any) -> Floats:
         moment, sample = make_moment(self._model.moment, options), self._model.sample
         moment.check(sample)
-        return self._answers.under_weights(moment.equations(sample), X)
+        return self._answers.under_weights(moment.equations(sample), self._rows(X))
 
     def survival(self, times: Any, X: Any = None) -> Floats:
         """The survival curve at any times, without a new fit.
@@ -480,7 +480,34 @@ class CausalSurvivalForest(CausalSurvivalOptions, EffectForest):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class LinearModelForest(Forest[ForestAnswers]):
+class ModelForest(Forest[ForestAnswers]):
+    """A forest of a model's parameters."""
+
+    def average_effect(self) -> Estimates:
+        """Each parameter's average over the training rows, debiased, with its standard error.
+
+        The moment must be linear or smooth, as your own are.
+
+        Returns
+        -------
+        Estimates
+            A row for each of `parameters_`.
+
+        Examples
+        --------
+        >>> from grf_pipeline import LinearModelForest
+        {example covariates}
+        >>> price = pd.Series(random.normal(size=n), name="price")
+        >>> y = 5 - (1 + 2 * X.urban) * price + random.normal(size=n)
+        >>> forest = LinearModelForest(n_estimators=100).fit(X, y, regressors=price)
+        >>> forest.average_effect().estimate.round().to_dict()
+        {'intercept': 5.0, 'price': -2.0}
+        """
+        return self._answers.average_parameters()
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class LinearModelForest(ModelForest):
     """A linear model whose coefficients vary with X: E[Y | R, X = x] = c(x) + β(x)′R.
 
     The estimate at x is least squares of Y on the regressors R, under the forest's weights and
@@ -517,7 +544,7 @@ class LinearModelForest(Forest[ForestAnswers]):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class MomentForest(Forest[ForestAnswers]):
+class MomentForest(ModelForest):
     """A forest for any moment ψ: the θ(x) at which E[ψ(θ(x), O) | X = x] = 0.
 
     O is one row's observed data. The estimate solves Σ αᵢ(x)·ψ(θ, Oᵢ) = 0, where αᵢ(x) says how
@@ -560,10 +587,3 @@ class MomentForest(Forest[ForestAnswers]):
 
     def _moment(self) -> Moment:
         return make_moment(self.moment)
-
-
-FORESTS: dict[str, type[Forest[Any]]] = {
-    kind._moment_class.name: kind
-    for kind in (*Forest.__subclasses__(), *EffectForest.__subclasses__())
-    if hasattr(kind, "_moment_class")
-}

@@ -13,6 +13,7 @@ from grf_pipeline.tables.arguments import in_pieces
 from grf_pipeline.tables.cell_text import normalised_text
 from grf_pipeline.tables.columns import as_numbers, select
 from grf_pipeline.tables.features import MOST_TERMS, as_terms
+from grf_pipeline.tables.frequencies import CountedRows
 from grf_pipeline.tables.kinds import read_covariate
 from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
 from grf_pipeline.tables.pieces import Cut, concatenate, join
@@ -74,6 +75,7 @@ class PartitionedRows:
     table: PartitionedTable
     context: Context
     index: pd.Index | None  # of a table that came from memory
+    counted: CountedRows | None = None
 
     def _with(self, table: PartitionedTable) -> "PartitionedRows":
         return replace(self, table=table)
@@ -95,6 +97,7 @@ class PartitionedRows:
         elif not is_lazy(data) and np.ndim(data) == 0:
             return self.derive(_constant, key, data)
         else:
+            data = self.counted.by_observation(data, key) if self.counted else data
             data = data if is_lazy(data) else align(data, self.index, key, "the training data")
             pieces, columns, _ = in_pieces(data, key, context)
             labels = dict(zip(columns, columns, strict=True))

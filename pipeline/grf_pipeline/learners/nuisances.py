@@ -40,7 +40,7 @@ def _temper(refined: Floats, plain: Floats) -> Floats:
 
 def _key(grower: Grower, settings: ForestSettings, context: Context, *parts: Any) -> str:
     design = grower.sample.cluster, grower.sample.sample_weight, vars(settings), grower.seed
-    return context.checkpoints.key(grower.sample.covariates, design, *parts)
+    return context.checkpoints.key(grower.sample.covariates, grower.allowed, design, *parts)
 
 
 @dataclass(frozen=True)

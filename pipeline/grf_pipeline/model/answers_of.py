@@ -2,6 +2,7 @@
 
 from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.model.answers import Answers
+from grf_pipeline.model.design_answers import BY_STRATEGY
 from grf_pipeline.model.effect_answers import EffectAnswers
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.forest_answers import ForestAnswers
@@ -16,5 +17,5 @@ def answers_of(model: Model, context: Context) -> Answers:
     if isinstance(model.predictor, ForestPredictor):
         kinds = ForestAnswers, PartitionedForestAnswers
         if model.moment.strategy:
-            kinds = EffectAnswers, PartitionedEffectAnswers
+            kinds = BY_STRATEGY.get(model.moment.strategy, EffectAnswers), PartitionedEffectAnswers
     return kinds[model.table_rows is not None](model, context)

@@ -22,7 +22,9 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.strategies.base import STRATEGIES, Strategy
 from grf_pipeline.strategies.design.checks import Check, why_decided
+from grf_pipeline.strategies.scores.contrast import Contrast
 from grf_pipeline.strategies.scores.intervals import SummaryRow
+from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import finite_columns
 from grf_pipeline.weightings.base import Queries
 
@@ -52,7 +54,7 @@ class EffectAnswers(ForestAnswers):
 
     def _effects_of(self, estimates: Floats) -> Effects:
         model, population = self.model, self.strategy.population
-        rows = TrainingRows(len(self.sample), model.index, self.sample.confounders)
+        rows = TrainingRows(len(self.sample), model.index, self.sample.confounders, model.counted)
         contrasts = self.strategy.contrasts(estimates, model.parameters)
         return Effects(contrasts, population, rows, model.seed, model.baseline, self.context.warn)
 
@@ -74,9 +76,29 @@ class EffectAnswers(ForestAnswers):
     def scores(self) -> pd.DataFrame:
         return self.effects.scores()
 
+    @property
+    def core(self) -> "EffectAnswers":
+        """Those of the rows that this process holds."""
+        return self
+
+    def own_results(self) -> dict[str, Table]:
+        """Those that every run of this design publishes, by name."""
+        return {}
+
+    def scored(self, number: int) -> tuple[Contrast, Population]:
+        """One contrast, and all the rows or their stand-ins."""
+        return self.effects.contrasts[number], self.effects.population
+
+    def outcome_levels(self, subset: Any) -> Estimates:
+        if not self.strategy.has_levels:
+            raise InputError(
+                f"A {self.model.moment.name} shows differences, but no outcome levels."
+            )
+        return self.summaries.outcome_levels(subset)
+
     def headline(self, number: int) -> tuple[SummaryRow, Floats]:
         """One contrast's, and each row's weight in the population that it describes."""
-        contrast, everyone = self.effects.contrasts[number], self.effects.population
+        contrast, everyone = self.scored(number)
         summary, members = (
             average(contrast, everyone, None, ""),
             contrast.members_of(contrast.widest(everyone)),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Counts
@@ -13,6 +14,7 @@ from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Solution
 from grf_pipeline.strategies.base import strategy_of
 from grf_pipeline.strategies.design.guards import Guards
+from grf_pipeline.tables.frequencies import CountedRows
 from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries, Weighting
@@ -30,6 +32,7 @@ class Model:
     table_rows: int | None = None
     table: PartitionedTable | None = None
     lazy: bool = False  # whether it came as a Dask DataFrame, and so results by row are such too
+    counted: CountedRows | None = None  # if the training rows are the observations of these
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | ({"table": None, "index": None} if self.table else {})
@@ -68,6 +71,7 @@ class Model:
     def solve(self, queries: Queries, context: Context, errors: bool) -> Solution:
         """The predictor's estimates, under what the strategy knows of them."""
         solution = self.predictor.predict(queries, context, errors, "Estimating")
+        solution.widen(np.sqrt(self.sample.absorbed or 1.0))
         if self.guards:
             self.guards.apply(solution, queries, self.effect_columns, context)
         if self.weighting.constant and (strategy := strategy_of(self.moment)):

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from grf_kernels.arrays import Floats
 from grf_pipeline.inference import diagnostics
+from grf_pipeline.inference.average_parameters import linear_steps, smooth_steps
 from grf_pipeline.inference.held_out import Sequence, level_folds, predict_in_sequence
 from grf_pipeline.inference.projection import calibration
 from grf_pipeline.inference.refits import drop_and_refit
@@ -14,12 +16,16 @@ from grf_pipeline.learners.forest import ForestLearner
 from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.fitted import Model
+from grf_pipeline.moments.linear import Linear
 from grf_pipeline.runtime.backend import lazy_property
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError, checked, field_names
-from grf_pipeline.strategies.base import blend_of
+from grf_pipeline.solvers.smooth import SmoothEquations
+from grf_pipeline.strategies.base import auxiliary_nuisances, blend_of
 from grf_pipeline.strategies.design.checks import Check
 from grf_pipeline.strategies.scores.population import Population
+from grf_pipeline.tables.columns import Columns
+from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.settings import USUAL_TREES, ForestSettings, first_trees
 
 
@@ -37,7 +43,9 @@ class ForestAnswers(Answers):
         if asked["n_estimators"] is None:
             few = self.predictor.saw_every_outcome and asked["adaptive"]
             asked["n_estimators"] = first_trees(len(self.sample)) if few else USUAL_TREES
-        return ForestLearner(checked(ForestSettings, asked), blend_of(self.model.moment))
+        return ForestLearner(
+            checked(ForestSettings, asked), blend_of(self.model.moment, self.sample)
+        )
 
     @lazy_property
     def in_sequence(self) -> Sequence:
@@ -69,9 +77,54 @@ class ForestAnswers(Answers):
             rows += calibration(population, y, fit, np.ones(len(y)), prefix)
         return Estimates.of(rows)
 
+    def warn_if_core(self, name: str) -> None:
+        """For an analysis that holds its rows in memory."""
+        if self.model.table_rows:
+            self.context.warn(
+                f"{name} uses a random sample of {len(self.sample):,} of the {self.model.rows:,} "
+                "rows. For more, raise max_growing_rows."
+            )
+
+    @property
+    def has_averages(self) -> bool:
+        """Whether `average_parameters` applies."""
+        smooth = isinstance(self.predictor.equations, SmoothEquations)
+        return smooth or self.model.moment.name == Linear.name
+
+    @lazy_property
+    def _parameter_scores(self) -> Floats:
+        sample, equations, context = self.sample, self.predictor.equations, self.context
+        nuisances = auxiliary_nuisances(self.forest, self.model.seed, context)
+        everyone = Queries.training(sample)
+
+        def regress(columns: Floats) -> Floats:
+            return nuisances.regress(Columns([], columns), "slope")
+
+        if isinstance(equations, SmoothEquations):
+            thetas = self.forest.solve(equations.unabridged(), everyone, context).estimate
+            steps = smooth_steps(equations, thetas, regress)
+            return thetas @ equations.readout.T + equations.offset + steps
+        estimates = self.model.solve(everyone, context, errors=False).estimate
+        return estimates + linear_steps(sample.as_observed(), estimates, regress)
+
+    def average_parameters(self) -> Estimates:
+        if not self.has_averages:
+            raise InputError(
+                f"The {self.model.moment.name} moment has no average here. For an effect, use its "
+                "own forest, such as CausalForest."
+            )
+        self.warn_if_core("The average")
+        weights, inflation = self.forest.target_weights, self.sample.absorbed or 1.0
+        population = Population.of(weights, self.sample.cluster, inflation)
+        if count := int((~np.isfinite(scores := self._parameter_scores)).any(axis=1).sum()):
+            raise InputError(f"{count:,} row(s) have no estimate, and an average needs them all.")
+        by_name = zip(self.model.parameters, scores.T, strict=True)
+        return Estimates.of(population.mean(own).row("average", name) for name, own in by_name)
+
     def _check_design(self) -> Iterator[Check]:
         yield from super()._check_design()
-        yield diagnostics.unsplit_trees(self.forest)
+        if self.sample.covariates.varies or not self.model.moment.whole_design:
+            yield diagnostics.unsplit_trees(self.forest)
 
     def _check_results(self) -> Iterator[Check]:
         by_need = self.model.options["n_estimators"] is None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from grf_pipeline.learners.absorbing import absorb_and_centre
 from grf_pipeline.learners.base import MAIN, Learner, Problem
 from grf_pipeline.learners.cross_fit import CrossFit
 from grf_pipeline.learners.forest import ForestLearner, check_refinements
@@ -79,6 +80,7 @@ class ForestSpecification(Specification):
     def why_whole(self) -> str | None:
         settings = self.settings
         reasons = {
+            f"a {self.moment.name} compares rows from all over the table": self.moment.whole_design,
             "a nuisance_model needs all its rows at once": self.learners,
             "bootstrap samples need all the rows at once": settings.sampling == "bootstrap",
             "without honesty, the rows that fill a tree must also grow it": not settings.honesty,
@@ -139,11 +141,13 @@ class ForestSpecification(Specification):
             if table:  # fuller leaves have less noise, but that of the splits stays
                 plain_trees = int(plain_trees * max(0.25, 0.5 * len(sample) / len(table)))
         smaller = self._nuisance_settings(settings, table)
-        sample, table = self._prepare(sample, table, smaller, context)
 
         def nuisances_on(seen: Sample) -> Nuisances:
             return Nuisances(seen, smaller, self.seed, context, self.learners, table)
 
+        if "fixed_effects" in sample.roles:
+            sample = absorb_and_centre(sample, nuisances_on(sample))
+        sample, table = self._prepare(sample, table, smaller, context)
         own_fit = "outcome" in estimated_roles(moment, sample) and "outcome" not in self.learners
         if strategy:
             grower, guards, table = strategy.centre(sample, moment, nuisances_on)
@@ -152,7 +156,7 @@ class ForestSpecification(Specification):
             grower = nuisances.grower.on(nuisances.centre(sample, estimated_roles(moment, sample)))
             table = nuisances.table
         problem = Problem(grower, moment, MAIN, own_fit and not table, is_core=bool(table))
-        predictor = ForestLearner(settings, blend_of(moment)).fit(problem, context)
+        predictor = ForestLearner(settings, blend_of(moment, problem.sample)).fit(problem, context)
         table = table and predictor.learn_more(table, MAIN, context)
         predictor.top_up(problem, plain_trees, context)
         if table:

@@ -10,18 +10,22 @@ from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.columns import as_frame, to_codes
 from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.fixed_effects import ABSORBING, ROLE, encode_levels, with_default_cluster
 from grf_pipeline.tables.known_nuisances import check_nuisance
 from grf_pipeline.tables.restatement import refuse_restatements
-from grf_pipeline.tables.sample import ROLES, Sample
+from grf_pipeline.tables.sample import ALL_ROLES, Sample
 from grf_pipeline.tables.sample_weights import check_weights
 
 
 def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:
-    taken = (*moment.required, *moment.optional)
+    taken = (*moment.required, *moment.optional, *[ROLE] * (moment.name in ABSORBING))
+    for key in (key for key in given if key.endswith("_hat") and ROLE in given):
+        raise InputError(f"{key} cannot be used with fixed_effects. Remove one of them.")
     for role in moment.required:
         if role not in given:
             raise InputError(f"The {moment.name} moment needs the {role}. Add it.")
-    for key in given.keys() - {"cluster", "sample_weight", *["controls"] * bool(moment.centred)}:
+    general = {"cluster", "sample_weight", *["controls"] * bool(moment.centred or moment.strategy)}
+    for key in given.keys() - general:
         role = key.removesuffix("_hat")
         if role not in (taken if key == role else moment.centred) or role not in given:
             raise InputError(
@@ -32,7 +36,7 @@ def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:
 
 def _frames(X: Any, given: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
     """The covariates and per-row arguments as frames that describe the same rows."""
-    keys = [key for key in (*ROLES, "controls", "cluster", "sample_weight") if key in given]
+    keys = [key for key in (*ALL_ROLES, "controls", "cluster", "sample_weight") if key in given]
     frames = {key: as_frame(given[key], key) for key in keys}
     rows = len(frames["outcome"])
     frames["X"] = as_frame(pd.DataFrame(index=range(rows)) if X is None else X, "x")
@@ -51,13 +55,19 @@ def build_sample(moment: Moment, X: Any, given: Mapping[str, Any], context: Cont
         raise InputError("fit requires y to be passed, but the target y is None.")
     _check_roles(moment, given)
     frames = _frames(X, given)
-    for role in frames.keys() & ROLES:
+    for role in frames.keys() & ALL_ROLES:
         width, most = frames[role].shape[1], 1 if role in moment.single else MOST_COLUMNS
         if not 1 <= width <= most:
             raise InputError(
                 f"The {moment.name} moment takes 1 to {most} column(s) as its {role}, not {width}."
             )
-    roles = {role: moment.encode(role, frames[role]) for role in ROLES if role in frames}
+    if moment.whole_design and not frames["X"].shape[1]:  # its trees then have nothing to split
+        frames["X"] = as_frame(pd.DataFrame({"constant": 0}, frames["X"].index), "x")
+    roles = {
+        role: encode_levels(frames[role]) if role == ROLE else moment.encode(role, frames[role])
+        for role in ALL_ROLES
+        if role in frames
+    }
     sample = Sample(
         Covariates.encode(frames["X"], context),
         roles,
@@ -76,4 +86,4 @@ def build_sample(moment: Moment, X: Any, given: Mapping[str, Any], context: Cont
     moment.check(sample)
     if moment.strategy:
         refuse_restatements(sample)
-    return sample
+    return with_default_cluster(sample)

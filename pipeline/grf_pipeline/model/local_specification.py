@@ -18,6 +18,7 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.linear import LinearEquations
 from grf_pipeline.tables.columns import as_frame
 from grf_pipeline.tables.features import as_terms
+from grf_pipeline.tables.fixed_effects import FixedEffects
 from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.pooled_sample import pooled_sample
 from grf_pipeline.tables.row_labels import is_lazy
@@ -104,6 +105,7 @@ class LocalSpecification(Specification):
 
     def fit(self, sample: Sample, context: Context, table: PartitionedTable | None = None) -> Model:
         sample = pooled_sample(table, context, centred=True) if table else sample
+        sample = FixedEffects(sample).absorbed() if "fixed_effects" in sample.roles else sample
         problem = Problem(Grower(sample, self.seed), self.moment, MAIN)
         predictor, rows = (
             LocalLearner(self.settings).fit(problem, context),

@@ -90,7 +90,7 @@ class PartitionedAnswers(Answers):
 
     @lazy_property
     def _core_model(self) -> Model:
-        return replace(self.model, table=None, table_rows=None, index=None)
+        return replace(self.model, table=None, table_rows=None, index=None, counted=None)
 
     def _cargo(self) -> tuple[Any, ...]:
         return (self._core_model,)

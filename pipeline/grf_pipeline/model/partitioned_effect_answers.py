@@ -130,21 +130,21 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
 
     @lazy_property
     def strategy(self) -> Strategy:
-        return self._core.strategy
+        return self.core.strategy
 
     @lazy_property
-    def _core(self) -> EffectAnswers:
+    def core(self) -> EffectAnswers:
         core = EffectAnswers(self._core_model, self.context)
         core.strategy.fits = {}
         return core
 
     @lazy_property
     def in_sequence(self) -> Sequence:
-        return self._core.in_sequence
+        return self.core.in_sequence
 
     def _cargo(self) -> tuple[Any, ...]:
         """Also the strategy with its further nuisances, and the shares of each contrast's arms."""
-        shares, core = list[Floats | None](), self._core.without_estimates
+        shares, core = list[Floats | None](), self.core.without_estimates
         for contrast in core.contrasts:
             contrast.columns()  # fits what the scores need
             members = contrast.arms.member if contrast.arms else None
@@ -157,8 +157,8 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
         )
 
     def _pooled(self, table: Any, *factors: str) -> PooledEffects:
-        rows = PartitionedRows(table, self.context, self.model.index)
-        return PooledEffects(self._core.without_estimates, rows, factors).scaled()
+        rows = PartitionedRows(table, self.context, self.model.index, self.model.counted)
+        return PooledEffects(self.core.without_estimates, rows, factors).scaled()
 
     @lazy_property
     def pooled(self) -> PooledEffects:
@@ -177,7 +177,7 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
 
     @lazy_property
     def without_estimates(self) -> Any:
-        return self._core.without_estimates
+        return self.core.without_estimates
 
     @property
     def scores_table(self) -> Any:
@@ -192,11 +192,12 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
         scores = pd.concat(table.map(self.context, self.scores_table), ignore_index=True)
         return label_rows(scores, self.model.index)
 
+    def scored(self, number: int) -> tuple[Contrast, Population]:
+        effects = self.pooled.everyone(number)
+        return effects.contrasts[0], effects.population
+
     def headline(self, number: int) -> tuple[SummaryRow, Floats]:
-        (contrast,), everyone = (
-            (effects := self.pooled.everyone(number)).contrasts,
-            effects.population,
-        )
+        contrast, everyone = self.scored(number)
         summary, job = average(contrast, everyone, None, ""), Carried(contrast)
         parts = self.pooled.rows.table.map(
             self.context, _members, number, job, contrast.widest(everyone)
@@ -258,7 +259,7 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
             return self._pooled_held_out.rank_by_percentile(HELD_OUT, subset)
         pooled, rows = self.pooled, self.pooled.rows.frame(priority, "priority")
         in_core = self.without_estimates.priorities(rows.in_core("priority"), None)[1]
-        if echoes := self._core.echoes(in_core):
+        if echoes := self.core.echoes(in_core):
             pooled = self._pooled_held_out
             rows = pooled.rows.frame(priority, "priority").derive(_in_place_of, echoes)
             in_core |= {name: sign * np.linspace(0, 1, 1001) for name, (_, sign) in echoes.items()}
@@ -285,7 +286,7 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
         for own in map(self.pooled.everyone, self._numbers):
             own.contrasts[0].scored_part(own.population, self.context.warn)
             contrasts.append(own.contrasts[0])
-        core, covariates = self._core.effects, self.sample.covariates
+        core, covariates = self.core.effects, self.sample.covariates
         net = [own.net(costs) for own, costs in zip(core.contrasts, in_core, strict=True)]
         rewards = np.array([np.zeros(len(self.sample)), *net])
         population = core.population.reweight(np.isfinite(rewards).all(axis=0))

@@ -17,6 +17,7 @@ from grf_pipeline.strategies.base import blend_of
 from grf_pipeline.strategies.design.guards import Guards
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.covariates import Covariates
+from grf_pipeline.tables.frequencies import CountedRows
 from grf_pipeline.tables.row_labels import restore_labels, store_labels
 from grf_pipeline.tables.sample import Sample
 
@@ -39,6 +40,7 @@ def sample_state(sample: Sample) -> State:
         "covariates": _stored(sample.covariates, _TABLE),
         "controls": sample.controls and _stored(sample.controls, _TABLE),
         "roles": {role: _stored(columns, _ROLE) for role, columns in sample.roles.items()},
+        **({"absorbed": sample.absorbed} if sample.absorbed else {}),
     }
 
 
@@ -47,6 +49,7 @@ def restore_sample(state: State) -> Sample:
         Covariates(**_fields(state["covariates"], _TABLE)),
         {role: Columns(**_fields(columns, _ROLE)) for role, columns in state["roles"].items()},
         controls=state["controls"] and Covariates(**_fields(state["controls"], _TABLE)),
+        absorbed=state.get("absorbed"),
         **_fields(state, _ROWS),
     )
 
@@ -63,6 +66,7 @@ def model_state(model: Model) -> State:
         "index": store_labels(None if model.table_rows else model.index),
         "guards": model.guards and model.guards.learnt,
         **({"table_rows": model.table_rows} if model.table_rows else {}),
+        **({"counted": model.counted.state()} if model.counted else {}),
         **model.predictor.state(),
     }
 
@@ -72,9 +76,11 @@ def restore_model(state: State, moment: Moment) -> Model:
     sample, options = restore_sample(state["sample"]), state["parameters"]
     predictor: LocalPredictor
     if "blocks" in state["weighting"]:
-        predictor = restore_forest_predictor(sample, moment, blend_of(moment), state)
+        predictor = restore_forest_predictor(sample, moment, blend_of(moment, sample), state)
     else:
         predictor = restore_local_predictor(sample, moment, options["small_sample"], state)
     guards = Guards(sample, state["guards"]) if state.get("guards") else None
     rows = restore_labels(state["index"]), state.get("table_rows")
-    return Model(state["estimator"], options, predictor, state["seed"], guards, *rows)
+    counted = CountedRows.restore(state["counted"]) if "counted" in state else None
+    fitted = state["estimator"], options, predictor, state["seed"], guards
+    return Model(*fitted, *rows, counted=counted)

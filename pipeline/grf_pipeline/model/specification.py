@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from grf_pipeline.model.fitted import Model
@@ -14,6 +15,7 @@ from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.arguments import count_rows, gather_arguments
+from grf_pipeline.tables.frequencies import CountedRows, expand, observations, read_counts
 from grf_pipeline.tables.partitions import BadCellError, PartitionedTable, renumbered, renumbering
 from grf_pipeline.tables.pieces import Pieces
 from grf_pipeline.tables.row_labels import align_inputs, is_lazy
@@ -75,6 +77,8 @@ class Specification(ABC):
         frame = pieces.take(rows, context, "Sampling").reset_index(drop=True)
         with renumbering(rows):
             sample = self.sample(*arguments(frame), replace(context, warnings=notes))
+        if "fixed_effects" in sample.roles:
+            raise InputError("Fixed effects need all the rows of each level at once.")
         if reason := self._why_not_core(sample):
             raise InputError(f"This table cannot be partitioned. {reason}")
         core, rearranged = Core(rows, frame, sample), functools.partial(self._rearranged, arguments)
@@ -103,9 +107,25 @@ class Specification(ABC):
             return given["outcome"] is not None
         return self.is_large(count_rows(given["outcome"]) or 0)
 
+    def _fit_counts(self, inputs: Mapping[str, Any], context: Context) -> Model:
+        inputs, index = align_inputs(inputs)
+        counts, X = read_counts(inputs.pop("frequency")), inputs["X"]
+        for key, data in inputs.items():
+            if (length := count_rows(data)) not in (None, len(counts)) and not key.endswith("_hat"):
+                raise InputError(f"{key} has {length:,} rows, but frequency has {len(counts):,}.")
+        with renumbering(rows := observations(counts)):
+            expanded = expand(inputs, rows, len(counts))
+            model = self.fit_tables(expanded.pop("X"), expanded, context)
+        covariates, points = model.sample.covariates, np.empty((len(counts), 0))
+        if covariates.names:
+            points = covariates.match(X, context.quiet().warn)
+        return replace(model, index=None, counted=CountedRows(counts, points, index))
+
     def fit_tables(self, X: Any, given: Mapping[str, Any], context: Context) -> Model:
         """Both steps, on inputs whose rows are matched by their index."""
         inputs, index = {"X": X, **given}, None
+        if inputs.get("frequency") is not None:
+            return self._fit_counts(inputs, context)
         if not (lazy := any(map(is_lazy, inputs.values()))):
             inputs, index = align_inputs(inputs)
         if self._may_partition(inputs):

@@ -8,11 +8,13 @@ from grf_pipeline.moments.base import Moment
 from grf_pipeline.moments.causal import Causal
 from grf_pipeline.moments.causal_survival import CausalSurvival
 from grf_pipeline.moments.custom import CustomMoment
+from grf_pipeline.moments.discontinuity import Discontinuity
 from grf_pipeline.moments.instrumental import Instrumental
 from grf_pipeline.moments.linear import Linear
 from grf_pipeline.moments.local_linear import LocalLinear
 from grf_pipeline.moments.mean import Mean
 from grf_pipeline.moments.multi_arm import MultiArm
+from grf_pipeline.moments.panel import PanelMoment
 from grf_pipeline.moments.probability import Probability
 from grf_pipeline.moments.quantile import Quantile
 from grf_pipeline.moments.survival import Survival
@@ -37,6 +39,8 @@ _LISTED: list[type[Moment]] = [
     regression.Huber,
     regression.QuantileRegression,
     regression.SupportVector,
+    PanelMoment,
+    Discontinuity,
 ]
 MOMENTS = {kind.name: kind for kind in _LISTED}
 

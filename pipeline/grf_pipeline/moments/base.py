@@ -49,6 +49,9 @@ class Moment(Documented, ABC):
         For such an effect, the role that is as good as random, given the covariates.
     forest_only : bool
         Whether `LocalGMM` refuses it.
+    whole_design : bool
+        Whether its strategy rewrites the whole table, as for a panel. It then needs no covariates,
+        and is never partitioned.
     uses_points : bool
         Whether ψ involves the point x itself.
     regression : bool
@@ -92,6 +95,7 @@ class Moment(Documented, ABC):
     strategy: ClassVar[str | None] = None
     assigned: ClassVar[str] = ""
     forest_only: ClassVar[bool] = False
+    whole_design: ClassVar[bool] = False
     uses_points: ClassVar[bool] = False
     regression: ClassVar[bool] = False
 
@@ -158,7 +162,7 @@ class Moment(Documented, ABC):
         --------
         >>> moment.check(sample)
         """
-        for role in sample.roles.keys() - {"outcome", "event"}:  # data may be free of censoring
+        for role in sample.roles.keys() - {"outcome", "event", "fixed_effects"}:
             sample.require_variation(role)
 
     @abstractmethod

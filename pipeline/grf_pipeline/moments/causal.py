@@ -18,7 +18,7 @@ class Causal(Moment):
     assigned = "treatment"
     required: ClassVar[tuple[str, ...]] = ("outcome", "treatment")
     optional: ClassVar[tuple[str, ...]] = ("regressors",)
-    centred = ("outcome", "treatment", "regressors")
+    centred: ClassVar[tuple[str, ...]] = ("outcome", "treatment", "regressors")
     stabilize = True
 
     def check(self, sample: Sample) -> None:

@@ -10,14 +10,22 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from grf_pipeline.inference.quantile_effects import QUARTILES
 from grf_pipeline.inference.results import COLUMNS, Estimates, Table
+from grf_pipeline.inference.sensitivity import USUAL_SHARE
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.effect_answers import EffectAnswers
 from grf_pipeline.model.forest_answers import ForestAnswers
 from grf_pipeline.model.forest_specification import ForestSpecification
+from grf_pipeline.model.further_analyses import (
+    find_dose_response,
+    find_quantile_effects,
+    find_sensitivity,
+)
 from grf_pipeline.model.partitioned_effect_answers import PartitionedEffectAnswers
 from grf_pipeline.model.specification import Specification
 from grf_pipeline.publish.exports import Identities, Overview, RowFiles, scores_table
+from grf_pipeline.publish.manuscript import write_tables
 from grf_pipeline.publish.partitioned_exports import write_scores
 from grf_pipeline.runtime.errors import InputError, Warn, field_names
 from grf_pipeline.strategies.scores.intervals import Estimate, SummaryRow
@@ -31,8 +39,29 @@ from grf_pipeline.tables.columns import (
 from grf_pipeline.tables.features import as_terms
 from grf_pipeline.weightings.base import Queries
 
-TABLES = ("importance", "refit importance", "along", "gain", "balance", "checks", "tuning")
+TABLES = (
+    "importance",
+    "refit importance",
+    "along",
+    "gain",
+    "balance",
+    "checks",
+    "tuning",
+    "event study",
+    "binned outcome",
+    "dose response",
+)
 COLUMN_KEYS = ("by", "projection", "priority", "cost")
+
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+@dataclass(kw_only=True)
+class SensitivitySettings:
+    outcome_share: Share = USUAL_SHARE
+    treatment_share: Share = USUAL_SHARE
+    yardsticks: str | list[str] | None = None
 
 
 @dataclass(kw_only=True)
@@ -49,6 +78,9 @@ class AnalysisSettings:
     policy_depth: Literal[1, 2] | None = None
     cost: Annotated[float, Field(allow_inf_nan=False)] | str | None = None
     refit_importance: bool = False
+    quantile_effects: bool | Annotated[list[Share], Field(min_length=1)] = False
+    dose_response: bool | Annotated[list[float], Field(min_length=1)] = False
+    sensitivity: bool | SensitivitySettings = False
 
     def names(self, key: str) -> list[str]:
         return column_names(getattr(self, key))
@@ -120,6 +152,8 @@ class Analysis:
         if isinstance(answers, EffectAnswers):
             self._of_effects(answers, settings, columns)
         if isinstance(answers, ForestAnswers):
+            if settings.averages and answers.has_averages:
+                self._attempt("parameter averages", answers.average_parameters)
             is_mean = answers.model.moment.name == "mean"
             if is_mean and not answers.predictor.saw_every_outcome and out_of_bag:
                 self._attempt("calibration", answers.calibration_test)
@@ -140,8 +174,10 @@ class Analysis:
             self._attempt("averages", _averages, forest)
         if "averages" in self.results:
             self.left_out = forest.left_out()
+            self.results |= forest.own_results()
             if forest.without_estimates.contrasts[0].arms:
-                self._attempt("levels", forest.summaries.outcome_levels, None)
+                if forest.strategy.has_levels:
+                    self._attempt("levels", forest.outcome_levels, None)
                 self._attempt("balance", lambda: forest.balance)
             cheap = settings.heterogeneity or not forest.predictor.saw_every_outcome
             if forest.strategy.calibrates and cheap:
@@ -161,6 +197,21 @@ class Analysis:
         if settings.policy_depth:
             cost = cost if settings.cost else 0.0
             self._attempt("policy", forest.policy_tree, settings.policy_depth, cost)
+        self._with_own_nuisances(forest, settings)
+
+    def _with_own_nuisances(self, forest: EffectAnswers, settings: AnalysisSettings) -> None:
+        """Each key is true for its defaults."""
+        if levels := settings.quantile_effects:
+            quantiles = QUARTILES if levels is True else levels
+            self._attempt("quantile effects", find_quantile_effects, forest, quantiles)
+        if doses := settings.dose_response:
+            self._attempt(
+                "dose response", find_dose_response, forest, None if doses is True else doses
+            )
+        if asked := settings.sensitivity:
+            asked = SensitivitySettings() if asked is True else asked
+            shares = asked.outcome_share, asked.treatment_share
+            self._attempt("sensitivity", find_sensitivity, forest, shares, asked.yardsticks)
 
     def _coefficients(self) -> Estimates:
         rows = []
@@ -209,6 +260,7 @@ class Analysis:
         for name, result in tables.items():
             path = folder / "tables" / f"{name.replace(' ', '_')}.parquet"
             result.table.to_parquet(path, index=False)
+        write_tables(self.results, folder / "tables")
 
 
 def _averages(forest: EffectAnswers) -> Estimates:

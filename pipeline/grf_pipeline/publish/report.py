@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from grf_pipeline.publish.analysis import Analysis
+from grf_pipeline.publish.manuscript import write_figures
 from grf_pipeline.report import figures
 from grf_pipeline.report.page import Section, number, picture, write_page
 
@@ -20,6 +21,13 @@ QUANTITIES = {
     "late": "effect on compliers",
     "ate_trimmed": "average effect within the overlap",
     "late_trimmed": "effect on compliers within the overlap",
+    "ate_at_cutoff": "effect at the cutoff",
+    "late_at_cutoff": "effect on compliers at the cutoff",
+    "difference_in_differences": "difference in differences, no covariates",
+    "half_bandwidth": "with half the bandwidth",
+    "double_bandwidth": "with twice the bandwidth",
+    "lee_lower": "Lee's lower bound",
+    "lee_upper": "Lee's upper bound",
     "2sls": "2SLS, no covariates",
     "least_squares": "least squares, no covariates",
     "autoc": "AUTOC",
@@ -44,7 +52,46 @@ LEADING = {
     ),
     "averages": Topic(
         "Average effects",
-        "Doubly robust averages, and for comparison what ignoring the covariates gives.",
+        "The first is the headline. The others are for other populations, or for comparison.",
+    ),
+    "parameter averages": Topic(
+        "Average parameters", "Each is debiased, and averaged over the training rows.", drawn=False
+    ),
+    "attrition": Topic(
+        "Blank outcomes",
+        "The share of blanks among the treated, less that among the others. In a trial, Lee's "
+        "bounds hold for those who would be seen in either arm.",
+        drawn=False,
+    ),
+    "binned outcome": Topic(
+        "At the cutoff",
+        "Points are the outcome's means in bins. The lines span the bandwidth.",
+        listed=False,
+    ),
+    "event study": Topic(
+        "Event study",
+        "Each cohort is compared with its last untreated period. Before the start, the estimates "
+        "should be near 0. The wide band holds all the true values at once, 95% of the time.",
+    ),
+    "earlier trends": Topic(
+        "Trends before the start",
+        "The largest t statistic before the start. A small p-value casts doubt on parallel trends.",
+        drawn=False,
+    ),
+    "cohorts": Topic("Effect by cohort", "A cohort is the units that start in the same period."),
+    "dose response": Topic(
+        "Outcome by dose",
+        "The mean outcome if everyone had that dose. The band is a pointwise 95% interval.",
+    ),
+    "quantile effects": Topic(
+        "Effect on quantiles",
+        "How the outcome's quantiles would differ, if everyone were in one arm or the other.",
+    ),
+    "sensitivity": Topic(
+        "Sensitivity to confounding",
+        "An unseen confounder that explained the robustness value's share of both the outcome and "
+        "the treatment could account for the whole effect. Bounds hold at the stated shares.",
+        drawn=False,
     ),
     "levels": Topic(
         "Outcome under each arm",
@@ -213,3 +260,4 @@ def write_report(
 ) -> None:
     sections = list(_sections(analysis, facts))
     write_page(path, title, " ".join(headline(analysis)), cautions, sections)
+    write_figures(sections, path.parent / "figures")

@@ -106,6 +106,35 @@ def band(table: pd.DataFrame, axis: str, label: str, *, ax: Any = None) -> None:
 
 
 @_figure
+def event_study(table: pd.DataFrame, axis: str, label: str, *, ax: Any = None) -> None:
+    """`EventStudy.plot`"""
+    ax.vlines(
+        table["value"],
+        table["band_low"],
+        table["band_high"],
+        lw=7,
+        alpha=0.2,
+        label="simultaneous band",
+    )
+    ax.vlines(table["value"], table["ci_low"], table["ci_high"], label="95% interval")
+    ax.plot(table["value"], table["estimate"], "o", color="C0")
+    ax.axhline(0, color="grey", lw=1)
+    ax.set(xlabel=axis, ylabel=label)
+
+
+@_figure
+def cutoff(
+    bins: pd.DataFrame, lines: pd.DataFrame, axis: str, label: str, *, ax: Any = None
+) -> None:
+    """`BinnedOutcome.plot`"""
+    ax.plot(bins["value"], bins["mean"], "o", color="C0", markersize=3.5)
+    for _, ends in lines.groupby("side"):
+        ax.plot(ends["value"], ends["fitted"], color="C1")
+    ax.axvline(lines["value"].iloc[0], color="grey", lw=1)
+    ax.set(xlabel=axis, ylabel=label)
+
+
+@_figure
 def bars(table: pd.DataFrame, *, ax: Any = None) -> None:
     """Draw a bar for each of the 20 most important covariates.
 

@@ -5,9 +5,9 @@ on a line of its own, `fill_docstring` puts the passage. A passage cannot name a
 
 {forest parameters}
 n_estimators : int, optional
-    The number of trees, rounded up to whole little bags. By default 2000, or 1000 in a
-    `SurvivalForest`. An adaptive fit to over 20,000 rows grows only as many of those as it
-    needs, and `n_estimators_` says how many.
+    The number of trees, rounded up to whole little bags. By default 2000, of which an
+    adaptive fit to over 20,000 rows grows only as many as it needs. In a `SurvivalForest` the
+    default is 1000.
 bag_size : int, optional
     Trees per little bag: a few trees that draw from the same half of the clusters. The spread
     between bags gives the standard errors, so with 1 there are none. By default 2, or 1 under
@@ -108,6 +108,8 @@ client : distributed.Client, optional
     The seed that was used.
 
 {forest attributes}
+`n_estimators_` : int
+    The number of trees that grew.
 `feature_importances_` : ndarray of shape (covariates,)
     The values of `importance("splits")`.
 `refinement_` : dict
@@ -129,7 +131,8 @@ moment : str, Moment or callable
     What to estimate. Give a name, a `Moment` or a subclass of it, or your own function
     `psi(theta, obs)`, as `CustomMoment` describes it. The names are "mean", "probability",
     "quantile", "causal", "multi_arm", "instrumental", "survival", "causal_survival", "linear",
-    "local_linear", "logistic", "poisson", "huber", "quantile_regression" and "support_vector".
+    "local_linear", "logistic", "poisson", "huber", "quantile_regression", "support_vector",
+    "panel" and "discontinuity".
 
 {example covariates}
 >>> import numpy as np
@@ -140,6 +143,17 @@ moment : str, Moment or callable
 {example trial}
 >>> treated = random.integers(2, size=n)
 >>> y = X.age / 20 + (1 + 2 * X.urban) * treated + random.normal(size=n)
+
+{example panel}
+>>> import numpy as np
+>>> random, (unit, year) = np.random.default_rng(0), np.divmod(np.arange(1000), 4)
+>>> year, start = 2020 + year, 2022 + unit % 3  # a third of the units never start
+>>> treated = year >= start
+>>> y = unit % 5 + year / 2 + 2 * treated + random.normal(size=1000)
+
+{example cutoff}
+>>> score = pd.Series(random.uniform(0, 100, n), name="score")
+>>> y = score / 20 + (1 + 2 * X.urban) * (score >= 50) + random.normal(size=n) / 2
 
 {X}
 X : array or table of shape (rows, covariates), optional

@@ -59,6 +59,14 @@ class Solution:
             ends = (self.estimate + sign * Z_95 * self.std_error for sign in (-1, 1))
             self.interval = np.stack([end.clip(lowest, highest) for end in ends], axis=-1)
 
+    def widen(self, factor: float) -> None:
+        """Multiply the standard errors, and the intervals about their estimates."""
+        if self.std_error is not None and factor != 1:
+            self.std_error = factor * self.std_error
+            if self.interval is not None:
+                middle = self.estimate[..., None]
+                self.interval = middle + factor * (self.interval - middle)
+
     def blank(self, where: Any) -> None:
         """Withdraw these estimates, with their errors and intervals."""
         for part in (self.estimate, self.std_error, self.interval):

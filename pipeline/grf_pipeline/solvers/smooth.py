@@ -16,6 +16,7 @@ from grf_pipeline.solvers.neighbourhoods import Neighbourhoods
 
 CALIBRATION_ROUNDS = 3
 MOST_HALVINGS = 20
+STEP = 1e-5  # of a finite difference, in a parameter's own scale
 # In the order of the kernel's own codes.
 _STATUSES = Status.OK, Status.NO_NEIGHBOURS, Status.SINGULAR, Status.NOT_CONVERGED
 
@@ -166,3 +167,25 @@ class SmoothEquations(Equations):
             spread = np.sqrt(local.variance(result.influence, fitted=len(self.start)))
             solution.std_error = np.where(np.isnan(result.estimate), np.nan, spread)
         return solution
+
+    def unabridged(self) -> "SmoothEquations":
+        """The same equations, reporting all of θ as ψ takes it."""
+        whole = copy.copy(self)
+        whole.readout, whole.offset = np.eye(len(self.start)), np.zeros(len(self.start))
+        whole.parameters = list(map(str, range(len(self.start))))
+        return whole
+
+    def by_row(self, thetas: Floats) -> tuple[Floats, Floats]:
+        """Each row's whitened ψ at its own θ, and its slopes in θ/scale: (n, equations, θ)."""
+        count, score, values = len(self.start), self.score.load(), self.score.values
+        shifts = STEP * self.scale * np.vstack([np.zeros(count), np.eye(count), -np.eye(count)])
+        points = np.tile(self._theta(), (len(shifts), 1))
+        psi = np.full((len(thetas), len(shifts), self.score.equations, 1), np.nan)
+        rows, one, none = np.arange(len(thetas), dtype=np.uint32), np.ones(1), np.zeros((0, 0))
+        for row in np.flatnonzero(np.isfinite(thetas).all(axis=1)):
+            points[:, :count] = thetas[row] + shifts
+            for point, out in zip(points, psi[row], strict=True):
+                score(point, values, rows[row : row + 1], one, out, none)
+        psi = psi[..., 0] @ self.whitening.T
+        slopes = (psi[:, 1 : 1 + count] - psi[:, 1 + count :]) / (2 * STEP)
+        return psi[:, 0], slopes.transpose(0, 2, 1)

@@ -46,9 +46,9 @@ def strategy_of(moment: Moment) -> type["Strategy"] | None:
     return STRATEGIES[moment.strategy] if moment.strategy else None
 
 
-def blend_of(moment: Moment) -> type[Blend]:
+def blend_of(moment: Moment, sample: Sample) -> type[Blend]:
     if strategy := strategy_of(moment):
-        return strategy.blend
+        return strategy.blend_for(sample)
     return InterceptBlend if isinstance(moment, Linear) else Blend
 
 
@@ -57,14 +57,28 @@ def estimated_roles(moment: Moment, sample: Sample) -> list[str]:
     return [role for role in moment.centred if role in sample.roles.keys() - sample.nuisances]
 
 
+def auxiliary_nuisances(
+    forest: ForestWeighting, seed: int, context: Context, adaptive: bool = False
+) -> Nuisances:
+    """Further nuisances. They keep the weights and clusters, with default settings."""
+    sample, equalize = forest.sample, forest.settings.equalize_cluster_weights
+    settings = ForestSettings(
+        n_estimators=AUXILIARY_TREES,
+        bag_size=1,
+        equalize_cluster_weights=equalize,
+        adaptive=adaptive,
+    )
+    return Nuisances(sample, resolve(settings, sample, True), seed, context)
+
+
 @dataclass
 class Strategy(ABC):
     """The class methods come before the forest grows. An instance scores a grown one."""
 
     name: ClassVar[str]  # as a moment's `strategy` gives it
-    blend: ClassVar[type[Blend]] = Blend
     any_dose: ClassVar[bool] = False  # whether overlap needs only one assigned column to vary
     calibrates: ClassVar[bool] = True  # whether the calibration test applies
+    has_levels: ClassVar[bool] = True  # whether its outcome is still the user's own
     checks_strength: ClassVar[bool] = False  # whether it has any `strength_checks`
 
     moment: Moment
@@ -78,6 +92,10 @@ class Strategy(ABC):
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):  # one that inherits its name must not displace its parent
             STRATEGIES[cls.name] = cls
+
+    @classmethod
+    def blend_for(cls, sample: Sample) -> type[Blend]:
+        return Blend
 
     @classmethod
     def prepare(
@@ -121,7 +139,7 @@ class Strategy(ABC):
         role, known = moment.assigned, moment.assigned not in estimated
         overlap = find_overlap(nuisances, role, sample.nuisances[role], strata, known, cls.any_dose)
         sample = strata.adjust(sample, estimated)
-        inflation = strata.inflation(sample.residuals(role)[:, -1])
+        inflation = sample.absorbed or strata.inflation(sample.residuals(role)[:, -1])
         off_support = overlap.off_support | overlap.decided
         return replace(overlap, off_support=off_support, inflation=inflation), sample
 
@@ -149,24 +167,16 @@ class Strategy(ABC):
     def judge_whole_sample(cls, solution: Solution, sample: Sample, effects: Counts) -> None:
         """Mend the intervals of a fit under uniform weights. `effects` numbers the parameters."""
 
-    def _auxiliary(self, adaptive: bool = False) -> Nuisances:
-        """They keep the weights and clusters, and otherwise have the default settings."""
-        sample, equalize = self.forest.sample, self.forest.settings.equalize_cluster_weights
-        settings = ForestSettings(
-            n_estimators=AUXILIARY_TREES,
-            bag_size=1,
-            equalize_cluster_weights=equalize,
-            adaptive=adaptive,
-        )
-        return Nuisances(sample, resolve(settings, sample, True), self.seed, self.context)
+    def auxiliary(self, adaptive: bool = False) -> Nuisances:
+        return auxiliary_nuisances(self.forest, self.seed, self.context, adaptive)
 
     def regress(self, columns: Floats, name: str, adaptive: bool = False) -> Floats:
         """A further nuisance that a score needs: the out-of-bag means of columns (n, k)."""
         if self.fits is None:
-            return self._auxiliary(adaptive).regress(Columns([], columns), name)
+            return self.auxiliary(adaptive).regress(Columns([], columns), name)
         if name not in self.fits:
             assert not self.sample.links, "the core must ask first"
-            self.fits[name] = self._auxiliary(adaptive).grow(Columns([], columns), name)
+            self.fits[name] = self.auxiliary(adaptive).grow(Columns([], columns), name)
         queries = Queries.training(on_confounders(self.sample))
         return self.fits[name].predict(queries, self.context).estimate
 
@@ -183,7 +193,7 @@ class Strategy(ABC):
             return self.guards.overlap, sample.as_observed()
         varying = [role for role, fit in sample.nuisances.items() if np.ptp(fit, axis=0).any()]
         strata = self.find_strata(sample, self.moment, varying)
-        return self._find_overlap(sample, self.moment, self._auxiliary(), strata, varying)
+        return self._find_overlap(sample, self.moment, self.auxiliary(), strata, varying)
 
     @property
     def overlap(self) -> Overlap:

@@ -168,10 +168,13 @@ class ComplierContrast(Contrast):
 
 class Instrumented(Strategy):
     name = "instrumented"
-    blend = InstrumentedBlend
     any_dose = True
     calibrates = False
     checks_strength = True
+
+    @classmethod
+    def blend_for(cls, sample: Sample) -> type[InstrumentedBlend]:
+        return InstrumentedBlend
 
     @classmethod
     def why_larger_core(cls, core: Sample, moment: Moment) -> str | None:

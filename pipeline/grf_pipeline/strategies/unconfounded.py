@@ -13,6 +13,7 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.local_fit import full_rank, or_identity
 from grf_pipeline.strategies.base import Strategy
 from grf_pipeline.strategies.design.checks import Check, arm_names
+from grf_pipeline.strategies.design.hidden_panel import check_for_panel
 from grf_pipeline.strategies.design.overlap import by_arm
 from grf_pipeline.strategies.scores.comparison import Comparison, arm_contrasts
 from grf_pipeline.strategies.scores.contrast import Contrast
@@ -84,6 +85,8 @@ class Unconfounded(Strategy):
             names = arm_names(overlap, self.sample.names("treatment"))
             for name, propensity in zip(names, overlap.propensity.T, strict=True):
                 yield Check(f"least chance of {name}", propensity[counted].min())
+        if self.sample.is_discrete("treatment") and len(self.sample.names("treatment")) == 1:
+            yield from check_for_panel(self.sample)
         yield from super().checks()
 
     def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[SummaryRow]:

@@ -8,14 +8,16 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.estimators.base import specify
 from grf_pipeline.model.answers import Answers
+from grf_pipeline.model.answers_of import answers_of
 from grf_pipeline.model.effect_answers import EffectAnswers, UnestimatedError
+from grf_pipeline.model.further_analyses import find_dose_response
 from grf_pipeline.model.specification import Specification
 from grf_pipeline.runtime.backend import Shared
 from grf_pipeline.runtime.context import Context
@@ -76,7 +78,7 @@ class Method:
         """The outcome, and those keywords of `fit` that this method's moment uses."""
         moment = self.specification.moment
         roles = [role for role in (*moment.required, *moment.optional) if role in draw]
-        keywords = (*roles, "controls", "cluster", "sample_weight")
+        keywords = (*roles, "controls", "cluster", "sample_weight", "fixed_effects")
         given = {key: draw[key] for key in keywords if key in draw}
         for role in set(moment.centred) & {"outcome", *roles} - {"regressors"}:
             if self.nuisances == "known" and f"{role}_hat" not in draw:
@@ -155,6 +157,11 @@ def _at_test_points(answers: Answers, test: Mapping[str, Any]) -> Points:
 
 def _of_headlines(answers: EffectAnswers, train: Mapping[str, Any]) -> Points:
     """The same for each average, whose truth is that of the rows it speaks for. NaN if refused."""
+    if curve := train.get("curve"):
+        table = find_dose_response(answers, list(curve)).table
+        table["truth"] = table["value"].map(curve)
+        columns = ["estimate", "truth", "std_error", "ci_low", "ci_high"]
+        return {"dose response": list(table[columns].to_numpy().T)}
     true_effects = truths(train, answers.model.parameters, answers.model.rows)
     points: Points = {name: [np.full(1, np.nan)] * 5 for name in true_effects}
     for number, contrast in enumerate(answers.without_estimates.contrasts):
@@ -181,7 +188,7 @@ def _run_method(
     context = Context().quiet()
     model = specification.fit_tables(train["X"], method.arguments(train), context)
     if experiment.headline:
-        points = _of_headlines(EffectAnswers(model, context), train)
+        points = _of_headlines(cast(EffectAnswers, answers_of(model, context)), train)
     else:
         points = _at_test_points(Answers(model, context), test)
     seconds, records = time.perf_counter() - started, []

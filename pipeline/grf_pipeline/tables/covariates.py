@@ -114,6 +114,21 @@ class Covariates(Bulky):
         """Whether each column is free of blanks."""
         return self.ranks.min(axis=1) != MISSING
 
+    def decoded(self, column: int, values: Floats) -> pd.Series:
+        """A column's encoded values as the user would give them."""
+        if self.kinds[column] == "category":
+            labels = self.labels[column]
+            categories = pd.Categorical.from_codes(np.nan_to_num(values).astype(int) - 1, labels)
+            return pd.Series(categories.reorder_categories(sorted(labels)))
+        if self.kinds[column] == "date":
+            return pd.Series(pd.to_datetime(values, unit="D").round("s"))
+        return pd.Series(values)
+
+    @property
+    def varies(self) -> bool:
+        """Whether any column differs between the rows."""
+        return bool(np.ptp(self.ranks, axis=1).any())
+
     @cached_property
     def level_counts(self) -> Counts:
         return np.array(list(map(len, self.levels)), np.int64)

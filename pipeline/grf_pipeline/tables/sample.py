@@ -12,7 +12,8 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.covariates import Covariates
 
-ROLES = ("outcome", "treatment", "instrument", "regressors", "event")
+ROLES = ("outcome", "treatment", "instrument", "regressors", "event")  # that a ψ may read
+ALL_ROLES = (*ROLES, "unit", "time", "running", "fixed_effects")
 
 
 def scrambled(numbers: Any, seed: int = 0) -> Uint64s:
@@ -45,6 +46,7 @@ class Sample:
     observed: dict[str, Floats] = field(default_factory=dict)  # roles whose wild cells were tamed
     flat: Flags | None = None  # (n, outcomes): in a segment where that outcome never varies
     links: Links | None = None  # of a partition's rows
+    absorbed: float | None = None  # if fixed effects were: the factor on variances for them
 
     def __len__(self) -> int:
         return int(self.covariates.ranks.shape[1])

@@ -19,7 +19,7 @@ class Check(NamedTuple):
     concern: str = ""
 
 
-def _most_telling(marked: Flags, sample: Sample) -> str:
+def most_telling(marked: Flags, sample: Sample) -> str:
     """A sentence on the column in which the marked rows differ most from the others."""
     rows, gaps = sample.spaced_rows(DESCRIBED_ROWS), [(0.0, "")]
     for name, column in numeric_columns(sample.confounders, rows):
@@ -52,7 +52,7 @@ def check_overlap(overlap: Overlap, sample: Sample, role: str) -> Iterator[Check
             reason = f"lie where {name} does not vary" if overlap.propensity is None else reason
             concern = (
                 f"Poor overlap: {count:,} of {counted.sum():,} rows {reason}, so the data do not "
-                f"identify their effect.{_most_telling(off_support, sample)}"
+                f"identify their effect.{most_telling(off_support, sample)}"
             )
             yield Check(f"rows outside the overlap of {name}", count, concern)
 
@@ -61,5 +61,6 @@ def why_decided(role: str) -> str:
     return (
         f"The covariates decide the {role}: no rows that are alike differ in it, so no effect is "
         "identified. If a covariate was measured after it, leave that one out. If it follows a "
-        "cutoff, only the effect at the cutoff can be found, by a regression discontinuity design."
+        "cutoff, only the effect at the cutoff can be found, by a regression discontinuity design: "
+        'use DiscontinuityForest, or moment = "discontinuity".'
     )

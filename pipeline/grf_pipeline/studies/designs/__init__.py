@@ -14,10 +14,11 @@ import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.studies.designs import awkward, families, generators, paper
+from grf_pipeline.studies.designs import awkward, families, generators, paper, quasi_experiments
 from grf_pipeline.studies.designs.planted import planted
 
 _FUNCTIONS: list[Any] = [*paper.DESIGNS, *families.DESIGNS, *awkward.DESIGNS, planted]
+_FUNCTIONS += quasi_experiments.DESIGNS
 DESIGNS: dict[str, Callable[..., paper.Draw]] = {design.__name__: design for design in _FUNCTIONS}
 DESIGNS |= {name: functools.partial(generators.generate, name) for name in generators.SHAPES}
 
