@@ -4,4 +4,4 @@ set -euo pipefail
 cd "$(dirname "$0")"
 micromamba create -y -p "$PWD/.peers/r" -c conda-forge r-grf=2.6.1 r-data.table
 python3 -m venv .peers/python
-.peers/python/bin/pip install econml lightgbm pyarrow quantile-forest stochtree ydf
+.peers/python/bin/pip install csdid doubleml econml lightgbm pyarrow quantile-forest rdrobust stochtree ydf

@@ -43,6 +43,8 @@ CASES = [
     Case("causal", 2000, 10, trees=2000),
     Case("causal", 5000, 200, trees=1000),
     Case("causal", variant="ties and blanks"),
+    Case("causal", 200_000, trees=50, variant="ties and blanks"),
+    Case("causal", 200_000, 12, trees=200, variant="default"),
     Case("regression"),
     Case("instrumental", trees=200),
     Case("causal", trees=200, peer="econml"),
@@ -72,9 +74,10 @@ def ours(case, table):
     errors = (
         case.job not in ("outcomes", "quantile", "survival", "survival_fast") and case.peer != "ydf"
     )
-    adaptive = case.variant == "adaptive"
+    adaptive = case.variant in ("adaptive", "default")
+    trees = None if case.variant == "default" else case.trees
     return timed(
-        lambda: fit(case.job, table, case.trees, adaptive=adaptive)._answers.solution(None, errors)
+        lambda: fit(case.job, table, trees, adaptive=adaptive)._answers.solution(None, errors)
     )
 
 
@@ -114,6 +117,8 @@ def measure(case, folder, arguments):
     own, started = [ours(case, table)], time.perf_counter()
     peer, whole = theirs(case, table, path, arguments), time.perf_counter() - started
     own += [ours(case, table), ours(case, table)]
+    if case.variant == "default":  # the peer's 2,000 trees would take half an hour
+        peer *= 2000 / case.trees
     show(case, case.trees, peer, statistics.median(own))
     if case.variant == "and processes":
         time_processes(folder, whole)

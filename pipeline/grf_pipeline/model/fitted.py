@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Counts
@@ -71,7 +70,7 @@ class Model:
     def solve(self, queries: Queries, context: Context, errors: bool) -> Solution:
         """The predictor's estimates, under what the strategy knows of them."""
         solution = self.predictor.predict(queries, context, errors, "Estimating")
-        solution.widen(np.sqrt(self.sample.absorbed or 1.0))
+        solution.widen(factor=self.sample.absorbed or 1.0)
         if self.guards:
             self.guards.apply(solution, queries, self.effect_columns, context)
         if self.weighting.constant and (strategy := strategy_of(self.moment)):

@@ -59,13 +59,14 @@ class Solution:
             ends = (self.estimate + sign * Z_95 * self.std_error for sign in (-1, 1))
             self.interval = np.stack([end.clip(lowest, highest) for end in ends], axis=-1)
 
-    def widen(self, factor: float) -> None:
-        """Multiply the standard errors, and the intervals about their estimates."""
-        if self.std_error is not None and factor != 1:
-            self.std_error = factor * self.std_error
+    def widen(self, factor: float = 1.0, added: float = 0.0) -> None:
+        """Multiply the variances and add to them. Intervals stretch about their estimates."""
+        if self.std_error is not None and (factor != 1 or added):
+            before, self.std_error = self.std_error, np.sqrt(factor * self.std_error**2 + added)
             if self.interval is not None:
+                stretch = self.std_error / np.where(before > 0, before, np.inf)
                 middle = self.estimate[..., None]
-                self.interval = middle + factor * (self.interval - middle)
+                self.interval = middle + stretch[..., None] * (self.interval - middle)
 
     def blank(self, where: Any) -> None:
         """Withdraw these estimates, with their errors and intervals."""

@@ -79,7 +79,7 @@ class DiscontinuityStrategy(Rewritten):
         side, distances = moment.side(sample), moment.distances(sample)
         treatment = sample.roles.get("treatment", side)
         sharp = np.array_equal(treatment.values, side.values)
-        design = {"distances": distances, "weights": sample.weights}
+        design: dict[str, Any] = {"distances": distances, "weights": sample.weights}
         design["outcome"] = sample.roles["outcome"].values[:, 0].copy()
         design["treatment"] = None if sharp else treatment.values[:, 0].copy()
         jump, given = _jump(design, sample), moment.bandwidth
@@ -102,6 +102,11 @@ class DiscontinuityStrategy(Rewritten):
         lever = weights * columns.get("instrument", columns["treatment"])
         if np.isfinite(level := (lever * unexplained).sum() / (lever * columns["treatment"]).sum()):
             columns["outcome"] = unexplained + (effect - level) * columns["treatment"]
+        # The forest's own errors know only of the wide window.
+        wide = np.linalg.norm(lever * unexplained) / (lever * columns["treatment"]).sum()
+        design["level_error"] = float(
+            np.sqrt(np.fmax(jump.robust_error(bandwidths) ** 2 - wide**2, 0))
+        )
         roles = {role: Columns(roles[role].names, own[:, None]) for role, own in columns.items()}
         zeros = dict.fromkeys(roles, np.zeros((len(sample), 1)))
         overlap = Overlap(np.zeros((len(sample), 1), bool), known=True)

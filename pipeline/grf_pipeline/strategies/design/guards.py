@@ -82,6 +82,7 @@ class Guards:
     ) -> None:
         """`effects` (outcomes, k) numbers the parameters that are effects on each outcome."""
         outside, flat = self.place(queries, context)
+        solution.widen(added=self.learnt.get("design", {}).get("level_error", 0.0) ** 2)
         for columns, rows in zip(effects, flat.T, strict=True):
             solution.estimate[np.ix_(rows, columns)] *= 0
         if self.learnt["limits"] is not None:

@@ -58,6 +58,11 @@ class Jump:
         near, (_, corrected) = self._ratios(bandwidths)
         return corrected.strength(near)
 
+    def robust_error(self, bandwidths: Bandwidths) -> float:
+        """That of the estimate less its bias."""
+        near, (_, corrected) = self._ratios(bandwidths)
+        return corrected.solve(near, "", "").std_error
+
     def summary(self, bandwidths: Bandwidths, quantity: str, term: str) -> SummaryRow:
         """The estimate and its error are the lines'. The interval and p-value allow for bias."""
         near, (plain, corrected) = self._ratios(bandwidths)

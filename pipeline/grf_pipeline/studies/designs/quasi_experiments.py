@@ -11,7 +11,7 @@ PERIODS = 5
 
 def _panel(n: int, random: Generator, drift: float, absent: float, testing: bool) -> Draw:
     """Cohorts start in periods 2 to 4, or never. `drift` ties trends to what picks the cohort."""
-    units = n if testing else n // PERIODS
+    units = n if testing else int(np.ceil(n / PERIODS / (1 - absent)))
     X = random.normal(size=(units, 4))
     effect = 1 + (X[:, 1] > 0) + 0.5 * np.tanh(X[:, 0])
     if testing:
@@ -19,7 +19,7 @@ def _panel(n: int, random: Generator, drift: float, absent: float, testing: bool
     adopts = random.random(units) < expit(X[:, 0])
     start = np.where(adopts, random.integers(2, PERIODS, units), PERIODS)
     level, trend = random.normal(size=units) + 2 * adopts, drift * (X[:, 0] + np.cos(X[:, 2]))
-    unit, time = np.nonzero(random.random((units, PERIODS)) >= absent)
+    unit, time = np.divmod(np.sort(random.choice(units * PERIODS, n, replace=False)), PERIODS)
     treated, shocks = time >= start[unit], random.normal(size=(units, PERIODS)).cumsum(axis=1) / 2
     y = level[unit] + np.sin(time) + trend[unit] * time + effect[unit] * treated
     y += shocks[unit, time] + random.normal(size=len(unit)) / 2
@@ -58,7 +58,10 @@ def fuzzy_cutoff(n: int, random: Generator) -> Draw:
 
 
 def confounded_dose(n: int, random: Generator) -> Draw:
-    """The outcome levels off with the dose. A covariate raises both. `curve` has the true means."""
+    """The outcome levels off with the dose. A covariate raises both. `curve` has the true means.
+
+    Only that is fit to be judged. The `truth` is the slope at each row's own dose.
+    """
     X = random.normal(size=(n, 4))
     dose = 4 * expit(0.5 * X[:, 0] + 0.3 * X[:, 1] + random.normal(size=n))
     y = 2 * np.tanh(dose) + X[:, 0] + np.sin(X[:, 1]) + dose * X[:, 2] / 4 + random.normal(size=n)
