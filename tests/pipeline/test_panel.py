@@ -127,3 +127,16 @@ def test_a_causal_forest_points_to_the_panel_forest():
         CausalForest(n_estimators=50).fit(
             table[["year"]], table.y, treatment=table.treated, controls=table.unit
         )
+
+
+def test_periods_with_uneven_steps_are_counted():
+    table = long_table()
+    months = table.assign(year=np.array([202010, 202011, 202012, 202101, 202102])[table.year])
+    assert_frame_equal(fit(months).event_study().table, fit(table).event_study().table)
+
+
+def test_a_unit_in_two_spellings_is_named():
+    table = long_table()
+    labels = ("county " + table.unit.astype(str)).mask(table.index == 3, "County 0.")
+    with pytest.warns(EstimationWarning, match="'county 0' and 'County 0.' count as two"):
+        fit(table.assign(unit=labels))

@@ -45,7 +45,7 @@ class PanelForest(PanelOptions, EffectForest):
     >>> import pandas as pd
     >>> from grf_pipeline import PanelForest
     {example panel}
-    >>> X = pd.DataFrame({"age": 20 + unit % 41, "urban": unit % 2})
+    >>> n, X = len(y), pd.DataFrame({"age": 20 + unit % 41, "urban": unit % 2})
     >>> model = PanelForest(n_estimators=100).fit(X, y, treatment=treated, unit=unit, time=year)
     >>> model.average_effect().quantity
     'att'

@@ -21,9 +21,9 @@ class EventStudy(Curve):
     Attributes
     ----------
     table : DataFrame
-        As in `Curve`. The `value` is the time since the start, or for dates the number of periods.
-        Each cohort's last untreated period is the reference, and has no row. `band_low` and
-        `band_high` hold all the true values at once, 95% of the time.
+        As in `Curve`. The `value` is the time since the start. For dates, and for uneven steps,
+        it counts periods. Each cohort's last untreated period is the reference, and has no row.
+        `band_low` and `band_high` hold all the true values at once, 95% of the time.
     axis : str
         What the values are.
     label : str
@@ -70,7 +70,9 @@ def _largest(covariance: Floats, seed: int) -> Floats:
 
 
 def event_study(differences: Differences, term: str, seed: int) -> EventStudy:
-    periods = differences.panel.periods
+    periods, axis = differences.panel.periods, "time since the start"
+    if not np.allclose(steps := np.diff(periods), steps[0]):  # such as 202012 and 202101
+        periods, axis = np.arange(len(periods), dtype=float), "periods since the start"
     found = differences.averages(lambda start, period: round(periods[period] - periods[start], 9))
     estimates, times = [own.estimate for own in found.values()], np.array(list(found))
     rows = [estimate.row("event", term) for estimate in estimates]
@@ -89,7 +91,7 @@ def event_study(differences: Differences, term: str, seed: int) -> EventStudy:
     table = table.assign(
         band_low=table["estimate"] - margins, band_high=table["estimate"] + margins
     )
-    return EventStudy(table, "time since the start", "effect on the treated", Estimates.of(tests))
+    return EventStudy(table, axis, "effect on the treated", Estimates.of(tests))
 
 
 def by_cohort(differences: Differences) -> Estimates:

@@ -169,3 +169,6 @@ class Nuisances:
         """The sample with a nuisance fit for each of these roles. Any `table` gets them too."""
         fits = {role: self._fit_role(sample.roles[role], role) for role in roles}
         return replace(sample, nuisances=sample.nuisances | fits)
+
+
+NuisancesOn = Callable[[Sample], Nuisances]  # a fit's own, for any sample

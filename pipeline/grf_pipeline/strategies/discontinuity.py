@@ -4,7 +4,7 @@ The forest sees the rows near the cutoff, weighted by the kernel. Their outcome,
 come less a line with a kink at the cutoff, so that only the jump is left to explain.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from grf_kernels.arrays import Floats
+from grf_kernels.arrays import Flags, Floats
 from grf_pipeline.learners.blend import Blend
 from grf_pipeline.learners.instrumented_blend import InstrumentedBlend
-from grf_pipeline.learners.nuisances import Nuisances
+from grf_pipeline.learners.nuisances import NuisancesOn
 from grf_pipeline.runtime.errors import InputError, Warn
 from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE
 from grf_pipeline.strategies.design.checks import Check
@@ -50,6 +50,16 @@ def _less_kinked_line(values: Floats, distances: Floats, weights: Floats) -> Flo
     return residuals
 
 
+def _fit_sides(values: Floats, above: Flags, near: Sample, nuisances_on: NuisancesOn) -> Floats:
+    """(2, n): each side's fit on the covariates, less its mean over the rows of both sides."""
+    fits = []
+    for side in (~above, above):
+        nuisances = nuisances_on(replace(near, sample_weight=near.weights * side))
+        fitted = nuisances.regress(Columns(["outcome"], values[:, None]), "outcome")[:, 0]
+        fits.append(fitted - np.average(fitted, weights=near.weights))
+    return np.array(fits)
+
+
 def _density_jump(jump: Jump, bandwidths: Bandwidths) -> SummaryRow:
     """McCrary's test: the jump in a fine histogram. Bins hold whole steps of rounded values."""
     reach, counted = max(bandwidths), jump.weights > 0
@@ -74,7 +84,7 @@ class DiscontinuityStrategy(Rewritten):
 
     @classmethod
     def rewrite(
-        cls, sample: Sample, moment: Any, nuisances_on: Callable[[Sample], Nuisances], warn: Warn
+        cls, sample: Sample, moment: Any, nuisances_on: NuisancesOn, warn: Warn
     ) -> tuple[Sample, Overlap, dict[str, Any]]:
         side, distances = moment.side(sample), moment.distances(sample)
         treatment = sample.roles.get("treatment", side)
@@ -96,17 +106,16 @@ class DiscontinuityStrategy(Rewritten):
         effect = jump.summary(bandwidths, "", "").estimate
         unexplained = columns["outcome"] - effect * columns["treatment"]
         if sample.confounders.varies:
-            fitted = nuisances_on(near).regress(Columns(["y"], unexplained[:, None]), "outcome")
-            unexplained = residuals(unexplained - fitted[:, 0])
-        # The wide window shows how the effect varies. Its level stays that of the narrow one.
+            fits = _fit_sides(unexplained, distances >= 0, near, nuisances_on)
+            jump = replace(jump, outcome=jump.outcome - np.where(distances < 0, *fits))
+            effect = jump.summary(bandwidths, "", "").estimate
+            unexplained = residuals(unexplained - fits.mean(axis=0))
+        # The wide window shows how the effect varies. Its level is that of the narrow one.
         lever = weights * columns.get("instrument", columns["treatment"])
-        if np.isfinite(level := (lever * unexplained).sum() / (lever * columns["treatment"]).sum()):
+        moved = (lever * columns["treatment"]).sum()
+        if np.isfinite(level := (lever * unexplained).sum() / moved):
             columns["outcome"] = unexplained + (effect - level) * columns["treatment"]
-        # The forest's own errors know only of the wide window.
-        wide = np.linalg.norm(lever * unexplained) / (lever * columns["treatment"]).sum()
-        design["level_error"] = float(
-            np.sqrt(np.fmax(jump.robust_error(bandwidths) ** 2 - wide**2, 0))
-        )
+        design["level_error"] = jump.robust_error(bandwidths)  # of which the forest knows nothing
         roles = {role: Columns(roles[role].names, own[:, None]) for role, own in columns.items()}
         zeros = dict.fromkeys(roles, np.zeros((len(sample), 1)))
         overlap = Overlap(np.zeros((len(sample), 1), bool), known=True)

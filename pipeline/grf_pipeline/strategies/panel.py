@@ -4,7 +4,7 @@ Two fits serve every cohort and period: the untreated change from one period to 
 unit's chances of its cohorts. The forest then compares the rows of `Differences.by_row`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.learners.nuisances import Nuisances, on_confounders
+from grf_pipeline.learners.nuisances import NuisancesOn, on_confounders
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError, Warn
 from grf_pipeline.strategies.design.checks import Check, most_telling
@@ -30,7 +30,6 @@ from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.panel import ALREADY, Panel
 from grf_pipeline.tables.sample import Sample
 
-NuisancesOn = Callable[[Sample], Nuisances]
 UNMATCHED = 0.05  # of the comparisons' share: a unit with a lower chance of being one has no match
 FEW_TREATED = 10  # clusters
 
@@ -105,6 +104,10 @@ class PanelStrategy(Rewritten, Unconfounded):
         cls, sample: Sample, moment: Any, nuisances_on: NuisancesOn, warn: Warn
     ) -> tuple[Sample, Overlap, dict[str, Any]]:
         panel, never_only = Panel.of(sample), moment.comparison == "never"
+        if pair := next(panel.split_units(sample.roles["unit"].labels or []), None):
+            warn(
+                f"{pair[0]!r} and {pair[1]!r} count as two units. If they are one, spell it alike."
+            )
         sample = _as_first_seen(sample, panel, warn)
         design: dict[str, Any] = {"panel": panel.state(), "trends": None, "chances": None}
         if len(panel.cohorts) < 2:

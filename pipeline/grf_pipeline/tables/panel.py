@@ -1,5 +1,7 @@
 """A long table laid out by unit and period, with the period in which each unit is first treated."""
 
+import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -113,6 +115,15 @@ class Panel:
         """Whether most outcomes are those of the period before, as with a rare event."""
         steps = np.diff(self.outcomes)
         return bool((steps == 0).sum() > np.isfinite(steps).sum() / 2)
+
+    def split_units(self, labels: list[str]) -> Iterator[tuple[str, str]]:
+        """Labels that differ only in case, accents or punctuation, and never share a period."""
+        first, seen = dict[str, int](), self.rows != ABSENT
+        for unit in np.flatnonzero(~seen.all(axis=1)).tolist():
+            letters = unicodedata.normalize("NFKD", labels[unit]).casefold()
+            other = first.setdefault("".join(filter(str.isalnum, letters)), unit)
+            if not (seen[unit] & seen[other]).any() and any(map(str.isalpha, letters)):
+                yield labels[other], labels[unit]
 
     def by_row(self, values: Any) -> Any:
         """From (units, periods), or (units, 1), to the rows of the long table."""
