@@ -229,3 +229,9 @@ def test_telemetry_is_off():
     settings = json.loads(subprocess.check_output([sys.executable, "-c", program]))
     assert settings["server"]["analytics_enabled"] is False
     assert settings["cloud"]["enable_orchestration_telemetry"] is False
+
+
+def test_warm_leaves_the_grower_in_the_cache_that_it_names():
+    printed = subprocess.check_output([sys.executable, "-m", "grf_flows", "warm"], text=True)
+    folder = printed.removeprefix("The kernels are in ").rpartition(". That took")[0]
+    assert any("grow" in str(path.relative_to(folder)) for path in Path(folder).rglob("*.nbc"))

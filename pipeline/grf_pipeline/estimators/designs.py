@@ -168,8 +168,8 @@ class DiscontinuityForest(DiscontinuityOptions, EffectForest):
     >>> model = DiscontinuityForest(cutoff=50, n_estimators=100).fit(X, y, running=score)
     >>> model.average_effect().quantity
     'ate_at_cutoff'
-    >>> model.predict(pd.DataFrame({"age": 40, "urban": [0, 1]})).round().tolist()
-    [1.0, 3.0]
+    >>> model.average_effect(by="urban").estimate.round().to_dict()
+    {'urban = 0': 1.0, 'urban = 1': 3.0}
     """
 
     _moment_class = Discontinuity
