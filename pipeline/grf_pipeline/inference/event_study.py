@@ -29,7 +29,7 @@ class EventStudy(Curve):
     label : str
         What the estimates are.
     earlier_trends : Estimates
-        The test that all effects before the start are 0: their largest |t|, and its `p_value`.
+        The test that all effects before the start are 0: their largest t, and its `p_value`.
         It has no row if no cohort has two untreated periods.
 
     Examples
