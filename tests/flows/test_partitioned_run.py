@@ -163,7 +163,7 @@ def test_all_the_weights_of_such_a_table_are_refused(again, grf):
 def test_least_squares_streams(again, monkeypatch):
     settings = "model={moment = 'causal', weighting = 'uniform'}", "forest={}", "analysis={}"
     again(*settings)
-    whole = pd.read_parquet("out/summary.parquet")
+    whole = pd.read_parquet("out/summary.parquet").query("quantity == 'coefficient'")
     monkeypatch.setattr("grf_pipeline.model.local_specification.PAPER_ROWS", 1000)
     assert again(*settings)["data"]["core_rows"] == 1000
     streamed = pd.read_parquet("out/summary.parquet")
