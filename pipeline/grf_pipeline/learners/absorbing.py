@@ -27,6 +27,10 @@ def _linear_terms(sample: Sample) -> Floats:
     return standardise(np.nan_to_num(columns, posinf=0, neginf=0))[0]
 
 
+def _rounds(effects: FixedEffects) -> int:
+    return 3 if effects.share > SMALL_LEVELS else 2
+
+
 def _with_own_effects(
     within: Floats, dose: Floats, effects: FixedEffects, nuisances: Nuisances
 ) -> Floats:
@@ -40,7 +44,7 @@ def _with_own_effects(
     pilot = replace(
         nuisances, sample=replace(nuisances.sample, sample_weight=weights * informative)
     )
-    for _ in range(2 + (effects.share > SMALL_LEVELS)):
+    for _ in range(_rounds(effects)):
         ratios = outcome / np.where(informative[:, None], centred, np.inf)
         effect = pilot.regress(Columns(["effect"], ratios), "effect")
         outcome = within + effect * centred - effects.within(effect * dose)
@@ -56,7 +60,7 @@ def absorb_and_centre(sample: Sample, nuisances: Nuisances) -> Sample:
     for role, own in absorbed.roles.items():
         given = sample.roles[role].values
         fitted = terms @ np.linalg.lstsq(varying, own.values, rcond=1e-8)[0]
-        for _ in range(2 + (effects.share > SMALL_LEVELS)):
+        for _ in range(_rounds(effects)):
             target = Columns(own.names, fitted + effects.within(given - fitted))
             fitted = nuisances.regress(target, role)
         roles[role], fits[role] = replace(own, values=effects.within(given - fitted)), fitted

@@ -104,7 +104,10 @@ class ForestAnswers(Answers):
             thetas = self.forest.solve(equations.unabridged(), everyone, context).estimate
             steps = smooth_steps(equations, thetas, regress)
             return thetas @ equations.readout.T + equations.offset + steps
-        estimates = self.model.solve(everyone, context, errors=False).estimate
+        if self.model.table_rows:  # `out_of_bag` would have all the table's rows
+            estimates = self.model.solve(everyone, context, errors=False).estimate
+        else:
+            estimates = self.out_of_bag().estimate
         return estimates + linear_steps(sample.as_observed(), estimates, regress)
 
     def average_parameters(self) -> Estimates:

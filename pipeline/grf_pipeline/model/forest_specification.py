@@ -34,9 +34,8 @@ from grf_pipeline.weightings.forest.settings import (
 )
 
 NUISANCE_TREES = 128  # the most that full leaves need, and the fewest that a default fit has
-ROWS_PER_NUISANCE_NODE = (
-    4000  # of a core, for each row of the smallest node: few leaves fill quickly
-)
+# Of a core, for each row of the smallest node: few leaves fill quickly.
+ROWS_PER_NUISANCE_NODE = 4000
 
 
 def nuisance_learners(models: Any, moment: Moment) -> dict[str, Learner]:

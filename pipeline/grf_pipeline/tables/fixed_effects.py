@@ -57,10 +57,14 @@ class FixedEffects:
             sets.append(scipy.sparse.csr_array((scales[own], (rows, own))))
         return scipy.sparse.hstack(sets, format="csr")
 
+    @cached_property
+    def _weighted_dummies(self) -> scipy.sparse.csr_array:
+        return self._dummies.multiply(np.sqrt(self.sample.weights)[:, None]).tocsr()
+
     def within(self, columns: Floats) -> Floats:
         """The residuals of columns (n, k)."""
         root, out = np.sqrt(self.sample.weights), columns - columns.mean(axis=0)
-        design = self._dummies.multiply(root[:, None]).tocsr()
+        design = self._weighted_dummies
         for column in out.T:
             found = scipy.sparse.linalg.lsmr(
                 design, root * column, atol=TOLERANCE, btol=TOLERANCE, maxiter=MOST_STEPS

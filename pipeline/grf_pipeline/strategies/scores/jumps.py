@@ -1,6 +1,7 @@
 """The effect at a cutoff: the outcome's jump, over the treatment's if the design is fuzzy."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Jump:
     outcome: Floats
     treatment: Floats | None  # only if the design is fuzzy
 
-    @property
+    @cached_property
     def sides(self) -> Sides:
         return Sides.of(self.distances, self.weights, self.cluster, self.outcome)
 
