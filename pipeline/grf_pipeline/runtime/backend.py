@@ -5,13 +5,14 @@ change the time that a job takes but not one bit of its result.
 """
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import joblib
 
@@ -25,6 +26,14 @@ Submit = Callable[[Any], Any]  # an item to its future
 TASKS_AHEAD = 4  # per worker: enough to keep it busy, few enough to bound unread results
 
 WORTH_A_FILE = 500_000  # bytes
+
+
+class Batch(NamedTuple):
+    """So many tasks, each function(item, *common)."""
+
+    function: Callable[..., Any]
+    common: Sequence[Any]
+    size: float
 
 
 def lazy_property(make: Callable[[Any], Result]) -> "cached_property[Result]":
@@ -88,7 +97,7 @@ class Backend(ABC):
 
     @abstractmethod
     @contextmanager
-    def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
+    def _submitter(self, batch: Batch) -> Iterator[Submit]:
         """Open a batch of tasks."""
 
     def _collect(self, future: Any) -> Any:
@@ -147,7 +156,8 @@ class Backend(ABC):
         finish: Callable[[Any], Any],
     ) -> Generator[Any, None, None]:
         pending, remaining = deque[Any](), iter(items)
-        with self._submitter(function, common) as submit:
+        count = len(items) if isinstance(items, Sized) else math.inf
+        with self._submitter(Batch(function, common, count)) as submit:
             try:
                 while True:
                     room = max(0, TASKS_AHEAD * self.workers - len(pending))
@@ -176,9 +186,9 @@ class Threads(Backend):
         return (function(item, *common) for item in items)
 
     @contextmanager
-    def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
+    def _submitter(self, batch: Batch) -> Iterator[Submit]:
         with ThreadPoolExecutor(self.workers, thread_name_prefix="grf") as pool:
-            yield lambda item: pool.submit(function, item, *common)
+            yield lambda item: pool.submit(batch.function, item, *batch.common)
 
 
 def count_threads(n_jobs: int | None) -> int:

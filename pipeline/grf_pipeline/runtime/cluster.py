@@ -10,8 +10,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from grf_pipeline.runtime.allocator import reuse_freed_memory
 from grf_pipeline.runtime.backend import (
     Backend,
+    Batch,
     Shared,
     Submit,
     Threads,
@@ -43,6 +45,7 @@ def _guarded(
         raise rounds_otherwise(worker.name)
     # Only the worker knows its limit in time: it may have joined after this task was sent.
     allowance.limit = max(allowance.limit, WORKER_SHARE * (worker.memory_manager.memory_limit or 0))
+    reuse_freed_memory()
     return function(*map(opened, arguments))
 
 
@@ -121,16 +124,19 @@ class Cluster(Backend):
             copy = _copies[value] = self._submit(itself, value)
         return copy
 
-    def _idlest(self, home: str | None) -> str | None:
+    def _idlest(self, home: str | None, sent: Counter[Any], size: float) -> str | None:
         """Dask would queue every task where the data are, and idle workers steal only slowly.
 
-        The `home` of a task's own data is worth a short wait.
+        The `home` of a task's own data is worth a short wait, until a worker has been `sent` its
+        share of a batch of this `size`. Partitions then lie evenly, and later passes end together.
         """
         self._assigned = {future: at for future, at in self._assigned.items() if not future.done()}
-        load = Counter(self._assigned.values())
+        load, share = Counter(self._assigned.values()), size / max(1, sum(self._threads.values()))
 
         def wait(at: str) -> float:
-            return load[at] / self._threads[at] - WORTH_WAITING * (at == home)
+            has_enough = home is not None and sent[at] >= share * self._threads[at]
+            preference = -1 if has_enough else at == home
+            return load[at] / self._threads[at] - WORTH_WAITING * preference
 
         return min(self._threads, key=wait, default=None)
 
@@ -152,13 +158,15 @@ class Cluster(Backend):
             return submit(self._rounding, function, *arguments, key=key, **options)
 
     @contextmanager
-    def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
-        remote, self._last_had_workers = self._remote(list(common)), time.monotonic()
+    def _submitter(self, batch: Batch) -> Iterator[Submit]:
+        remote, self._last_had_workers = self._remote(list(batch.common)), time.monotonic()
+        sent = Counter[Any]()
 
         def submit(item: Any) -> Any:
-            worker = self._idlest(self._home(item))
+            worker = self._idlest(self._home(item), sent, batch.size)
+            sent[worker] += 1
             options = {"workers": [worker], "allow_other_workers": True} if worker else {}
-            future = self._submit(function, self._remote(item), *remote, **options)
+            future = self._submit(batch.function, self._remote(item), *remote, **options)
             self._assigned[future] = _homes[future] = worker
             return future
 
@@ -245,12 +253,12 @@ class InProcessCluster(Cluster):
         return opened(self.client.gather(super().compute(delayed)))
 
     @contextmanager
-    def _submitter(self, function: Callable[..., Any], common: Sequence[Any]) -> Iterator[Submit]:
+    def _submitter(self, batch: Batch) -> Iterator[Submit]:
         keys = []
 
         def submit(item: Any) -> Any:
-            keys.append(key := _task_key(function))
-            _calls[key] = functools.partial(function, item, *common)
+            keys.append(key := _task_key(batch.function))
+            _calls[key] = functools.partial(batch.function, item, *batch.common)
             with self._connected():
                 return self.client.submit(functools.partial(_call, key), key=key)
 
