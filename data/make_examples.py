@@ -2,6 +2,9 @@
 
 A tutoring programme is offered at random. It raises the score by 1 point, by 3 more for pupils
 whose prior score is below 50, and by up to 2 more the younger they are.
+
+A shop tries an email and a coupon in two months. The email adds 4 to the spend of those who bought
+in the last 90 days. The coupon adds 1, and 8 more in the north.
 """
 
 from pathlib import Path
@@ -27,3 +30,26 @@ baseline = 20 + 0.6 * pupils.prior_score + random.normal(0, 1, 101)[pupils.schoo
 pupils["score"] = (baseline + effect * pupils.tutored + random.normal(0, 4, ROWS)).round(1)
 pupils["income"] = pupils.income.mask(random.random(ROWS) < 0.05).astype("Int64")
 pupils.to_csv(Path(__file__).with_name("tutoring.csv"), index=False)
+
+
+def campaign(first_id, rows=ROWS):
+    """Some customers, and a trial among them."""
+    customers = pd.DataFrame(
+        {
+            "customer": np.arange(first_id, first_id + rows),
+            "region": random.choice(["north", "south", "west"], rows),
+            "days_since_order": random.exponential(150, rows).astype(int),
+            "orders": 1 + random.poisson(3, rows),
+            "postage": random.choice([1.5, 2.5], rows),
+        }
+    )
+    offer = random.choice(["none", "email", "coupon"], rows)
+    spend = random.gamma(4, 3, rows) + 2 * customers.orders
+    spend += (offer == "email") * 4 * (customers.days_since_order < 90)
+    spend += (offer == "coupon") * (1 + 8 * (customers.region == "north"))
+    return customers, customers.assign(offer=offer, spend=spend.round(2))
+
+
+tables = {"january": campaign(1)[1], "february": campaign(10_001)[1]}
+for name, table in (tables | {"customers": campaign(20_001, 1000)[0]}).items():
+    table.to_csv(Path(__file__).with_name(f"{name}.csv"), index=False)

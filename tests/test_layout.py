@@ -34,6 +34,7 @@ LAYERS = [
     ["strategies"],
     ["inference"],
     ["model"],
+    ["scoring"],
     ["estimators"],
     ["publish", "studies"],
 ]

@@ -2,14 +2,16 @@
 
 import argparse
 import gc
-import importlib
+import importlib.metadata
 import io
+import json
 import logging
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 BAD_INPUT, FAILED = 2, 1
@@ -17,6 +19,8 @@ BAD_INPUT, FAILED = 2, 1
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="grf", description="Generalized Random Forests on Dask.")
+    version = importlib.metadata.version("grf-pipeline")
+    parser.add_argument("--version", action="version", version=f"grf {version}")
     commands = parser.add_subparsers(dest="command", required=True)
     configured = argparse.ArgumentParser(add_help=False)
     configured.add_argument(
@@ -28,15 +32,21 @@ def _parser() -> argparse.ArgumentParser:
         help="override a config key, such as dask.address",
     )
     every = argparse.ArgumentParser(add_help=False, parents=[configured])
+    every.add_argument("--json", action="store_true", help="print the result as one JSON object")
     every.add_argument("--direct", action="store_true", help="run the stages without Prefect")
 
     run = commands.add_parser("run", parents=[every], help="fit, estimate and publish one run")
     run.add_argument("config", help="a TOML file")
-    predict = commands.add_parser("predict", parents=[every], help="score data with a saved model")
-    predict.add_argument("model", help="a run's folder, or a saved model")
+    saved = argparse.ArgumentParser(add_help=False, parents=[every])
+    saved.add_argument("model", help="a run's folder, a saved model or an export")
+    saved.add_argument("--out", required=True, help="the folder to publish")
+    predict = commands.add_parser("predict", parents=[saved], help="score data with a saved model")
     predict.add_argument("data", help="a file, a folder of parts or a glob")
-    predict.add_argument("--out", required=True, help="the folder to publish")
     predict.add_argument("--moment", metavar="FILE.py:NAME", help="the model's own ψ, if any")
+    evaluate = commands.add_parser("evaluate", parents=[saved], help="judge a model on a new trial")
+    evaluate.add_argument("data", help="the trial: a file, a folder of parts or a glob")
+    evaluate.add_argument("--against", metavar="MODEL", help="another model to compare it with")
+    commands.add_parser("export", parents=[saved], help="write a small model for scoring")
     study = commands.add_parser("study", parents=[every], help="run or resume a Monte Carlo study")
     study.add_argument("config", help="a TOML file")
 
@@ -81,7 +91,7 @@ def _run_job(command: str, direct: bool, **arguments: Any) -> list[str]:
 
     # A bad config is refused here, before Prefect starts.
     job = importlib.import_module(f"grf_flows.{command}").prepare(**arguments)
-    if direct:
+    if direct or command == "export":  # which is one brief step
         with showing_progress() as progress:
             return job.execute(progress, local_dask=False)
     os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")
@@ -91,23 +101,34 @@ def _run_job(command: str, direct: bool, **arguments: Any) -> list[str]:
     return getattr(flows, command)(**arguments)
 
 
-def _outcome(arguments: dict[str, Any]) -> int:
+def _failure(error: BaseException) -> tuple[str, int]:
+    """Its message and the exit status."""
     from grf_pipeline.runtime.errors import ClusterError, InputError
 
+    if isinstance(error, InputError | ClusterError):
+        return f"Error: {error}", BAD_INPUT if isinstance(error, InputError) else FAILED
+    if isinstance(error, OSError | MemoryError):
+        return f"Error: {type(error).__name__}: {error}", FAILED
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted. Nothing was published; the same command resumes.", FAILED
+    return "".join(traceback.format_exception(error)).rstrip(), FAILED
+
+
+def _outcome(arguments: dict[str, Any]) -> int:
+    from grf_flows.secrecy import scrub
+
+    as_json = arguments.pop("json", False)
     try:
-        print("\n".join(_work(arguments.pop("command"), arguments)))
-    except (InputError, ClusterError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return BAD_INPUT if isinstance(error, InputError) else FAILED
-    except (OSError, MemoryError) as error:
-        print(f"Error: {type(error).__name__}: {error}", file=sys.stderr)
-        return FAILED
-    except KeyboardInterrupt:
-        print("Interrupted. Nothing was published; the same command resumes.", file=sys.stderr)
-        return FAILED
-    except Exception:
-        traceback.print_exc()  # here, where it passes through the filter
-        return FAILED
+        # Whatever users' own code prints would spoil the JSON.
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            lines: Any = _work(arguments.pop("command"), arguments)
+        print(json.dumps(lines.record) if as_json else "\n".join(lines))
+    except (Exception, KeyboardInterrupt) as error:
+        message, status = _failure(error)
+        print(message, file=sys.stderr)
+        if as_json:
+            print(json.dumps({"error": scrub(message).removeprefix("Error: ")}))
+        return status
     return 0
 
 

@@ -13,14 +13,17 @@ from grf_flows.secrecy import note_options
 from grf_pipeline.estimators.base import Estimator, specify
 from grf_pipeline.estimators.build import from_sections
 from grf_pipeline.model.specification import Specification
-from grf_pipeline.publish.analysis import COLUMN_KEYS, AnalysisSettings
+from grf_pipeline.publish.analysis import COLUMN_KEYS, AnalysisSettings, Decisions
 from grf_pipeline.publish.exports import check_id_name
+from grf_pipeline.runtime.cautions import Warn
 from grf_pipeline.runtime.cluster import PATIENCE
-from grf_pipeline.runtime.errors import InputError, blaming, checked
+from grf_pipeline.runtime.errors import InputError, blaming, checked, fields_of
 from grf_pipeline.runtime.locations import anchor, is_url
 from grf_pipeline.runtime.user_code import is_reference, load_reference
 from grf_pipeline.studies.study import Study
 from grf_pipeline.tables.columns import column_names, normalised_name
+from grf_pipeline.tables.reading.files import Source
+from grf_pipeline.tables.reading.row_filter import RowFilter
 from grf_pipeline.tables.sample import ALL_ROLES
 
 Names = str | list[str] | None
@@ -31,8 +34,35 @@ Decimal = Literal[".", ","] | None
 
 
 @dataclass(kw_only=True)
-class DataSection:
+class PredictSection:
+    """A table, and how to read it."""
+
     path: str
+    decimal: Decimal = None  # needed only where the numbers leave it in doubt
+    sheet: Sheet = None  # needed only where several sheets of a workbook have the columns
+    filter: str | None = None
+
+    @property
+    def row_filter(self) -> RowFilter | None:
+        return None if self.filter is None else RowFilter(self.filter, "the filter")
+
+    @property
+    def where(self) -> str:
+        """For messages, which number its rows."""
+        return self.path + ", among the rows that the filter selects" * bool(self.filter)
+
+    def source(
+        self, names: list[str], labels: Sequence[str] = (), *, warn: Warn, only_named: bool = True
+    ) -> Source:
+        how = self.decimal, only_named, self.sheet
+        return Source(self.path, names, labels, *how, warn=warn, filter=self.row_filter)
+
+    def check(self) -> None:
+        _ = self.row_filter  # parsing it finds any fault
+
+
+@dataclass(kw_only=True)
+class DataSection(PredictSection):
     outcome: str | list[str]
     treatment: Names = None
     instrument: Names = None
@@ -47,14 +77,13 @@ class DataSection:
     frequency: str | None = None
     fixed_effects: Names = None
     id: str | None = None
+    keep: Names = None  # copied to the outputs
     covariates: Names = None  # by default, every column that has no other role and is no id
     categorical: Names = None  # covariates whose numbers are only labels
     drop_blank: bool = False  # drop rows with a blank outcome, other role, cluster or weight
     outcome_hat: Known = None
     treatment_hat: Known | ByArm = None
     instrument_hat: Known = None
-    decimal: Decimal = None  # needed only where the numbers leave it in doubt
-    sheet: Sheet = None  # needed only where several sheets of a workbook have the columns
 
     def names(self, *keys: str) -> list[str]:
         """The columns that these keys name."""
@@ -68,20 +97,30 @@ class DataSection:
                 if shared := in_role & set(map(normalised_name, self.names(key))):
                     raise InputError(f"{shared.pop()!r} is both data.{role} and data.{key}.")
         check_id_name(self.id)
+        super().check()
 
 
 @dataclass(kw_only=True)
-class PredictSection:
+class Destination:
     path: str
-    decimal: Decimal = None
-    sheet: Sheet = None
-
-
-@dataclass(kw_only=True)
-class OutputSection:
-    path: str
-    weights: bool = False
     dated: bool = False  # publish each run to its own folder, run=<time>, under the path
+
+
+@dataclass(kw_only=True)
+class OutputSection(Destination):
+    weights: bool = False
+    explain: bool = False
+    wide: bool = False
+    partition_by: str | None = None
+
+    @property
+    def partition_names(self) -> list[str]:
+        return column_names(self.partition_by)
+
+
+@dataclass(kw_only=True)
+class RunOutput(OutputSection):
+    export: bool = False
 
 
 @dataclass(kw_only=True)
@@ -120,7 +159,7 @@ class _RunKeys:
     forest: dict[str, Any] = field(default_factory=dict)
     predict: PredictSection | None = None
     analysis: AnalysisSettings = field(default_factory=AnalysisSettings)
-    output: OutputSection
+    output: RunOutput
     dask: DaskSection = field(default_factory=DaskSection)
     schedule: ScheduleSection | None = None
 
@@ -153,6 +192,7 @@ class RunConfig(_RunKeys):
 @dataclass(kw_only=True)
 class ScoredSection(PredictSection):
     id: str | None = None  # by default, the id column of the run that made the model
+    keep: Names = None  # likewise
 
 
 @dataclass(kw_only=True)
@@ -162,12 +202,35 @@ class PredictConfig:
     model: str
     moment: str | None  # "file.py:name"
     data: ScoredSection
+    analysis: Decisions
     output: OutputSection
     dask: DaskSection
 
     @cached_property
     def custom_moment(self) -> Any:
         return self.moment and load_reference(self.moment)
+
+
+@dataclass(kw_only=True)
+class EvaluationSettings(Decisions):
+    groups: Annotated[int, Field(ge=2, le=100)] = 5
+
+
+@dataclass(kw_only=True)
+class EvaluateConfig:
+    model: str
+    against: str | None
+    data: dict[str, Any]  # checked once the model has supplied the other keys
+    analysis: EvaluationSettings
+    output: Destination
+    dask: DaskSection
+
+
+@dataclass(kw_only=True)
+class ExportConfig:
+    model: str
+    output: Destination
+    dask: DaskSection
 
 
 @dataclass(kw_only=True)
@@ -191,7 +254,7 @@ class StudyConfig:
         return Study(self.plan, self.folder, Path(self.output.path), self.output.points)
 
 
-Config = RunConfig | PredictConfig | StudyConfig
+Config = RunConfig | PredictConfig | EvaluateConfig | ExportConfig | StudyConfig
 
 
 def _overridden(tables: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -227,7 +290,7 @@ def _sections(tables: dict[str, Any], folder: Path, **kinds: Any) -> dict[str, A
     for section in sections.values():
         if hasattr(section, "path"):
             section.path = anchor(section.path, folder)
-        if isinstance(section, DataSection | DaskSection):
+        if isinstance(section, PredictSection | DaskSection):
             section.check()
     return sections
 
@@ -236,25 +299,57 @@ def read_run_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     tables, folder = _read_toml(path, overrides), path.resolve().parent
     with blaming(path):
         tables |= _sections(tables, folder, data=DataSection, predict=PredictSection)
-        tables |= _sections(tables, folder, analysis=AnalysisSettings, output=OutputSection)
+        tables |= _sections(tables, folder, analysis=AnalysisSettings, output=RunOutput)
         tables |= _sections(tables, folder, dask=DaskSection, schedule=ScheduleSection)
         config = RunConfig(folder=folder, **vars(checked(_RunKeys, tables)))
         config.analysis.check(config.specification)
         if (data := config.data).frequency and config.specification.moment.whole_design:
             raise InputError("A panel or a cutoff needs a row for each observation, not frequency.")
         if data.frequency and not config.predict:  # so that estimates keep a line for each row
-            config.predict = PredictSection(path=data.path, decimal=data.decimal, sheet=data.sheet)
+            config.predict = PredictSection(**fields_of(data, PredictSection))
+        if config.output.explain and not config.predict:
+            raise InputError(
+                "output.explain is for new rows. Name a file in [predict]; it may be the training "
+                "file."
+            )
     return config
+
+
+def _from_arguments(
+    command: str, tables: dict[str, Any], overrides: Sequence[str], **kinds: Any
+) -> dict[str, Any]:
+    """The sections of a command that has no config file. Those with `kinds` are checked."""
+    taken: dict[str, Any] = {name: {} for name in [*kinds, "dask"]} | tables
+    tables = _overridden(dict(taken), overrides)
+    for name in tables.keys() - taken.keys():
+        raise InputError(f"--set {name}: grf {command} takes keys of {', '.join(taken)} only.")
+    return tables | _sections(tables, Path(), **kinds, dask=DaskSection)
 
 
 def read_predict_config(
     model: str, data: str, out: str, moment: str | None, overrides: Sequence[str]
 ) -> PredictConfig:
-    tables = _overridden({"data": {"path": data}, "output": {"path": out}, "dask": {}}, overrides)
-    for name in tables.keys() - {"data", "output", "dask"}:
-        raise InputError(f"--set {name}: grf predict takes keys of data, output and dask only.")
-    sections = _sections(tables, Path(), data=ScoredSection, output=OutputSection, dask=DaskSection)
+    kinds = {"data": ScoredSection, "analysis": Decisions, "output": OutputSection}
+    tables = {"data": {"path": data}, "output": {"path": out}}
+    sections = _from_arguments("predict", tables, overrides, **kinds)
+    if sections["analysis"].budget is None and sections["analysis"].cost is not None:
+        raise InputError("analysis.cost needs an analysis.budget. For no limit, set it to inf.")
     return PredictConfig(model=anchor(model, Path()), moment=moment, **sections)
+
+
+def read_evaluate_config(
+    model: str, data: str, out: str, against: str | None, overrides: Sequence[str]
+) -> EvaluateConfig:
+    tables = {"data": {"path": anchor(data, Path())}, "output": {"path": out}}
+    kinds = {"analysis": EvaluationSettings, "output": Destination}
+    sections = _from_arguments("evaluate", tables, overrides, **kinds)
+    other = against and anchor(against, Path())
+    return EvaluateConfig(model=anchor(model, Path()), against=other, **sections)
+
+
+def read_export_config(model: str, out: str, overrides: Sequence[str]) -> ExportConfig:
+    sections = _from_arguments("export", {"output": {"path": out}}, overrides, output=Destination)
+    return ExportConfig(model=anchor(model, Path()), **sections)
 
 
 def read_study_config(path: Path, overrides: Sequence[str] = ()) -> StudyConfig:

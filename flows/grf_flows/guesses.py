@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from grf_pipeline.publish.exports import RESERVED
-from grf_pipeline.runtime.errors import InputError, Warn
+from grf_pipeline.runtime.cautions import Warn
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.columns import role_numbers
 from grf_pipeline.tables.identifiers import ID, UNIQUE_TEXT, name_words
 from grf_pipeline.tables.kinds import read_covariate

@@ -15,9 +15,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+import pandas as pd
+
 from grf_flows.config import Config
 from grf_flows.secrecy import redacted
 from grf_pipeline.runtime.backend import Backend
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.cluster import choose_backend
 from grf_pipeline.runtime.context import Context, Listener
 from grf_pipeline.runtime.folders.inventory import MANIFEST, check_replaceable
@@ -28,6 +32,12 @@ from grf_pipeline.runtime.version import code_version
 Result = TypeVar("Result")
 Stage = Callable[..., Any]
 PACKAGES = "grf-pipeline numba numpy scipy pandas pyarrow distributed prefect"
+
+
+class Outcome(list[str]):
+    """A finished job's lines for people, with its `record` for programs."""
+
+    record: dict[str, Any]
 
 
 class Job:
@@ -46,7 +56,8 @@ class Job:
         check_replaceable(self.output, kind)
         self.manifest: dict[str, Any] = {"kind": kind}
         self.headline: list[str] = []
-        self.warnings: list[str] = []
+        self.summary = pd.DataFrame()
+        self.warnings: list[Caution] = []
         self.resources = ExitStack()  # closed when the job ends
         self.cache: dict[Path | str, Any] = {}  # what a path holds, while it is still in memory
         self.writing: list[Future[None]] = []  # files being written in the background
@@ -82,7 +93,7 @@ class Job:
         progress: Listener | None = None,
         wrap: Callable[[Stage], Stage] = lambda stage: stage,
         local_dask: bool = True,
-    ) -> list[str]:
+    ) -> Outcome:
         """Run every stage as `wrap` makes it, publish `folder`, and return the lines to print.
 
         Without `local_dask`, tasks for this machine run on plain threads, which start sooner.
@@ -100,7 +111,19 @@ class Job:
             self._write_manifest()
         done = f"Done in {time.perf_counter() - clock:.1f} s. Output: {self.output}"
         lines = [*self.headline, *(f"Warning: {warning}" for warning in self.warnings), done]
-        return [escape_controls(redact(line)) for line in lines]
+        outcome = Outcome(escape_controls(redact(line)) for line in lines)
+        outcome.record = redacted(self._record())
+        return outcome
+
+    def _record(self) -> dict[str, Any]:
+        """JSON has no blanks and no infinities, so both become null."""
+        table = self.summary.replace([np.inf, -np.inf], np.nan)
+        return {
+            "output": self.output,
+            "summary": table.astype(object).where(table.notna(), None).to_dict("records"),
+            "warnings": [{"code": own.code, "message": str(own)} for own in self.warnings],
+            **{key: self.manifest[key] for key in ("verdict",) if key in self.manifest},
+        }
 
     def _write_manifest(self) -> None:
         dask = self._config.dask  # its options may be credentials, so only their names are listed
@@ -111,6 +134,7 @@ class Job:
             "seconds": self._seconds,
             "versions": versions | {"python": platform.python_version(), "code": code_version()},
             "warnings": self.warnings,
+            "warning_codes": [caution.code for caution in self.warnings],
         }
         text = json.dumps(redacted(self.manifest), indent=2, ensure_ascii=False, default=str)
         (self.folder / MANIFEST).write_text(escape_controls(text) + "\n", encoding="utf-8")

@@ -40,7 +40,7 @@ class LargeTable:
 def _read(job: Job, config: RunConfig, source: Source) -> Read | pd.DataFrame:
     """The table in pieces; or whole, if it is not large."""
     specification, keep = config.specification, functools.partial(filled_rows, data=config.data)
-    if (rows := source.count_rows()) is not None:
+    if (rows := source.count_rows()) is not None and not source.filter:
         specification.warn_if_whole(rows, job.context)
     if specification.why_whole() or (rows is not None and not specification.is_large(rows)):
         return read_whole(source)
@@ -72,7 +72,7 @@ def read_table(
         return read
     context, pieces, found = job.on_cluster(config.estimator.n_jobs), read.pieces, None
     if config.specification.is_large(len(pieces)):
-        with blaming(config.data.path):
+        with blaming(config.data.where):
             # Serial numbers show in consecutive rows only.
             head = pieces.take(np.arange(min(len(pieces), MOST_ROWS)), context)
             covariates, left_out = choose_covariates(head, config, context.warn)

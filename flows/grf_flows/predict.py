@@ -1,15 +1,18 @@
 """The stages of `grf predict`: model folder → estimates file → report."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from grf_flows import scoring
 from grf_flows.config import PredictConfig, read_predict_config
+from grf_flows.delivery import Delivery
 from grf_flows.job import Job
 from grf_flows.queries import QueryFile
+from grf_flows.stored_run import StoredRun
 from grf_pipeline.model.folder import model_folder
 from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.tables.columns import column_names
 
 
 def prepare(
@@ -31,23 +34,37 @@ def stages(job: Job, config: PredictConfig) -> None:
 def read(job: Job, config: PredictConfig) -> Path:
     """Fetch and check the model, and return its folder on this machine."""
     model = job.resources.enter_context(model_folder(config.model))
-    scoring.open_answers(job, model, config.custom_moment)
+    scorer = scoring.open_scorer(job, model, config.custom_moment)
+    _delivery(config, model).check(job, scorer)
     return model
+
+
+def _delivery(config: PredictConfig, model: Path) -> Delivery:
+    """The id, the kept columns and the costs are the run's, unless --set gives others."""
+    run, data, decisions = StoredRun.read(model), config.data, config.analysis
+    if decisions.cost is None:
+        decisions = replace(decisions, cost=run.cost)
+    keep = column_names(run.data.get("keep") if data.keep is None else data.keep)
+    return Delivery(data, config.output, decisions, data.id or run.id, keep, data.keep is None)
 
 
 def estimate(job: Job, config: PredictConfig, model: Path) -> Path:
     """Score the data, and return the file of estimates."""
-    data, answers = config.data, scoring.open_answers(job, model, config.custom_moment)
-    id_name = data.id or scoring.read_run_file(model)["id"]
-    queries = QueryFile(data, answers.sample.covariates, id_name, job.context.warn)
+    data, scorer = config.data, scoring.open_scorer(job, model, config.custom_moment)
+    run, output = StoredRun.read(model), config.output
+    queries = QueryFile(data, scorer.covariates, data.id or run.id, job.context.warn)
     if data.id and next(queries.batches())[2].ids is None:
         raise InputError(f"{data.path}: there is no id column {data.id!r}.")
-    count, wanted = answers.model.rows, config.output.weights
-    alpha_columns = scoring.training_rows(model, count) if wanted else None
-    return scoring.write_estimates(job, answers, queries, alpha_columns)
+    alpha_columns = run.training_rows(scorer.answers.model.rows) if output.weights else None
+    return scoring.write_estimates(job, scorer, queries, alpha_columns, output.explain)
 
 
 def summarise(job: Job, config: PredictConfig, model: Path, estimates: Path) -> Path:
-    """Write the report, and return its path."""
+    """Choose any actions, write the report, and return its path."""
     analysis = scoring.open_analysis(job, model, config.custom_moment, estimates)
+    (delivery := _delivery(config, model)).allocate(job, analysis, estimates)
+    if "actions" in analysis.results:
+        analysis.summary().to_parquet(job.folder / "summary.parquet", index=False)
+        analysis.write_tables(job.folder)
+    delivery.reshape(job, analysis.scorer.facts.parameters)
     return scoring.write_report(job, analysis, config.data.path, new_rows=True)

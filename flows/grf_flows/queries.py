@@ -8,11 +8,11 @@ import pandas as pd
 
 from grf_flows.config import PredictSection
 from grf_pipeline.publish.exports import Identities, check_id_name
-from grf_pipeline.runtime.errors import Warn, blaming
-from grf_pipeline.tables.cell_text import INTEGER, TEXT
-from grf_pipeline.tables.columns import normalised_name, select
+from grf_pipeline.runtime.cautions import Caution, Warn
+from grf_pipeline.runtime.errors import blaming
+from grf_pipeline.tables.cell_text import INTEGER, MISSING_WORDS, NUMBER, TEXT
+from grf_pipeline.tables.columns import normalised_name, select, to_numbers
 from grf_pipeline.tables.covariates import Covariates
-from grf_pipeline.tables.reading.files import Source
 
 
 class IdsAreText(Exception):
@@ -29,6 +29,19 @@ def read_ids(table: pd.DataFrame, name: str, integers: bool = True) -> pd.Series
     return ids
 
 
+def as_written(column: pd.Series) -> pd.Series:
+    """A text file's column as numbers, if it is all numbers and that loses no leading 0."""
+    if column.dtype != TEXT:
+        return column
+    text = column.mask(column == "")
+    filled = column[~column.str.lower().isin(MISSING_WORDS)].dropna()
+    if len(filled) and filled.str.fullmatch(INTEGER).all():
+        return filled.astype("int64").astype("Int64").reindex(column.index)
+    if filled.str.lower().str.match(NUMBER).all() and not filled.str.match(r"0\d|\d{16}").any():
+        return pd.Series(to_numbers(column), column.index)
+    return text
+
+
 class QueryFile:
     """Only the covariates and the id are read. Without the id, `row` alone identifies a row."""
 
@@ -39,7 +52,7 @@ class QueryFile:
         ids = [id_name] if id_name else []
         labels = ids + [covariates.names[column] for column in covariates.categorical]
         names = covariates.names + ids
-        self.source = Source(file.path, names, labels, file.decimal, True, file.sheet, warn=warn)
+        self.source, self._where = file.source(names, labels, warn=warn), file.where
         self._covariates, self._id_name = covariates, id_name
 
     def _ids(self, table: pd.DataFrame, integers: bool) -> pd.Series | None:
@@ -48,7 +61,11 @@ class QueryFile:
         if self._id_name:
             name = Path(self.source.path).name
             self.source.warn(
-                f"{name} has no id column {self._id_name!r}, so only `row` identifies its rows."
+                Caution(
+                    "missing_column",
+                    f"{name} has no id column {self._id_name!r}, so only `row` identifies its "
+                    "rows.",
+                )
             )
         return None
 
@@ -62,7 +79,7 @@ class QueryFile:
             if covariates.kinds[column] == "date"
         }
         for table in self.source.batches():
-            where = f"{self.source.path}" + f", counting from after row {first:,}" * (first > 0)
+            where = self._where + f", counting from after row {first:,}" * (first > 0)
             with blaming(where):
                 frame, ids = select(table, covariates.names), self._ids(table, integer_ids)
                 for name, reader in date_readers.items():

@@ -4,7 +4,6 @@ The training folder is private work. It holds the encoded sample, and beside it 
 model stores: the ids, and those that the analyses name.
 """
 
-import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -15,11 +14,16 @@ import numpy as np
 import pandas as pd
 
 from grf_flows import scoring
-from grf_flows.config import RunConfig, read_run_config
+from grf_flows.config import PredictSection, RunConfig, read_run_config
+from grf_flows.delivery import Delivery, write_policy
+from grf_flows.export import export_to
 from grf_flows.job import Job
 from grf_flows.large import LargeTable, identities_of, numbers_in, read_table
+from grf_flows.previous import compare_with_previous
 from grf_flows.queries import QueryFile, read_ids
+from grf_flows.stored_run import StoredRun
 from grf_flows.training import (
+    attrition_rows,
     choose_covariates,
     drop_blank_rows,
     fit_arguments,
@@ -34,21 +38,28 @@ from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.answers_of import answers_of
 from grf_pipeline.model.effect_answers import EffectAnswers
 from grf_pipeline.model.schema import model_state, restore_sample, sample_state
+from grf_pipeline.publish.analysis import Analysis
 from grf_pipeline.publish.exports import Identities
 from grf_pipeline.publish.needs import Needs
 from grf_pipeline.runtime import storage
 from grf_pipeline.runtime.backend import count_threads
+from grf_pipeline.runtime.cautions import Warn
 from grf_pipeline.runtime.checkpoints import Checkpoints
 from grf_pipeline.runtime.errors import InputError, blaming
 from grf_pipeline.runtime.locations import is_url
+from grf_pipeline.scoring.export import require_exportable
+from grf_pipeline.scoring.scorer import WholeScorer
 from grf_pipeline.tables.columns import select
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.partitions import renumbering
 from grf_pipeline.tables.reading.files import Source
 from grf_pipeline.tables.restatement import refuse_restatements
-from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.sample import ALL_ROLES, Sample
 from grf_pipeline.weightings.forest.settings import USUAL_TREES
 
+# Keys of [data] that later jobs take over. Known chances are those of one trial, and so are not.
+LASTING_KEYS = [*ALL_ROLES, "controls", "categorical", "cluster", "sample_weight", "frequency"]
+LASTING_KEYS += ["drop_blank", "keep"]
 # In the training folder.
 IDS, ANALYSED, ATTRITION = "ids.arrow", "analysed.arrow", "attrition.arrow"
 PARTITIONS = "partitions"  # in the job's cache: a partitioned table, which no path holds
@@ -83,7 +94,7 @@ def _check_sample(
     job: Job, config: RunConfig, sample: Sample, shape: tuple[int, int], rows: int
 ) -> None:
     if config.data.covariates is None:
-        with blaming(config.data.path):
+        with blaming(config.data.where):
             refuse_restatements(sample, unchosen=True)
     queries = _query_file(job, config, sample.covariates)
     _check_needs(job, config, shape, sample, queries.check() if queries else 0, rows)
@@ -92,7 +103,7 @@ def _check_sample(
 def _keep_large(job: Job, config: RunConfig, large: LargeTable) -> None:
     """Its partitions stay where the tasks run, for as long as the job does."""
     (sample, frame), warn = (large.core.sample, large.core.frame), job.context.warn
-    with blaming(config.data.path):
+    with blaming(config.data.where):
         config.analysis.columns(select(frame, config.analysed_columns), warn)
         select(frame, config.data.names("id"))
     if config.output.weights and not config.predict:
@@ -112,9 +123,15 @@ def _keep_large(job: Job, config: RunConfig, large: LargeTable) -> None:
     job.cache[PARTITIONS] = large.table
 
 
+def _keep_attrition(table: pd.DataFrame, config: RunConfig, training: Path, warn: Warn) -> None:
+    if (found := study_attrition(table, config, warn)) is not None:
+        found.to_feather(training / ATTRITION)
+
+
 def read(job: Job, config: RunConfig) -> Path:
     """Check and encode the data before any tree grows, and return the training folder."""
     source = training_source(config, job.context.warn)
+    _delivery(config).columns(job)
     if not config.data.frequency:
         return _encode(job, config, source, None)
     expanded, rows = read_observations(source, config.data.frequency)
@@ -128,12 +145,18 @@ def _encode(job: Job, config: RunConfig, source: Source, expanded: pd.DataFrame 
     (training := job.work / "training").mkdir()
     if isinstance(table, LargeTable):
         _keep_large(job, config, table)
+        if (blank := table.read.dropped) and config.specification.moment.name == "causal":
+            whole = (
+                attrition_rows(config, len(table.table) + blank, warn)
+                if expanded is None
+                else expanded
+            )
+            _keep_attrition(whole, config, training, warn)
         return training
     config.specification.warn_if_whole(len(table), job.context)
-    with blaming(data.path):
+    with blaming(data.where):
         covariates, left_out = choose_covariates(table, config, warn)  # before dropping leaves gaps
-        if (found := study_attrition(table, config, warn)) is not None:
-            found.to_feather(training / ATTRITION)
+        _keep_attrition(table, config, training, warn)
         table, dropped = drop_blank_rows(table, data, warn)
         X, given = fit_arguments(table, covariates, data, config.analysis.names("along"))
         config.analysis.columns(analysed := select(table, config.analysed_columns), warn)
@@ -143,7 +166,7 @@ def _encode(job: Job, config: RunConfig, source: Source, expanded: pd.DataFrame 
     sheet, shape = data.sheet or table.attrs["sheet"], X.shape
     del table, analysed  # before encoding needs the memory
     _check_needs(job, config, shape, sample=None, queries=0, rows=shape[0])
-    with blaming(data.path):
+    with blaming(data.where):
         sample = config.specification.sample(X, given, job.context)
     del X, given
     _check_sample(job, config, sample, shape, len(sample))
@@ -171,20 +194,26 @@ def fit(job: Job, config: RunConfig, training: Path) -> Path:
     context = job.on_cluster(config.estimator.n_jobs)
     if needs := job.manifest.get("needs"):
         context.report(str(Needs(**needs)))
-    with blaming(config.data.path):
+    with blaming(config.data.where):
         answers = answers_of(fitted := config.specification.fit(sample, context, table), context)
         answers.warn_of(answers.design_checks)
         if isinstance(answers, EffectAnswers):
             answers.require_overlap()
     (model := job.folder / "model").mkdir()
-    run = {"id": config.data.id, "dropped": dropped}
-    (model / scoring.RUN_FILE).write_text(json.dumps(run), encoding="utf-8")
+    named = {key: getattr(config.data, key) for key in LASTING_KEYS}
+    named = {key: value for key, value in named.items() if value}
+    StoredRun(id=config.data.id, dropped=dropped, data=named, cost=config.analysis.cost).write(
+        model
+    )
     # A partitioned table's checkpoints include whole nuisance forests, which no model needs.
     state = model_state(fitted) | {"checkpoints": {} if table else dict(context.checkpoints.in_use)}
     # In the background, or a cluster would stand idle while the client writes.
     background = job.resources.enter_context(ThreadPoolExecutor(1))
     job.writing.append(background.submit(storage.write_state, model, state, link=True))
-    job.cache[model] = answers
+    job.cache[model] = scorer = WholeScorer(answers)
+    _delivery(config).check(job, scorer)
+    if config.output.export:
+        require_exportable(scorer)
 
     resolved = job.manifest["config"]
     resolved["model"] = {"weighting": "forest"} | resolved["model"] | fitted.moment.options()
@@ -197,11 +226,12 @@ def fit(job: Job, config: RunConfig, training: Path) -> Path:
 
 def estimate(job: Job, config: RunConfig, training: Path, model: Path) -> Path:
     """Score the file in [predict], or else the training rows. Returns the file of estimates."""
-    answers = scoring.open_answers(job, model, config.custom_moment)
+    scorer = scoring.open_scorer(job, model, config.custom_moment)
+    answers = scorer.answers
     queries = _query_file(job, config, answers.sample.covariates)
     rows = queries or _training_rows(job, config, training, model, answers)
     numbers = _row_numbers(job, config, training, model, answers) if config.output.weights else None
-    return scoring.write_estimates(job, answers, rows, numbers)
+    return scoring.write_estimates(job, scorer, rows, numbers, config.output.explain)
 
 
 def summarise(job: Job, config: RunConfig, training: Path, model: Path, estimates: Path) -> Path:
@@ -215,10 +245,27 @@ def summarise(job: Job, config: RunConfig, training: Path, model: Path, estimate
     analysis.run(config.analysis, columns, out_of_bag=not config.predict)
     if (training / ATTRITION).exists():
         analysis.results["attrition"] = Estimates(pd.read_feather(training / ATTRITION))
+    (delivery := _delivery(config)).allocate(job, analysis, estimates)
+    if config.output.dated:
+        compare_with_previous(job, config.output.path, analysis)
     analysis.write(job.folder, _training_rows(job, config, training, model, analysis.answers))
+    delivery.reshape(job, analysis.scorer.facts.parameters, also=("scores",) * (not config.predict))
+    _store_decisions(job, config, model, analysis)
+    if config.output.export:
+        export_to(job.folder / "export", job, model)
     checkpoints = job.context.checkpoints
     job.manifest["checkpoints"] = {"reused": checkpoints.reused, "computed": checkpoints.computed}
     return scoring.write_report(job, analysis, config.data.path, new_rows=bool(config.predict))
+
+
+def _store_decisions(job: Job, config: RunConfig, model: Path, analysis: Analysis) -> None:
+    """For the warehouse, and for `grf evaluate`."""
+    run, budget = StoredRun.read(model), config.analysis.budget
+    if policy := analysis.results.get("policy"):
+        write_policy(policy, job.folder, job.context.warn)
+        run.policy = policy.to_dict()
+    run.budget_per_row = None if budget is None else budget / analysis.overview.rows
+    run.write(model)
 
 
 def _training_rows(
@@ -229,7 +276,7 @@ def _training_rows(
     if table := answers.model.table:
         return job.recall(IDS, lambda: identities_of(table, name, job.context))
     ids = pd.read_feather(training / IDS)[name] if name else None
-    return Identities(scoring.training_rows(model, len(answers.sample)), ids)
+    return Identities(StoredRun.read(model).training_rows(len(answers.sample)), ids)
 
 
 def _row_numbers(
@@ -241,11 +288,20 @@ def _row_numbers(
     return np.concatenate(list(answers.context.map(numbers_in, [[own] for own in rows])))
 
 
+def _estimated_file(config: RunConfig) -> PredictSection:
+    file = config.predict or config.data
+    return replace(file, decimal=file.decimal or config.data.decimal)
+
+
+def _delivery(config: RunConfig) -> Delivery:
+    data, file = config.data, _estimated_file(config)
+    return Delivery(file, config.output, config.analysis, data.id, data.names("keep"))
+
+
 def _query_file(job: Job, config: RunConfig, covariates: Covariates) -> QueryFile | None:
     if config.predict is None:
         return None
-    file = replace(config.predict, decimal=config.predict.decimal or config.data.decimal)
-    return QueryFile(file, covariates, config.data.id, job.context.warn)
+    return QueryFile(_estimated_file(config), covariates, config.data.id, job.context.warn)
 
 
 def _check_needs(

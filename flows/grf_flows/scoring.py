@@ -1,61 +1,60 @@
 """What `grf run` and `grf predict` both do with a model: open it, estimate, and report."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import pandas as pd
 
 from grf_flows.job import Job
 from grf_flows.queries import IdsAreText, QueryFile
 from grf_kernels.arrays import Counts
-from grf_pipeline.model.answers import Answers
+from grf_pipeline.inference.results import Table
 from grf_pipeline.model.answers_of import answers_of
 from grf_pipeline.model.fitted import Model
-from grf_pipeline.model.folder import open_model
+from grf_pipeline.model.folder import model_from, read_stored
 from grf_pipeline.model.partitioned_answers import PartitionedAnswers
 from grf_pipeline.publish import report
 from grf_pipeline.publish.analysis import Analysis
-from grf_pipeline.publish.exports import EstimateWriter, Identities, Overview
+from grf_pipeline.publish.estimate_writer import EstimateWriter
+from grf_pipeline.publish.exports import Identities, Overview, RowTables
 from grf_pipeline.publish.partitioned_exports import write_out_of_bag
 from grf_pipeline.report.page import number
 from grf_pipeline.runtime.errors import blaming
+from grf_pipeline.scoring.drift import drift_caution
+from grf_pipeline.scoring.export import EXPORT, ExportScorer
+from grf_pipeline.scoring.scorer import Scorer, WholeScorer
 
-RUN_FILE = "run.json"  # in the model's folder: the id column, and the training rows dropped
+DRIFT = "tables/drift.parquet"
 
 
-def open_answers(job: Job, model: Path, custom_moment: Any) -> Answers:
-    """Those of the model in a folder. While they are cached, a cluster keeps the trees it has."""
+def open_scorer(job: Job, model: Path, custom_moment: Any = None) -> Scorer:
+    """That of the model in a folder. While it is cached, a cluster keeps the trees it has."""
 
-    def read() -> Answers:
-        fitted = open_model(str(model), custom_moment)
-        return answers_of(fitted, job.on_cluster(fitted.options["n_jobs"]))
+    def read() -> Scorer:
+        if EXPORT in (state := read_stored(str(model))):
+            return ExportScorer(state[EXPORT], job.on_cluster())
+        fitted = model_from(state, custom_moment, str(model))
+        return WholeScorer(answers_of(fitted, job.on_cluster(fitted.options["n_jobs"])))
 
     return job.recall(model, read)
 
 
-def read_run_file(model: Path) -> dict[str, Any]:
-    """A model that was saved from Python has none."""
-    file = model / RUN_FILE
-    return json.loads(file.read_bytes()) if file.exists() else {"id": None, "dropped": []}
+def file_name(path: str) -> str:
+    """Without a URL's query, which may be a secret."""
+    return Path(path).name.partition("?")[0]
 
 
-def training_rows(model: Path, count: int) -> Counts:
-    """The numbers of a model's training rows in their file."""
-    dropped = np.array(read_run_file(model)["dropped"], int)
-    return np.delete(np.arange(count + len(dropped)), dropped)
-
-
-def _kind_of_estimates(model: Model, new_rows: bool) -> str:
+def _kind_of_estimates(scorer: Scorer, new_rows: bool) -> str:
     kind = "new rows" if new_rows else "out of bag"
-    return "whole sample" if model.weighting.constant else kind
+    return "whole sample" if scorer.is_constant else kind
 
 
 def write_estimates(
     job: Job,
-    answers: Answers,
+    scorer: Scorer,
     rows: QueryFile | Identities | list[Any],
     alpha_columns: Counts | None,
+    explain: bool,
 ) -> Path:
     """Score a file, or the training rows out of bag. α is written if its columns are numbered.
 
@@ -63,10 +62,11 @@ def write_estimates(
     """
 
     def write(integer_ids: bool) -> EstimateWriter:
-        with EstimateWriter(answers, job.folder, alpha_columns) as writer:
+        with EstimateWriter(scorer, job.folder, alpha_columns, explain) as writer:
             if isinstance(rows, list):
+                answers, tables = scorer.answers, RowTables.for_model(scorer.facts)
                 assert isinstance(answers, PartitionedAnswers)
-                writer.add_counts(*write_out_of_bag(answers, rows, job.folder))
+                writer.add_counts(*write_out_of_bag(answers, rows, tables, job.folder))
                 return writer
             if isinstance(rows, Identities):
                 writer.write_out_of_bag(rows)
@@ -76,6 +76,8 @@ def write_estimates(
                     writer.write_new_rows(frame, identities)
         return writer
 
+    if explain:
+        scorer.require_explainable()
     try:
         writer = write(integer_ids=True)
     except IdsAreText:
@@ -84,49 +86,66 @@ def write_estimates(
     estimates = job.folder / "estimates.parquet"
     job.cache[estimates] = overview = writer.overview
     job.manifest["estimates"] = {
-        "kind": _kind_of_estimates(answers.model, isinstance(rows, QueryFile)),
+        "kind": _kind_of_estimates(scorer, isinstance(rows, QueryFile)),
         "rows": overview.rows,
-        "parameters": answers.model.parameters,
+        "parameters": scorer.facts.parameters,
         "status": dict(overview.status),
     }
     if isinstance(rows, QueryFile):
-        job.manifest["queries"] = {
-            "path": rows.source.path,
-            "rows": overview.rows,
-            "sha256": rows.source.fingerprint(),
-            "outside_range": writer.outside,
-            "unseen_levels": writer.oddities.unseen_levels,
-        }
+        _note_queries(job, rows, writer)
     return estimates
 
 
+def _note_queries(job: Job, file: QueryFile, writer: EstimateWriter) -> None:
+    job.manifest["queries"] = {
+        "path": file.source.path,
+        "rows": writer.overview.rows,
+        "sha256": file.source.fingerprint(),
+        "outside_range": writer.outside,
+        "unseen_levels": writer.oddities.unseen_levels,
+    }
+    if (table := writer.drift()) is not None:
+        (job.folder / DRIFT).parent.mkdir()
+        table.to_parquet(job.folder / DRIFT, index=False)
+        if caution := drift_caution(table, "training"):
+            job.context.warn(caution)
+
+
 def open_analysis(job: Job, model: Path, custom_moment: Any, estimates: Path) -> Analysis:
-    """An analysis that has no results yet, of a model and its file of estimates."""
-    answers = open_answers(job, model, custom_moment)
-    overview = job.recall(estimates, lambda: Overview.read(estimates, answers.model.parameters))
-    return Analysis(answers, overview)
+    """An analysis of a model and its file of estimates, with no results yet but any drift."""
+    scorer = open_scorer(job, model, custom_moment)
+    overview = job.recall(estimates, lambda: Overview.read(estimates, scorer.facts.parameters))
+    analysis = Analysis(scorer, overview)
+    if (job.folder / DRIFT).exists():
+        analysis.results["drift"] = Table(pd.read_parquet(job.folder / DRIFT))
+    return analysis
 
 
-def write_report(job: Job, analysis: Analysis, data: str, new_rows: bool) -> Path:
-    """Write the report on the file `data`, and give the job its headline."""
-    model, name = analysis.answers.model, Path(data).name.partition("?")[0]
-    sample, weighting = model.sample, model.weighting.describe()[1]
+def _settings_of(job: Job, model: Model) -> dict[str, Any]:
     refinement = job.manifest["refinement"] = model.predictor.describe()
-    facts = {
-        "data": name,
-        "training rows": f"{model.rows:,}",
-        **{role: ", ".join(columns.names) for role, columns in sample.roles.items()},
-        "covariates": ", ".join(sample.covariates.names),
-        "estimates": (kind := _kind_of_estimates(model, new_rows)),
+    return {
         "seed": model.seed,
-        **{key: value for key, value in weighting.items() if value is not None},
+        **{key: value for key, value in model.weighting.describe()[1].items() if value is not None},
         **{
             f"refinement: {key}": number(value) if isinstance(value, float) else value
             for key, value in refinement.items()
         },
     }
-    title = f"{model.estimator} ({model.moment.name}) on {name}"
-    report.write_report(analysis, title, job.warnings, facts, page := job.folder / "report.html")
+
+
+def write_report(job: Job, analysis: Analysis, data: str, new_rows: bool) -> Path:
+    """Write the report on the file `data`, and give the job its headline and its summary."""
+    scorer, name = analysis.scorer, file_name(data)
+    shown = {
+        "data": name,
+        "training rows": f"{scorer.facts.rows:,}",
+        **{role: ", ".join(names) for role, names in scorer.facts.roles.items()},
+        "covariates": ", ".join(scorer.covariates.names),
+        "estimates": (kind := _kind_of_estimates(scorer, new_rows)),
+        **(_settings_of(job, scorer.model) if isinstance(scorer, WholeScorer) else {}),
+    }
+    title = f"{scorer.facts.estimator} ({scorer.facts.moment}) on {name}"
+    report.write_report(analysis, title, job.warnings, shown, page := job.folder / "report.html")
     count = f"Estimated {analysis.overview.rows:,} rows ({kind})."
-    job.headline = [*report.headline(analysis), count]
+    job.headline, job.summary = [*report.headline(analysis), count], analysis.summary()
     return page

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from grf_pipeline.runtime.errors import ClusterError, InputError
+from grf_pipeline.runtime.errors import ClusterError, InputError, UnlikeWorkerError, is_passing
 from grf_pipeline.runtime.locations import is_url
 from grf_pipeline.runtime.redaction import MASK, escape_controls, note_credentials, redact
 
@@ -66,7 +66,9 @@ def scrubbing_errors() -> Iterator[None]:
         details = "".join(traceback.format_exception(error))
         if scrub(details) == details:
             raise
-        for kind in (InputError, ClusterError, OSError, MemoryError):
+        if is_passing(error) and not isinstance(error, ClusterError):
+            raise ConnectionError(scrub(str(error))) from None
+        for kind in (InputError, UnlikeWorkerError, ClusterError, OSError, MemoryError):
             if isinstance(error, kind):
                 raise kind(scrub(str(error))) from None
         raise RuntimeError(scrub(details)) from None

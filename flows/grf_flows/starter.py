@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from grf_flows.guesses import Column, guess_id, guess_roles
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.runtime.locations import anchor
@@ -57,7 +58,7 @@ def _moment(treatment: Column | None) -> str:
 
 def starter(data: str) -> str:
     """A config for `grf run`, with a guess at each role and a comment on each column."""
-    notes: list[str] = []
+    notes: list[Caution] = []
     warn, path = Context(warnings=notes).warn, anchor(data, Path())
     table = next(Source(path, (), preview=True, warn=warn).batches())
     names, left_out = default_covariates(table)

@@ -54,5 +54,6 @@ def summarise(job: Job, config: StudyConfig, replications: Path) -> Path:
     study.write(job.folder, job.context.warn)
     job.manifest["failures"] = int(study.results["failure"].count())
     report.write_report(study, job.warnings, page := job.folder / "report.html")
+    job.summary = study.performance
     job.headline = [report.headline(study), f"Computed {study.to_compute:,} new fits."]
     return page

@@ -11,7 +11,8 @@ from grf_kernels.arrays import Counts, Flags
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.inference.attrition import attrition
 from grf_pipeline.publish.needs import require_memory
-from grf_pipeline.runtime.errors import InputError, Warn, blaming, suggest
+from grf_pipeline.runtime.cautions import Caution, Warn
+from grf_pipeline.runtime.errors import InputError, blaming, suggest
 from grf_pipeline.tables.cell_text import normalised_text
 from grf_pipeline.tables.columns import (
     blank_labels,
@@ -24,9 +25,10 @@ from grf_pipeline.tables.columns import (
 from grf_pipeline.tables.frequencies import observations, read_counts
 from grf_pipeline.tables.identifiers import default_covariates
 from grf_pipeline.tables.reading.files import Source
-from grf_pipeline.tables.sample import ALL_ROLES
+from grf_pipeline.tables.sample import ALL_ROLES, scrambled
 
 UNEVEN_ATTRITION = 0.05  # a p-value
+MOST_FOR_ATTRITION = 2_000_000  # rows of a partitioned table
 NUISANCE_KEYS = ("outcome_hat", "treatment_hat", "instrument_hat")
 FIT_KEYS = (*ALL_ROLES, "controls", "cluster", "sample_weight", *NUISANCE_KEYS)
 
@@ -37,9 +39,7 @@ def training_source(config: RunConfig, warn: Warn) -> Source:
     wanted = data.names(*FIT_KEYS, "frequency", "id", "covariates", "categorical")
     wanted += config.analysed_columns
     labels = data.names("id", "cluster", "unit", "fixed_effects", "categorical")
-    return Source(
-        data.path, wanted, labels, data.decimal, bool(data.covariates), data.sheet, warn=warn
-    )
+    return data.source(wanted, labels, warn=warn, only_named=bool(data.covariates))
 
 
 def read_whole(source: Source) -> pd.DataFrame:
@@ -65,6 +65,8 @@ def choose_covariates(
     if data.covariates is not None:
         return data.names("covariates"), {}
     roles = [find_column(table, name) for name in data.names(*FIT_KEYS, "frequency", "id")]
+    filtered = [find_column(table, name) for name in own.names] if (own := data.row_filter) else []
+    roles += [name for name in filtered if table[name].nunique(dropna=False) == 1]
     meant = set(map(normalised_name, data.names("categorical") + config.analysis.names("along")))
     keep = [name for name in table if normalised_name(name) in meant] if meant else []
     names, left_out = default_covariates(table, roles, keep)
@@ -76,7 +78,7 @@ def choose_covariates(
         )
         if needed and not names:
             raise InputError(f"No covariate remains. {message}")
-        warn(message)
+        warn(Caution("columns_left_out", message))
     return names, left_out
 
 
@@ -94,7 +96,25 @@ def filled_rows(table: pd.DataFrame, data: DataSection) -> Flags | None:
 
 def warn_of_dropped(count: int, warn: Warn) -> None:
     if count:
-        warn(f"Dropped {count:,} row(s) with a blank outcome, other role, cluster or weight.")
+        warn(
+            Caution(
+                "rows_dropped",
+                f"Dropped {count:,} row(s) with a blank outcome, other role, cluster or weight.",
+            )
+        )
+
+
+def attrition_rows(config: RunConfig, rows: int, warn: Warn) -> pd.DataFrame:
+    """What `study_attrition` needs of a partitioned table, which had so many `rows` when read."""
+    data, parts, first = config.data, [], 0
+    names, share = data.names(*ALL_ROLES, "cluster", "sample_weight"), MOST_FOR_ATTRITION / rows
+    for table in data.source(names, data.names("cluster"), warn=warn).batches():
+        parts.append(table[scrambled(first + np.arange(len(table))) / 2**64 < share])
+        first += len(table)
+    if share < 1:
+        message = f"The test of blank outcomes uses a random {share:.0%} of the rows."
+        warn(Caution("analysis_on_core", message))
+    return pd.concat(parts, ignore_index=True)
 
 
 def study_attrition(table: pd.DataFrame, config: RunConfig, warn: Warn) -> pd.DataFrame | None:
@@ -113,8 +133,11 @@ def study_attrition(table: pd.DataFrame, config: RunConfig, warn: Warn) -> pd.Da
         return None
     if (p_value := found.p_value["attrition_difference"]) < UNEVEN_ATTRITION:
         warn(
-            f"Blank outcomes differ by arm (p = {p_value:.2g}), so dropping them may bias the "
-            "effect. See Lee's bounds in the report."
+            Caution(
+                "uneven_attrition",
+                f"Blank outcomes differ by arm (p = {p_value:.2g}), so dropping them may bias the "
+                "effect. See Lee's bounds in the report.",
+            )
         )
     return found.table
 

@@ -34,6 +34,7 @@ def _effects() -> None:
         forest.fit(X, roles.outcome, treatment=roles.instrument).estimate()
         forest.weights(X[:2])
         forest.policy_tree()
+        forest.explain(X[:2])
 
 
 def _categories() -> None:

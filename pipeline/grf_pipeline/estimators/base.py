@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,7 @@ from grf_pipeline.runtime.cluster import choose_backend, default_client
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.docstrings import Documented
 from grf_pipeline.runtime.errors import checked, fields_of
+from grf_pipeline.scoring.scorer import WholeScorer
 from grf_pipeline.tables.row_labels import is_lazy
 
 NOT_STORED = ("client", "moment", "nuisance_model")  # objects; what they produced is stored
@@ -57,7 +58,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
 
     def _adopt(self, model: Model) -> Self:
         self._fitted = model
-        self._current: tuple[Any, Any] = None, None  # where work runs, and the answers there
+        self._current: tuple[Any, Any] = None, None  # where work runs, and the scorer there
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -69,12 +70,16 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         return self._fitted
 
     @property
-    def _answers(self) -> AnswersKind:
-        """They are kept until `n_jobs` or `client` changes."""
+    def _scorer(self) -> WholeScorer:
+        """It is kept until `n_jobs` or `client` changes."""
         model, place = self._model, (self.n_jobs, self.client)
         if self._current[0] != place:
-            self._current = place, answers_of(model, self._context())
+            self._current = place, WholeScorer(answers_of(model, self._context()))
         return self._current[1]
+
+    @property
+    def _answers(self) -> AnswersKind:
+        return cast(AnswersKind, self._scorer.answers)
 
     def _rows(self, X: Any) -> Any:
         """A row of counts has its twins among the training rows, so it is treated as new."""

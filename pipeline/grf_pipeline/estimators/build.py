@@ -8,15 +8,19 @@ from typing import Any
 from grf_pipeline.estimators.base import Estimator, RunSettings
 from grf_pipeline.estimators.designs import DiscontinuityForest, PanelForest
 from grf_pipeline.estimators.effect_forest import EffectForest
+from grf_pipeline.estimators.exported import ExportedModel
 from grf_pipeline.estimators.forest import Forest
 from grf_pipeline.estimators.forests import LinearModelForest, MomentForest
 from grf_pipeline.estimators.local_gmm import LocalGMM
 from grf_pipeline.learners.local import LocalSettings
-from grf_pipeline.model.folder import open_model
+from grf_pipeline.model.folder import model_from, read_stored
 from grf_pipeline.moments import MOMENTS, make_moment
+from grf_pipeline.runtime.cluster import choose_backend
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.docstrings import fill_docstring
 from grf_pipeline.runtime.errors import InputError, checked, field_names, fields_of, suggest
 from grf_pipeline.runtime.user_code import is_reference, load_model, load_reference
+from grf_pipeline.scoring.export import EXPORT, ExportScorer
 from grf_pipeline.weightings.forest.settings import ForestSettings
 
 WEIGHTINGS = ("forest", "uniform", "kernel", "knn")
@@ -87,12 +91,12 @@ def _subclasses(kind: type[Any]) -> Iterator[type[Any]]:
 
 @fill_docstring
 def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
-    """Open a model that `save` wrote, or the one in a run's folder.
+    """Open a model that `save` or `export` wrote, or the one in a run's folder.
 
     Parameters
     ----------
     path : str or path-like
-        The folder, or its URL.
+        The folder, or its URL. A folder of dated runs stands for the latest.
     moment : callable, Moment or subclass of Moment, optional
         Your own function ψ or `Moment` subclass, if the model was fitted with one. A saved model
         holds no code, so it needs that again. The moment's options come from the folder.
@@ -101,7 +105,7 @@ def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
     -------
     estimator
         A fitted estimator of the class that was saved. Its `client` and `nuisance_model` are
-        None, but it keeps the nuisances that were fitted.
+        None, but it keeps the nuisances that were fitted. An export gives an `ExportedModel`.
 
     Raises
     ------
@@ -116,7 +120,9 @@ def load(path: str | os.PathLike[str], moment: Any = None) -> Any:
     >>> load("model")
     RegressionForest(n_estimators=50)
     """
-    model = open_model(os.fspath(path), moment)
+    if EXPORT in (state := read_stored(os.fspath(path))):
+        return ExportedModel(ExportScorer(state[EXPORT], Context(choose_backend(None, None))))
+    model = model_from(state, moment, os.fspath(path))
     kinds = {kind.__name__: kind for kind in _subclasses(Estimator)}
     if model.estimator not in kinds:
         raise InputError(f"{path} holds a {model.estimator}. Import that class before loading it.")

@@ -356,6 +356,27 @@ class EffectForest(Forest[EffectAnswers]):
         """
         return self._answers.policy_tree(depth, cost)
 
+    def allocate(self, X: Any = None, *, cost: Any = 1.0, budget: float) -> pd.DataFrame:
+        """Each row's action, chosen to gain the most within a budget.
+
+        It needs one outcome, and a treatment that is 0 or 1, or arms. The total gain is within one
+        row's of the most that any choice could give, by the estimates.
+
+        Parameters
+        ----------
+        {X}
+        {allocate, after X}
+
+        Examples
+        --------
+        With the `model` of the example in `CausalForest`:
+
+        >>> actions = model.allocate(X, cost=2, budget=200)
+        >>> X.urban[actions.action == "treat"].value_counts().to_dict()
+        {1: 100}
+        """
+        return self._scorer.allocate(self._rows(X), cost, budget)
+
     def balance(self) -> Table:
         """How each arm differs from the baseline in each covariate and control.
 

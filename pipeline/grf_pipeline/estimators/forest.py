@@ -1,7 +1,9 @@
 """What every forest adds: its trees, and what they rely on."""
 
 import functools
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pandas as pd
@@ -17,6 +19,9 @@ from grf_pipeline.moments import make_moment
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import checked, fields_of
+from grf_pipeline.runtime.folders.publishing import publishing
+from grf_pipeline.runtime.locations import anchor
+from grf_pipeline.scoring.export import EXPORT, write_export
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest import trees
 from grf_pipeline.weightings.forest.settings import MOST_TREES, ForestSettings
@@ -88,6 +93,39 @@ class Forest(ForestSettings, Estimator[ForestKind]):
         2
         """
         return self._answers.predictor.trend(self._answers.queries(X), self._answers.context)
+
+    def explain(self, X: Any, reference: Any = None) -> pd.DataFrame:
+        """Each covariate's Shapley contribution to each row's estimate, any trend included.
+
+        {explain}
+
+        Examples
+        --------
+        >>> model.explain(X[:3]).columns.tolist()
+        ['age', 'urban', 'baseline']
+        """
+        return self._scorer.explain(X, reference)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a small model for scoring, without the training rows. `load` opens it.
+
+        It gives estimates, contributions and actions, but no standard errors. Forests of means,
+        probabilities and effects have one. Those that solve from the rows raise `InputError`.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The folder, or its URL. An export that is already there is replaced.
+
+        Examples
+        --------
+        >>> from grf_pipeline import RegressionForest, load
+        >>> RegressionForest(n_estimators=50).fit(X, X.age).export("small")
+        >>> load("small")
+        ExportedModel(of a RegressionForest)
+        """
+        with publishing(anchor(os.fspath(path), Path()), EXPORT) as (folder, _):
+            write_export(self._scorer, folder)
 
     def apply(self, X: Any = None) -> Any:
         """The leaf that each row reaches in each tree.

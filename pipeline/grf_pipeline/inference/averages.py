@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from grf_pipeline.runtime.errors import Warn
+from grf_pipeline.runtime.cautions import Warn
 from grf_pipeline.strategies.scores.contrast import Contrast
 from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.scores.population import Population

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations
 from grf_pipeline.strategies.design.checks import Check
@@ -24,38 +25,42 @@ PROBE_ROWS = 500
 
 
 def clusters(count: int) -> Check:
-    concern = (
+    concern = Caution(
+        "few_clusters",
         f"There are only {count} clusters. With fewer than {FEW_CLUSTERS}, the intervals of "
-        "single rows tend to be too narrow."
+        "single rows tend to be too narrow.",
     )
-    return Check("clusters", count, concern * (count < FEW_CLUSTERS))
+    return Check("clusters", count, concern.only_if(count < FEW_CLUSTERS))
 
 
 def heaviest_row(heaviest: Heaviest) -> Check:
     share, row = heaviest.weight / heaviest.total, heaviest.row
-    concern = (
+    concern = Caution(
+        "heavy_weight",
         f"Data row {row + 1} has {share:.0%} of all the sample weight, so results lean on it and "
-        "intervals are wide. Correct or cap that weight."
+        "intervals are wide. Correct or cap that weight.",
     )
     swamps = share > max(HEAVY, 10 / heaviest.weighted_rows)
-    return Check("largest share of the sample weight", share, concern * bool(swamps))
+    return Check("largest share of the sample weight", share, concern.only_if(swamps))
 
 
 def outside_range(count: int, rows: int) -> Check:
-    concern = (
+    concern = Caution(
+        "extrapolation",
         f"{count:,} of {rows:,} query rows lie outside the training range of a covariate. Their "
-        "estimates are extrapolations."
+        "estimates are extrapolations.",
     )
-    return Check("query rows outside the training range", count, concern * bool(count))
+    return Check("query rows outside the training range", count, concern.only_if(count))
 
 
 def unsplit_trees(forest: ForestWeighting) -> Check:
     share = forest.share_unsplit()
-    concern = (
+    concern = Caution(
+        "unsplit_trees",
         f"{share:.0%} of the trees never split, so estimates vary little with the covariates. "
-        "Lower min_node_size or bring more data."
+        "Lower min_node_size or bring more data.",
     )
-    return Check("share of trees that never split", share, concern * (share > 0.1))
+    return Check("share of trees that never split", share, concern.only_if(share > 0.1))
 
 
 def monte_carlo_error(
@@ -79,11 +84,12 @@ def monte_carlo_error(
     if usable.any():
         gaps = (first - second)[usable] / error[usable]
         ratio = np.sqrt(np.mean(gaps**2) * share * (1 - share) * reach)
-        concern = (
+        concern = Caution(
+            "monte_carlo_error",
             f"Noise from the finite number of trees is {ratio:.0%} of the sampling error. Raise "
-            "n_estimators."
+            "n_estimators.",
         )
-        yield Check("Monte Carlo error over sampling error", ratio, concern * bool(ratio > NOISY))
+        yield Check("Monte Carlo error over sampling error", ratio, concern.only_if(ratio > NOISY))
 
 
 def balance(arms: Arms, population: Population, covariates: Covariates) -> pd.DataFrame:
@@ -108,8 +114,9 @@ def balance(arms: Arms, population: Population, covariates: Covariates) -> pd.Da
 def imbalance(table: pd.DataFrame, name: str) -> Iterator[Check]:
     if len(sizes := table.set_index("covariate")["weighted"].abs().dropna()):
         gap = sizes.max()
-        concern = (
+        concern = Caution(
+            "imbalance",
             f"After weighting, the arms of {name} still differ by {gap:.2f} standard "
-            f"deviations in {sizes.idxmax()!r}. The propensity may be wrong."
+            f"deviations in {sizes.idxmax()!r}. The propensity may be wrong.",
         )
-        yield Check(f"largest weighted imbalance for {name}", gap, concern * bool(gap > IMBALANCE))
+        yield Check(f"largest weighted imbalance for {name}", gap, concern.only_if(gap > IMBALANCE))

@@ -15,8 +15,9 @@ from grf_pipeline.inference.projection import calibration, projection
 from grf_pipeline.inference.ranking import SHARES, Ranking, with_errors
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage
 from grf_pipeline.inference.training_rows import TrainingRows
+from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.runtime.docstrings import Documented
-from grf_pipeline.runtime.errors import InputError, Warn, issue_warning, suggest
+from grf_pipeline.runtime.errors import InputError, issue_warning, suggest
 from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, by_arm
 from grf_pipeline.strategies.scores.comparison import arm_contrasts
 from grf_pipeline.strategies.scores.contrast import Contrast
@@ -148,8 +149,11 @@ class Effects(Documented):
         usable = np.isfinite(frame.to_numpy()).all(axis=1)
         if lacking := population.tally(~usable):
             self.warn(
-                f"{lacking:,} row(s) are blank or infinite in {list(frame)}, and left out "
-                "of what uses them."
+                Caution(
+                    "blank_in_summary",
+                    f"{lacking:,} row(s) are blank or infinite in {list(frame)}, and left out "
+                    "of what uses them.",
+                )
             )
         return population.reweight(usable)
 
@@ -170,7 +174,7 @@ class Effects(Documented):
         scores = pd.DataFrame({contrast.name: contrast.scores for contrast in self.contrasts})
         return label_rows(scores, self.rows.index)
 
-    def _groups(self, by: Any, population: Population) -> Iterator[tuple[str, Any]]:
+    def _groups(self, by: Any, population: Population) -> Iterator[tuple[dict[str, str], Any]]:
         frame = self.rows.frame(by, "group").iloc[population.rows].reset_index(drop=True)
         groups = frame.groupby(list(frame), dropna=False, observed=True)
         if groups.ngroups > MOST_GROUPS:
@@ -178,7 +182,7 @@ class Effects(Documented):
                 f"{list(frame)} make {groups.ngroups:,} groups; the limit is {MOST_GROUPS:,}."
             )
         for values, part in groups:
-            yield ", ".join(map(_group_label, frame, values)), part.index.to_numpy()
+            yield dict(zip(frame, map(_shown, values), strict=True)), part.index.to_numpy()
 
     def average_effect(
         self, target: str | None = None, subset: Any = None, by: Any = None
@@ -197,14 +201,13 @@ class Effects(Documented):
         if target is not None and target not in averages.TARGETS:
             raise InputError(f"target = {target!r}. {suggest(str(target), averages.TARGETS)}")
         population = self.within(subset)
-        if by is None:
-            rows = self._each(
-                lambda contrast: [averages.average(contrast, population, target, contrast.name)]
-            )
-            for sentence in self.left_out(population) if target is None else ():
-                self.warn(sentence)
-        else:
-            rows = self._by_group(by, population, target)
+        if by is not None:
+            return self._by_group(by, population, target).against(self.baseline)
+        rows = self._each(
+            lambda contrast: [averages.average(contrast, population, target, contrast.name)]
+        )
+        for sentence in self.left_out(population) if target is None else ():
+            self.warn(Caution("no_overlap", sentence))
         return Estimates.of(rows).against(self.baseline)
 
     def _each(self, make: Callable[[Contrast], list[SummaryRow]]) -> list[SummaryRow]:
@@ -219,23 +222,25 @@ class Effects(Documented):
                 sentences.append(contrast.who_is_left_out(population))
         return list(filter(None, sentences))
 
-    def _by_group(self, by: Any, population: Population, target: str | None) -> list[SummaryRow]:
-        rows, faults = [], []
-        for label, positions in self._groups(by, population):
+    def _by_group(self, by: Any, population: Population, target: str | None) -> Estimates:
+        rows, groups, faults = [], [], []
+        for values, positions in self._groups(by, population):
+            label = ", ".join(f"{name} = {value}" for name, value in values.items())
             for contrast in self.contrasts:
                 term = self.prefix(contrast) + label
                 try:
                     group = population.take(positions)
                     rows.append(averages.average(contrast, group, target, term))
+                    groups.append((contrast.name, values))
                 except InputError as error:
                     faults.append(f"The group {term} is left out. {error}")
         if not rows:
             raise InputError(f"No group has an average. {faults[0]}")
         for fault in faults[:MOST_WARNINGS]:
-            self.warn(fault)
+            self.warn(Caution("group_left_out", fault))
         if more := faults[MOST_WARNINGS:]:
-            self.warn(f"{len(more):,} more groups are left out.")
-        return rows
+            self.warn(Caution("group_left_out", f"{len(more):,} more groups are left out."))
+        return Estimates.of(rows).grouped(groups)
 
     def outcome_levels(self, subset: Any = None) -> Estimates:
         """The mean outcome if everyone were in each arm, and each arm's relative lift.
@@ -384,7 +389,7 @@ def each_of(effects: Effects, names: list[str], make: Callable[[int], list[Any]]
     if len(faults) == len(names):
         raise faults[0][1]
     for name, fault in faults:
-        effects.warn(f"The effect of {name} is left out. {fault}")
+        effects.warn(Caution("effect_left_out", f"The effect of {name} is left out. {fault}"))
     return results
 
 
@@ -402,7 +407,7 @@ def calibration_with(effects: Effects, product: Floats | None) -> Estimates:
 
 def by_percentile(effects: Effects, percentiles: list[Floats], groups: int) -> Estimates:
     """Each contrast's average in equal groups of its rows' percentiles."""
-    rows = []
+    rows, labels = [], []
     for contrast, places in zip(effects.contrasts, percentiles, strict=True):
         population, ending = contrast.scored_part(effects.population, effects.warn)
         member = np.floor(places * groups)
@@ -410,7 +415,8 @@ def by_percentile(effects: Effects, percentiles: list[Floats], groups: int) -> E
             term = f"{effects.prefix(contrast)}group {group + 1:.0f} of {groups}"
             part = population.reweight(member == group)
             rows.append(contrast.average_within(part, f"group_effect{ending}", term))
-    return Estimates.of(rows).against(effects.baseline)
+            labels.append((contrast.name, {"predicted effect": f"{group + 1:.0f}"}))
+    return Estimates.of(rows).grouped(labels).against(effects.baseline)
 
 
 def as_mask(subset: pd.DataFrame) -> Flags:
@@ -419,9 +425,10 @@ def as_mask(subset: pd.DataFrame) -> Flags:
     return mask.to_numpy(bool, na_value=False)
 
 
-def _group_label(column: str, value: Any) -> str:
-    shown = "blank" if pd.isna(value) else f"{value:.15g}" if isinstance(value, float) else value
-    return f"{column} = {shown}"
+def _shown(value: Any) -> str:
+    return (
+        "blank" if pd.isna(value) else f"{value:.15g}" if isinstance(value, float) else str(value)
+    )
 
 
 def _compare(rankings: list[Ranking], units: Flags | None) -> Floats:

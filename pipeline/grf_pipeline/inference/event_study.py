@@ -94,12 +94,11 @@ def event_study(differences: Differences, term: str, seed: int) -> EventStudy:
     return EventStudy(table, axis, "effect on the treated", Estimates.of(tests))
 
 
-def by_cohort(differences: Differences) -> Estimates:
+def by_cohort(differences: Differences, parameter: str) -> Estimates:
     """Each cohort's average over its treated periods."""
     found = differences.averages(
         lambda start, period: start if after_start(start, period) else None
     )
     names = differences.panel.names
-    return Estimates.of(
-        own.estimate.row("att", f"cohort = {names[start]}") for start, own in found.items()
-    )
+    rows = (own.estimate.row("att", f"cohort = {names[start]}") for start, own in found.items())
+    return Estimates.of(rows).grouped((parameter, {"cohort": str(names[k])}) for k in found)

@@ -10,6 +10,7 @@ import numpy as np
 from grf_kernels.arrays import Counts, Floats, Indices
 from grf_pipeline.inference.policy_search import Split, best_tree, earnings
 from grf_pipeline.inference.results import Estimates
+from grf_pipeline.inference.rule_formats import describe_rules, rules_as_sql
 from grf_pipeline.inference.rules import Rule, rules_of
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.strategies.scores.population import Population
@@ -34,6 +35,10 @@ def _order_levels(covariates: Covariates, rows: Counts, rewards: Floats) -> dict
 def _actions(rules: list[Rule], columns: Mapping[int, Floats], count: int) -> Counts:
     masks = [rule.holds(columns, count) for rule in rules]
     return np.select(masks, [rule.action for rule in rules])
+
+
+def actions_at(rules: list[Rule], points: Floats) -> Counts:
+    return _actions(rules, dict(enumerate(points.T)), len(points))
 
 
 def _used(rules: list[Rule], covariates: Covariates, rows: Any) -> dict[int, Floats]:
@@ -156,10 +161,45 @@ class Policy(Estimates):
         """
         actions = np.array(self.actions)
         if X is not None:
-            points = self.covariates.match(X)
-            return actions[_actions(self.leaves, dict(enumerate(points.T)), len(points))]
+            return actions[actions_at(self.leaves, self.covariates.match(X))]
         find = self.training_leaves or functools.partial(leaves_of, self.leaves, self.covariates)
         return actions[[leaf.action for leaf in self.leaves]][find()]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The rule as plain values, ready for JSON.
+
+        Returns
+        -------
+        dict
+            The `actions`, and the `rules`: each has an `action` and its `conditions`. A condition
+            names a `covariate` and its `kind`. A value meets it if it is `above` and `at_most`
+            any such bounds, and `in` or `not_in` any such list. `blank` says whether a blank does.
+
+        Examples
+        --------
+        >>> result.to_dict()["rules"][1]["conditions"]
+        [{'covariate': 'urban', 'kind': 'number', 'above': 0.0, 'blank': False}]
+        """
+        return describe_rules(self.leaves, self.actions, self.covariates)
+
+    def to_sql(self) -> str:
+        """The rule as one CASE expression in standard SQL, whose value is that of `predict`.
+
+        Dates must be of a date type, or ISO text. Times must be in UTC.
+
+        Returns
+        -------
+        str
+            An expression over columns that have the covariates' names.
+
+        Examples
+        --------
+        >>> import sqlite3
+        >>> query = f"SELECT {result.to_sql()} FROM (SELECT 1 AS urban)"
+        >>> sqlite3.connect(":memory:").execute(query).fetchall()
+        [('treat',)]
+        """
+        return rules_as_sql(self.to_dict(), self.covariates)
 
     def __repr__(self) -> str:
         return "\n".join([*self.rules, "", super().__repr__()])

@@ -11,7 +11,13 @@ from grf_pipeline.runtime.docstrings import Documented
 from grf_pipeline.strategies.scores.intervals import SummaryRow
 
 COLUMNS = list(SummaryRow._fields)
+GROUP_COLUMNS = r"^(?:parameter|(?:by|group)(?:_\d+)?)$"
 PRINTING = {"index": False, "na_rep": "", "float_format": "{:.4g}".format, "max_rows": 60}
+
+
+def without_groups(table: pd.DataFrame) -> pd.DataFrame:
+    """For readers, to whom the terms say the same."""
+    return table.drop(columns=list(table.filter(regex=GROUP_COLUMNS))) if "by" in table else table
 
 
 def figures() -> Any:
@@ -74,7 +80,8 @@ class Estimates(Table):
     ----------
     table : DataFrame
         The columns below, and `term`: the effect, group or regressor that a row is about. Named
-        arms add `baseline`.
+        arms add `baseline`. Groups add `parameter`, the column that they are `by`, and its value
+        in the `group`, as text. A second such column adds `by_2` and `group_2`.
     quantity : str or Series
         What is estimated, such as "ate".
     estimate : float or Series
@@ -111,6 +118,16 @@ class Estimates(Table):
         if baseline is None:
             return self
         return replace(self, table=self.table.assign(baseline=baseline))
+
+    def grouped(self, groups: Iterable[tuple[str, dict[str, str]]]) -> Self:
+        """With columns for each row's parameter, and its group's values by name."""
+        lines = []
+        for parameter, values in groups:
+            lines.append(line := {"parameter": parameter})
+            for number, (name, value) in enumerate(values.items(), 1):
+                ending = f"_{number}" * (number > 1)
+                line |= {f"by{ending}": name, f"group{ending}": value}
+        return replace(self, table=self.table.join(pd.DataFrame(lines, dtype="str")))
 
     def _column(self, name: str) -> Any:
         if len(self.table) == 1:

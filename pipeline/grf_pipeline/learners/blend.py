@@ -16,7 +16,7 @@ from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.learners.base import MAIN, Problem
 from grf_pipeline.learners.blend_weights import choose_weights
 from grf_pipeline.learners.linear_moment import LinearMoment, along, multiplying_role
-from grf_pipeline.learners.predictors import ForestPredictor
+from grf_pipeline.learners.predictors import ForestPredictor, Mixture
 from grf_pipeline.learners.reweighing import weigh_in_table
 from grf_pipeline.learners.trend.fits import FOLDS, Trends
 from grf_pipeline.learners.trend.learner import TrendLearner
@@ -38,6 +38,14 @@ LEVEL_TREES = 128  # averaged over many rows, their noise is far below the level
 def _local_outcomes(linear: LinearMoment, weights: Floats, curve: Floats) -> Floats:
     """The columns whose F, times the forest's weight, is the blend's local part."""
     return linear.y - weights[1] / max(weights[0], 1e-300) * along(linear.w, curve)
+
+
+def within_range(estimates: Floats, ends: Floats | None, are_chances: bool) -> Floats:
+    """Means stay between any `ends`, and the chances of classes sum to 1."""
+    if ends is None:
+        return estimates
+    estimates = estimates.clip(*ends)
+    return estimates / estimates.sum(axis=1, keepdims=True) if are_chances else estimates
 
 
 def _doubts(weights: Floats, rows: int) -> list[float]:
@@ -298,18 +306,20 @@ class Blend(ForestPredictor):
         return solution
 
     def _in_range(self, estimates: Floats) -> Floats:
-        """Means stay among the outcomes, and the chances of classes sum to 1."""
-        if multiplying_role(sample := self.weighting.sample):
-            return estimates
-        estimates = estimates.clip(*self._range)
-        if sample.roles["outcome"].labels:
-            estimates /= estimates.sum(axis=1, keepdims=True)
-        return estimates
+        are_chances = bool(self.weighting.sample.roles["outcome"].labels)
+        return within_range(estimates, self._range, are_chances)
 
     @cached_property
-    def _range(self) -> tuple[Floats, Floats]:
+    def _range(self) -> Floats | None:
+        """Of the outcomes, if their means are estimated."""
         outcomes = self.weighting.sample.roles["outcome"].values
-        return outcomes.min(axis=0), outcomes.max(axis=0)
+        if multiplying_role(self.weighting.sample):
+            return None
+        return np.array([outcomes.min(axis=0), outcomes.max(axis=0)])
+
+    def mixture(self) -> Mixture | None:
+        (forest, _, trend), level = self.learnt["weights"], self.learnt["level"][0]
+        return Mixture(level, forest, trend, self.trends.chains, self._range)
 
     def importance(self) -> Floats:
         """The forest's importances and the trend's, in their shares of the estimates' variance."""

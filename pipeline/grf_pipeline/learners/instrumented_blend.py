@@ -10,6 +10,7 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.learners.base import Problem
 from grf_pipeline.learners.blend import MOST_JUDGING_TREES, Blend
 from grf_pipeline.learners.linear_moment import LinearMoment
+from grf_pipeline.learners.predictors import Mixture
 from grf_pipeline.learners.trend.fits import Trends
 from grf_pipeline.learners.trend.learner import TrendLearner
 from grf_pipeline.moments.base import variables
@@ -43,6 +44,8 @@ class FallbackEquations(LinearEquations):
     A ratio whose denominator may be near 0 has no bound, and one such row would swamp a blend.
     The `outcomes` (n, k) are centred, and neighbourhoods have about `size` rows.
     """
+
+    _stored = LinearEquations._stored | {"pooled": "_pooled", "size": "_size"}
 
     def __init__(self, sample: Sample, outcomes: Floats, pooled: Floats, size: float) -> None:
         treatment, instrument = variables(sample, "treatment"), variables(sample, "instrument")
@@ -91,10 +94,13 @@ class FirstStage:
         pooled = linear if linear.strength >= WEAK_FIRST_STAGE else followed
         return cls(trends, first.level(curve)[0], variance, pooled.level()[0]), followed
 
-    def fall_back(self, solution: Solution, queries: Queries, context: Context) -> None:
-        """Move the estimates to the pooled one as far as the first stage is faint."""
+    def trust(self, queries: Queries, context: Context) -> Floats:
+        """From 0 where the first stage is faint, to 1."""
         curve, variance = self.trends.posterior(queries, context)[:, :, 0]
-        trust = _trust_in((self.level + curve) ** 2 / (variance + self.least_variance))
+        return _trust_in((self.level + curve) ** 2 / (variance + self.least_variance))
+
+    def fall_back(self, solution: Solution, trust: Floats) -> None:
+        """Move the estimates to the pooled one as far as `trust` lacks."""
         doubtful = (1 - trust[:, None]) * (solution.estimate - self.pooled)
         solution.estimate -= doubtful
         solution.status[(trust < 1) & (solution.status == Status.OK)] = Status.WEAK_INSTRUMENT
@@ -170,5 +176,9 @@ class InstrumentedBlend(Blend):
     ) -> Solution:
         solution = super().predict(queries, context, errors, label)
         if stage := self._first_stage:
-            stage.fall_back(solution, queries, context)
+            stage.fall_back(solution, stage.trust(queries, context))
         return solution
+
+    def mixture(self) -> Mixture | None:
+        mixture = super().mixture()
+        return mixture and mixture._replace(first_stage=self._first_stage)

@@ -71,6 +71,9 @@ class InterceptBlend(Blend):
     def noise_share(self) -> float:
         return max(super().noise_share, self._means.noise_share)
 
+    def mixture(self) -> None:
+        """It has two."""
+
     def top_up(self, problem: Problem, plain_trees: int, context: Context) -> None:
         super().top_up(problem, plain_trees, context)
         del self._means  # it has the smaller forest

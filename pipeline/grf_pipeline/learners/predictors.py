@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.learners.base import Predictor, Problem
 from grf_pipeline.learners.linear_moment import LinearMoment, is_single
+from grf_pipeline.learners.trend.fits import Chains
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
@@ -40,6 +41,17 @@ def why_not_adaptive(settings: ForestSettings, sample: Sample) -> str | None:
         "there are too few trees to judge": settings.n_estimators < FEWEST_TREES,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+class Mixture(NamedTuple):
+    """An estimate is level + trend × g(x) + forest × the local solution, kept within any range."""
+
+    level: Floats | float = 0.0
+    forest: float = 1.0
+    trend: float = 0.0
+    chains: Chains | None = None  # of g
+    range: Floats | None = None  # (2, parameters)
+    first_stage: Any = None  # whose faintness then draws it to the pooled estimate
 
 
 @dataclass(eq=False)
@@ -92,6 +104,10 @@ class ForestPredictor(LocalPredictor):
     def solved_equations(self, context: Context) -> Equations:
         """Those that `predict` solves under α."""
         return self.equations
+
+    def mixture(self) -> Mixture | None:
+        """How `predict` goes on from the `solved_equations`, if that has such a form."""
+        return None if self.learnt else Mixture()
 
     def fill(self, table: PartitionedTable, stage: str, context: Context) -> None:
         """Fill the leaves from the whole table, if their sums are all that a solve needs."""

@@ -16,6 +16,7 @@ from grf_pipeline.model import estimates
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.lazy_estimates import estimate_lazily
 from grf_pipeline.runtime.backend import lazy_property
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
@@ -78,7 +79,9 @@ class Answers:
 
     def warn_of_errors(self) -> None:
         if reason := self.model.predictor.why_no_errors():
-            self.context.warn(f"There are no standard errors or intervals: {reason}.")
+            self.context.warn(
+                Caution("no_std_error", f"There are no standard errors or intervals: {reason}.")
+            )
 
     def solution(self, X: Any, errors: bool = True) -> Solution:
         """The local solutions as arrays, with a warning for those that lack or are in doubt."""

@@ -8,6 +8,7 @@ from grf_pipeline.inference.event_study import EventStudy, by_cohort, event_stud
 from grf_pipeline.inference.results import Estimates, Table
 from grf_pipeline.model.effect_answers import EffectAnswers
 from grf_pipeline.runtime.backend import lazy_property
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.design.checks import Check
 from grf_pipeline.strategies.discontinuity import SUSPICIOUS, DiscontinuityStrategy
@@ -33,20 +34,21 @@ class PanelAnswers(EffectAnswers):
             return super().average_effect(target, subset, by)
         if subset is not None or target not in (None, "treated"):
             raise InputError('by = "cohort" takes neither a subset nor another target.')
-        return by_cohort(self._differences)
+        return by_cohort(self._differences, self.model.parameters[0])
 
     def own_results(self) -> dict[str, Table]:
         tests = {"earlier trends": self.event_study.earlier_trends}
         tests = {name: test for name, test in tests.items() if len(test.table)}
-        return {"event study": self.event_study, **tests, "cohorts": by_cohort(self._differences)}
+        return {"event study": self.event_study, **tests, "cohorts": self.average_effect(by=COHORT)}
 
     def _check_results(self) -> Iterator[Check]:
         for p_value in self.event_study.earlier_trends.table["p_value"]:
-            concern = (
+            concern = Caution(
+                "earlier_trends",
                 f"The trends differ before the treatment starts (p = {p_value:.2g}), so they may "
-                "not be parallel after it. See the event study."
+                "not be parallel after it. See the event study.",
             )
-            yield Check("p-value of earlier trends", p_value, concern * (p_value < SUSPICIOUS))
+            yield Check("p-value of earlier trends", p_value, concern.only_if(p_value < SUSPICIOUS))
         yield from super()._check_results()
 
 

@@ -1,6 +1,6 @@
 """What a forest of effects can answer besides: averages, tests of heterogeneity and decisions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,9 +15,10 @@ from grf_pipeline.inference.effects import Effects, by_percentile
 from grf_pipeline.inference.held_out import find_echo, fold_percentiles, level_folds
 from grf_pipeline.inference.policy import Policy, find_rules, leaves_of, value_policy
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage, Table
-from grf_pipeline.inference.training_rows import TrainingRows
+from grf_pipeline.inference.training_rows import TrainingRows, by_arm
 from grf_pipeline.model.forest_answers import ForestAnswers
 from grf_pipeline.runtime.backend import lazy_property
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.strategies.base import STRATEGIES, Strategy
@@ -160,8 +161,11 @@ class EffectAnswers(ForestAnswers):
             if echo := find_echo(values[rows], fits, points):
                 echoes[name] = echo
                 self.context.warn(
-                    f"The priority {name!r} is this fit's own estimate, which has seen these rows. "
-                    "Each fold is ranked by a fit to the folds before it instead."
+                    Caution(
+                        "own_priority",
+                        f"The priority {name!r} is this fit's own estimate, which has seen these "
+                        "rows. Each fold is ranked by a fit to the folds before it instead.",
+                    )
                 )
         return echoes
 
@@ -187,15 +191,15 @@ class EffectAnswers(ForestAnswers):
 
     def cost_by_contrast(self, cost: Any) -> list[Any]:
         """From a number, a column, or a dict of those by arm."""
-        names = [contrast.name for contrast in self.without_estimates.contrasts]
-        costs = cost if isinstance(cost, Mapping) else dict.fromkeys(names, cost)
-        if (by_name := {str(arm): value for arm, value in costs.items()}).keys() != set(names):
-            raise InputError(f"cost must give a value for each of {names}.")
-        return [by_name[name] for name in names]
+        return by_arm(cost, [contrast.name for contrast in self.without_estimates.contrasts])
+
+    def cost_frame(self, cost: Any) -> pd.DataFrame:
+        """One arm's, for every training row."""
+        return self.without_estimates.rows.frame(cost, "cost")
 
     def _costs(self, cost: Any) -> list[Floats]:
         """Each contrast's cost per row."""
-        frames = (self.effects.rows.frame(own, "cost") for own in self.cost_by_contrast(cost))
+        frames = map(self.cost_frame, self.cost_by_contrast(cost))
         return [finite_columns(frame, "cost").values[:, 0] for frame in frames]
 
     def gain_curve(self, cost: Any) -> Curve:
@@ -205,15 +209,23 @@ class EffectAnswers(ForestAnswers):
         by_contrast = zip(effects.contrasts, costs, strict=True)
         return effects.gain(costs, [contrast.effect / own for contrast, own in by_contrast])
 
+    @property
+    def choices(self) -> list[str] | None:
+        """The baseline action, then each effect's; or None, if there is no such choice."""
+        model, columns = self.model, self.model.effect_columns
+        if not self.sample.is_discrete("treatment") or len(columns) > 1:
+            return None
+        if model.baseline is None:
+            return ["control", "treat"]
+        return [model.baseline, *(model.parameters[column] for column in columns[0])]
+
     def actions(self, depth: int) -> list[str]:
         """Those among which a policy of this depth chooses, if there can be one."""
         if depth not in (1, 2):
             raise InputError(f"depth = {depth!r} is not valid: an exact search takes 1 or 2.")
-        if not self.sample.is_discrete("treatment") or len(self.sample.names("outcome")) > 1:
+        if not (choices := self.choices):
             raise InputError("A policy needs one outcome, and a treatment that is 0 or 1, or arms.")
-        if self.model.baseline is None:
-            return ["control", "treat"]
-        return [self.model.baseline, *(own.name for own in self.without_estimates.contrasts)]
+        return choices
 
     def policy_tree(self, depth: int, cost: Any) -> Policy:
         actions, covariates = self.actions(depth), self.sample.covariates

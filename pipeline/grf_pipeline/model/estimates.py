@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Counts, Floats
-from grf_pipeline.runtime.errors import Warn
+from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.solvers.base import Solution, Status
 
 _STATUS_NAMES = pd.array([status.name.lower() for status in Status], dtype="str")
@@ -34,7 +34,8 @@ def warn_of_status(counts: Counts, warn: Warn) -> None:
     for code, count in enumerate(counts):
         if code and count:
             share = f"{count:,} of {counts.sum():,} rows"
-            warn(f"{share} {_ADVICE[Status(code)]} (status {_STATUS_NAMES[code]}).")
+            name = _STATUS_NAMES[code]
+            warn(Caution(name, f"{share} {_ADVICE[Status(code)]} (status {name})."))
 
 
 def settle_status(solution: Solution) -> Solution:

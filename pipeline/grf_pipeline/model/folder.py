@@ -16,6 +16,7 @@ from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime import storage
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.errors import InputError
+from grf_pipeline.runtime.folders.latest import latest_run
 from grf_pipeline.runtime.folders.publishing import publishing
 from grf_pipeline.runtime.locations import Location, anchor, is_url, open_location
 
@@ -27,8 +28,12 @@ def save_model(model: Model, path: str) -> None:
 
 @contextmanager
 def model_folder(path: Location) -> Iterator[Path]:
-    """A run's folder stands for the model in it. A model at a URL is copied here for a while."""
-    system, root = open_location(path := anchor(path, Path()))
+    """A run's folder stands for the model in it, and a folder of dated runs for the latest.
+
+    A model at a URL is copied here for a while.
+    """
+    path = anchor(path, Path())
+    system, root = open_location(path := latest_run(path) or path)
     root += "/model" * system.isdir(f"{root}/model")
     if not is_url(path):
         yield Path(root)
@@ -56,9 +61,13 @@ def _bind_moment(saved: State, given: Any, path: str) -> Moment:
     raise InputError(f"The moment given is not the {name} moment with which {path} was fitted.")
 
 
-def open_model(path: str, moment: Any = None) -> Model:
+def read_stored(path: str) -> State:
+    """A model's or an export's, in the current format."""
     with model_folder(path) as folder:
-        state = upgrade(storage.read_state(folder))
+        return upgrade(storage.read_state(folder))
+
+
+def model_from(state: State, moment: Any, path: str) -> Model:
     model = restore_model(state, _bind_moment(state["moment"], moment, path))
     actual, expected = model.predictor.equations.fingerprint(), state["fingerprint"]
     if len(actual) != len(expected) or not np.allclose(actual, expected, rtol=1e-4, atol=1e-4):

@@ -18,6 +18,7 @@ from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.moments.linear import Linear
 from grf_pipeline.runtime.backend import lazy_property
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError, checked, field_names
 from grf_pipeline.solvers.smooth import SmoothEquations
@@ -81,8 +82,11 @@ class ForestAnswers(Answers):
         """For an analysis that holds its rows in memory."""
         if self.model.table_rows:
             self.context.warn(
-                f"{name} uses a random sample of {len(self.sample):,} of the {self.model.rows:,} "
-                "rows. For more, raise max_growing_rows."
+                Caution(
+                    "analysis_on_core",
+                    f"{name} uses a random sample of {len(self.sample):,} of the "
+                    f"{self.model.rows:,} rows. For more, raise max_growing_rows.",
+                )
             )
 
     @property

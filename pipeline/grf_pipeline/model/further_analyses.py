@@ -12,6 +12,7 @@ from grf_pipeline.inference.quantile_effects import check_levels, quantile_effec
 from grf_pipeline.inference.results import Curve, Estimates
 from grf_pipeline.inference.sensitivity import Shares, check_shares, gain_from, sensitivity
 from grf_pipeline.model.effect_answers import EffectAnswers
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.unconfounded import Unconfounded
@@ -116,5 +117,7 @@ def find_dose_response(answers: EffectAnswers, doses: Any) -> Curve:
     if not rows:
         raise InputError(f"The data support none of these doses ({'; '.join(reasons)}).")
     if reasons:
-        answers.context.warn(f"Some doses are left out ({'; '.join(reasons)}).")
+        answers.context.warn(
+            Caution("doses_left_out", f"Some doses are left out ({'; '.join(reasons)}).")
+        )
     return Curve.of(rows, rows.values(), treatments[0], f"mean {sample.names('outcome')[0]}")

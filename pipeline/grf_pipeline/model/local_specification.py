@@ -13,6 +13,7 @@ from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.inputs import build_sample
 from grf_pipeline.model.partitioning import ToArguments
 from grf_pipeline.model.specification import Specification
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.linear import LinearEquations
@@ -63,7 +64,10 @@ class LocalSpecification(Specification):
             return controls if (controls := _as_controls(frame, context)).shape[1] else None
         if given.get("treatment") is not None and not self.moment.regression:
             context.warn(
-                "Uniform weights ignore the covariates. To adjust for them, pass regressors."
+                Caution(
+                    "covariates_ignored",
+                    "Uniform weights ignore the covariates. To adjust for them, pass regressors.",
+                )
             )
         return frame if self.moment.regression else None
 

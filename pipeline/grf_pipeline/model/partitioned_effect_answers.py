@@ -235,7 +235,8 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
     def _check_strategy(self) -> Iterator[Check]:
         sampled = f" This was found in a random sample of the {self.model.rows:,} rows."
         for check in self.strategy.checks():
-            yield check._replace(concern=check.concern and check.concern + sampled)
+            concern = check.concern.reworded(check.concern + sampled) if check.concern else None
+            yield check._replace(concern=concern)
         if self.model.table and self.strategy.checks_strength:
             sample = pooled_sample(self.table, self.context, centred=True)
             population = Population.of(

@@ -35,10 +35,18 @@ def _fields(state: State, keys: Mapping[str, str]) -> State:
     return {name: state[key] for key, name in keys.items()}
 
 
+def covariates_state(covariates: Covariates) -> State:
+    return _stored(covariates, _TABLE)
+
+
+def restore_covariates(state: State) -> Covariates:
+    return Covariates(**_fields(state, _TABLE))
+
+
 def sample_state(sample: Sample) -> State:
     return _stored(sample, _ROWS) | {
-        "covariates": _stored(sample.covariates, _TABLE),
-        "controls": sample.controls and _stored(sample.controls, _TABLE),
+        "covariates": covariates_state(sample.covariates),
+        "controls": sample.controls and covariates_state(sample.controls),
         "roles": {role: _stored(columns, _ROLE) for role, columns in sample.roles.items()},
         **({"absorbed": sample.absorbed} if sample.absorbed else {}),
     }
@@ -46,9 +54,9 @@ def sample_state(sample: Sample) -> State:
 
 def restore_sample(state: State) -> Sample:
     return Sample(
-        Covariates(**_fields(state["covariates"], _TABLE)),
+        restore_covariates(state["covariates"]),
         {role: Columns(**_fields(columns, _ROLE)) for role, columns in state["roles"].items()},
-        controls=state["controls"] and Covariates(**_fields(state["controls"], _TABLE)),
+        controls=state["controls"] and restore_covariates(state["controls"]),
         absorbed=state.get("absorbed"),
         **_fields(state, _ROWS),
     )

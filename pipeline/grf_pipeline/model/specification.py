@@ -12,6 +12,7 @@ import pandas as pd
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.partitioning import Core, ToArguments, choose_core, partition
 from grf_pipeline.moments.base import Moment
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.arguments import count_rows, gather_arguments
@@ -68,12 +69,14 @@ class Specification(ABC):
 
     def warn_if_whole(self, rows: int, context: Context) -> None:
         if (reason := self.why_whole()) and rows > PAPER_ROWS:
-            context.warn(f"One process holds all {rows:,} rows, because {reason}.")
+            context.warn(
+                Caution("held_whole", f"One process holds all {rows:,} rows, because {reason}.")
+            )
 
     def _split(
         self, pieces: Pieces, arguments: ToArguments, size: int, context: Context
     ) -> tuple[Core, PartitionedTable]:
-        rows, notes = choose_core(len(pieces), size, self.seed), list[str]()
+        rows, notes = choose_core(len(pieces), size, self.seed), list[Caution]()
         frame = pieces.take(rows, context, "Sampling").reset_index(drop=True)
         with renumbering(rows):
             sample = self.sample(*arguments(frame), replace(context, warnings=notes))
@@ -84,7 +87,7 @@ class Specification(ABC):
         core, rearranged = Core(rows, frame, sample), functools.partial(self._rearranged, arguments)
         table = partition(pieces, core, rearranged, self.moment, self.seed, context)
         for note in notes:
-            context.warn(renumbered(note, rows))
+            context.warn(note.reworded(renumbered(note, rows)))
         return core, table
 
     def split(
@@ -99,7 +102,11 @@ class Specification(ABC):
                 if isinstance(error, BadCellError) or self._core_is_set or stuck:
                     raise
                 if size == sizes[-1] and len(pieces) > PAPER_ROWS:
-                    context.warn(f"One process holds all {len(pieces):,} rows. {error}")
+                    context.warn(
+                        Caution(
+                            "held_whole", f"One process holds all {len(pieces):,} rows. {error}"
+                        )
+                    )
         return None
 
     def _may_partition(self, given: Mapping[str, Any]) -> bool:

@@ -1,9 +1,9 @@
 """The Parquet files of a run, written a block of rows at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from grf_kernels.arrays import Counts
-from grf_pipeline.inference.diagnostics import outside_range
 from grf_pipeline.model import estimates
-from grf_pipeline.model.answers import Answers
-from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.solvers.base import Solution, Status
+from grf_pipeline.scoring.scorer import Facts
+from grf_pipeline.solvers.base import Solution
 from grf_pipeline.tables.cell_text import TEXT
-from grf_pipeline.tables.oddities import Oddities
-from grf_pipeline.weightings.base import Queries
 
 RESERVED = {"row", "parameter", "estimate", "std_error", "ci_low", "ci_high", "status"}
 RESERVED |= {"label", "score", "outside_range", "baseline"}
@@ -80,14 +76,16 @@ def scores_table(scores: pd.DataFrame, identities: Identities) -> pd.DataFrame:
 class RowTables:
     """Makes the rows of each file that goes with a model's estimates."""
 
-    tabulate: Callable[[Solution], pd.DataFrame]
     parameters: list[str]
+    baseline: str | None
     has_labels: bool
 
     @classmethod
-    def for_model(cls, answers: Answers) -> "RowTables":
-        has_labels = bool(answers.sample.roles["outcome"].labels)
-        return cls(answers.tabulate, answers.model.parameters, has_labels)
+    def for_model(cls, facts: Facts) -> "RowTables":
+        return cls(facts.parameters, facts.baseline, facts.has_classes)
+
+    def tabulate(self, solution: Solution) -> pd.DataFrame:
+        return estimates.estimates_table(solution, self.parameters, self.baseline)
 
     def of(self, solution: Solution, identities: Identities) -> dict[str, pd.DataFrame]:
         tables = {"estimates": self.tabulate(solution)}
@@ -168,65 +166,3 @@ class Overview:
     def means(self) -> dict[str, float]:
         means = self._sums[0] / np.where(self._sums[1] > 0, self._sums[1], np.nan)
         return dict(zip(self._parameters, means, strict=True))
-
-
-class EstimateWriter(RowFiles):
-    """Writes estimates, with any diagnostics, predicted labels and α."""
-
-    def __init__(self, answers: Answers, folder: Path, training_rows: Counts | None) -> None:
-        """α is written only if there are `training_rows` to number its columns."""
-        super().__init__(folder)
-        self.answers, self.model, self.training_rows = answers, answers.model, training_rows
-        self.overview = Overview(self.model.parameters)
-        self.oddities, self.outside = Oddities(answers.sample.covariates), 0
-        self._row_status = np.zeros(len(Status), np.int64)
-
-    def write_out_of_bag(self, identities: Identities) -> None:
-        solution, queries = self.answers.out_of_bag(errors=True), self.answers.queries(None)
-        self._write(solution, identities, queries, self.answers.context)
-
-    def add_counts(self, overview: Overview, row_status: Counts) -> None:
-        """Those of rows that tasks have written."""
-        self.overview, self._row_status = overview, row_status
-
-    def write_new_rows(self, X: pd.DataFrame, identities: Identities) -> None:
-        """Score one batch. After the first, a running count takes the place of the progress."""
-        context, points = self.answers.context, self.answers.points(X)
-        if first := identities.rows[0]:
-            context.report("Rows scored", first)
-            context = replace(context, listener=None)
-        solution = self.model.solve(Queries(points), context, errors=True)
-        self.oddities.add(points)
-        if not self.model.weighting.constant:
-            outside = self.model.sample.covariates.outside(points)
-            solution.diagnostics["outside_range"] = outside
-            self.outside += int(outside.sum())
-        self._write(solution, identities, Queries(points), context)
-
-    def _write(
-        self, solution: Solution, identities: Identities, queries: Queries, context: Context
-    ) -> None:
-        self._row_status += estimates.count_status(solution)
-        for span, block in identities.blocks(len(self.model.parameters)):
-            self._write_block(solution.take(span), block)
-        if self.training_rows is not None:
-            remaining = identities.rows
-            for alpha in self.answers.weights(queries, context):
-                rows, remaining = np.split(remaining, [alpha.shape[0]])
-                rows = np.repeat(rows, np.diff(alpha.indptr))
-                columns = {"row": rows, "training_row": self.training_rows[alpha.indices]}
-                self.append("weights", pd.DataFrame(columns | {"weight": alpha.data}, copy=False))
-
-    def _write_block(self, solution: Solution, identities: Identities) -> None:
-        tables = RowTables.for_model(self.answers).of(solution, identities)
-        self.overview.add(tables["estimates"])
-        for name, table in tables.items():
-            self.append(name, table)
-
-    def warn(self) -> None:
-        """Warn of whatever was amiss in all the rows written."""
-        estimates.warn_of_status(self._row_status, self.answers.context.warn)
-        outside = outside_range(self.outside, self.overview.rows).concern
-        for message in filter(None, (*self.oddities.warnings(), outside)):
-            self.answers.context.warn(message)
-        self.answers.warn_of_errors()

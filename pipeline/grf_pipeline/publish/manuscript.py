@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from grf_pipeline.inference.results import without_groups
 from grf_pipeline.report.page import Section, number
 from grf_pipeline.runtime.redaction import escape_controls
 
@@ -52,7 +53,7 @@ def write_tables(results: Mapping[str, Any], folder: Path) -> None:
     for title, starts in TABLES.items():
         names = [name for start in starts for name in results if name.startswith(start)]
         if parts := [results[name].table for name in names]:
-            table = pd.concat(parts, ignore_index=True)
+            table = without_groups(pd.concat(parts, ignore_index=True))
             table.map(_as_text).to_csv(folder / f"{title}.csv", index=False)
             (folder / f"{title}.tex").write_text(as_latex(table), encoding="utf-8")
 

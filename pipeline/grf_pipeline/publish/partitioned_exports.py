@@ -32,11 +32,10 @@ def _scores(partition: Partition, make: Any) -> dict[str, pd.DataFrame]:
 
 
 def write_out_of_bag(
-    answers: PartitionedAnswers, identities: list[Any], folder: Path
+    answers: PartitionedAnswers, identities: list[Any], tables: RowTables, folder: Path
 ) -> tuple[Overview, Any]:
     """Gives the overview of the estimates, and the count of each status."""
     table, context = answers.solved.with_layer(identities), answers.context
-    tables = RowTables.for_model(answers)
     write_jointly(table, folder, context, _estimates, tables, label="Writing the estimates")
     parts, counts = zip(*table.map(context, _overview, tables, len(table)), strict=True)
     return Overview.join(parts), sum(counts)

@@ -1,12 +1,14 @@
 """The report of a run or a prediction: the answer, the warnings, then the evidence."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from grf_pipeline.inference.results import without_groups
 from grf_pipeline.publish.analysis import Analysis
 from grf_pipeline.publish.manuscript import write_figures
 from grf_pipeline.report import figures
@@ -33,6 +35,10 @@ QUANTITIES = {
     "autoc": "AUTOC",
     "qini": "Qini",
 }
+DRIFT = (
+    "For values, the change is the share of the rows that has moved into or out of some range or "
+    "set of levels. For an estimate, it is in standard deviations."
+)
 HEADINGS = {"std_error": "standard error", "ci_low": "95% from", "ci_high": "to", "p_value": "p"}
 
 
@@ -45,6 +51,17 @@ class Topic(NamedTuple):
 
 # The topics that come before the rows' own estimates, and those that come after.
 LEADING = {
+    "actions": Topic(
+        "Actions under the budget",
+        "actions.parquet has each row's. The sum of estimates may flatter; see the expected gain.",
+        drawn=False,
+    ),
+    "expected gain": Topic(
+        "Expected gain",
+        "In total, before cost. It rests on how the training rows' effects followed their "
+        "estimates, and assumes that these rows respond as those did.",
+        drawn=False,
+    ),
     "coefficients": Topic(
         "Coefficients",
         "Standard errors are robust, and clustered if there are clusters.",
@@ -135,6 +152,12 @@ FOLLOWING = {
         "Rows are treated in order of held-out effect per unit of cost. Gain is before cost.",
         listed=False,
     ),
+    "drivers": Topic(
+        "What drives the effect",
+        "Each point is a training row's Shapley contribution: how far that covariate moves its "
+        "estimate from the average. They describe the fit, not causes.",
+        drawn=False,
+    ),
     "importance": Topic(
         "What the fit relies on",
         "Shares of the trees' top splits and of any trend. They describe the fit, not causes.",
@@ -155,14 +178,25 @@ FOLLOWING = {
         "Loss is relative to a constant, and lower is better.",
         drawn=False,
     ),
+    "previous run": Topic(
+        "Since the previous run",
+        "The errors take the two samples as independent. If they share rows, they are too large.",
+        drawn=False,
+    ),
+    "previous drift": Topic("Drift since the previous run", DRIFT, drawn=False),
+    "drift": Topic("Drift since training", DRIFT, drawn=False),
 }
 
 
-def _interval(row: Any) -> str:
+def with_interval(row: Any) -> str:
     if np.isinf(row.ci_low):
         return f"{number(row.estimate)}, but the instrument is too weak to rule out any value"
     ends = f" (95% interval {number(row.ci_low)} to {number(row.ci_high)})"
     return number(row.estimate) + ("" if pd.isna(row.ci_low) else ends)
+
+
+def show_p_value(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
 
 
 def _spread(estimates: pd.DataFrame) -> Iterator[str]:
@@ -179,10 +213,23 @@ def _spread(estimates: pd.DataFrame) -> Iterator[str]:
 
 def headline(analysis: Analysis) -> list[str]:
     """The answer in plain sentences."""
-    results, outcomes = analysis.results, analysis.answers.sample.names("outcome")
+    return [*_findings(analysis), *_decisions(analysis.results)]
+
+
+def _decisions(results: dict[str, Any]) -> Iterator[str]:
+    if "actions" in results:
+        treated = results["actions"].table[1:]
+        rows, cost = treated["rows"].sum(), number(treated["cost"].sum())
+        yield f"The budget treats {rows:,} rows, at a cost of {cost}."
+    if "expected gain" in results:
+        yield f"The expected gain is {with_interval(results['expected gain'])}."
+
+
+def _findings(analysis: Analysis) -> list[str]:
+    results, outcomes = analysis.results, analysis.scorer.facts.roles["outcome"]
     if "coefficients" in results:
         rows = results["coefficients"].table.query("quantity == 'coefficient'")[:MOST_SENTENCES]
-        return [f"The estimate of {r.term} is {_interval(r)}." for r in rows.itertuples()]
+        return [f"The estimate of {r.term} is {with_interval(r)}." for r in rows.itertuples()]
     if "averages" not in results:
         return list(_spread(analysis.estimates))
     rows = results["averages"].table.drop_duplicates("term")[:MOST_SENTENCES]
@@ -190,7 +237,7 @@ def headline(analysis: Analysis) -> list[str]:
     on = f" against {baseline}" * bool(baseline)
     on += f" on {outcomes[0]}" * (len(outcomes) == 1)
     sentences = [
-        f"The {QUANTITIES[r.quantity]} of {r.term}{on} is {_interval(r)}."
+        f"The {QUANTITIES[r.quantity]} of {r.term}{on} is {with_interval(r)}."
         for r in rows.itertuples()
     ]
     sentences += analysis.left_out[:MOST_SENTENCES]
@@ -198,8 +245,7 @@ def headline(analysis: Analysis) -> list[str]:
         tests = results["heterogeneity"].table.query("quantity == 'autoc'")["p_value"].fillna(1)
         p_value = min(1.0, tests.min() * len(tests))  # Bonferroni, for several effects
         verdict = "show that it varies" if p_value < 0.05 else "give no clear sign that it varies"
-        shown = "< 0.001" if p_value < 0.001 else f"= {p_value:.2g}"
-        sentences.append(f"Held-out data {verdict} with the covariates (p {shown}).")
+        sentences.append(f"Held-out data {verdict} with the covariates ({show_p_value(p_value)}).")
     return sentences
 
 
@@ -208,22 +254,33 @@ def _in_words(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(quantity=phrases)
 
 
-def _show_p_value(p: float) -> str:
+def _p_value_cell(p: float) -> str:
     return "< 0.001" if p < 0.001 else "" if pd.isna(p) else f"{p:.3f}"
 
 
 def _readable(table: pd.DataFrame) -> pd.DataFrame:
     if "quantity" in table:
-        table = _in_words(table).assign(p_value=list(map(_show_p_value, table["p_value"])))
-    return table.rename(columns=HEADINGS)
+        table = _in_words(table).assign(p_value=list(map(_p_value_cell, table["p_value"])))
+    return without_groups(table).rename(columns=HEADINGS)
 
 
-def _section(name: str, topic: Topic, result: Any) -> Section:
+def _dependence(values: pd.Series, contributions: pd.Series, ax: Any) -> None:
+    figures.dependence(values, contributions, ax=ax)
+
+
+def facts_section(facts: dict[str, Any]) -> Section:
+    settings = pd.DataFrame({"setting": list(facts), "value": list(map(str, facts.values()))})
+    return Section("This run", table=settings)
+
+
+def section_on(name: str, topic: Topic, result: Any) -> Section:
     title, text, drawn, listed = topic
     table = _readable(result.table) if listed else None
     if name == "averages":  # its figure is labelled by quantity
         result = type(result)(_in_words(result.table))
     figure = picture([result.plot], 1) if drawn else None
+    if panels := getattr(result, "panels", None):
+        figure = picture([functools.partial(_dependence, *panel) for panel in panels])
     return Section(title, text, table, figure, getattr(result, "rules", []))
 
 
@@ -231,7 +288,7 @@ def _sections(analysis: Analysis, facts: dict[str, Any]) -> Iterator[Section]:
     results = analysis.results
 
     def sections_on(topics: dict[str, Topic]) -> list[Section]:
-        return [_section(name, topics[name], results[name]) for name in topics if name in results]
+        return [section_on(name, topics[name], results[name]) for name in topics if name in results]
 
     yield from sections_on(LEADING)
     if "coefficients" not in results:
@@ -251,12 +308,11 @@ def _sections(analysis: Analysis, facts: dict[str, Any]) -> Iterator[Section]:
         )
         yield Section("Overlap and balance", text, figure=picture(panels))
     yield from sections_on({"checks": Topic("Checks", "", drawn=False)})
-    settings = pd.DataFrame({"setting": list(facts), "value": list(map(str, facts.values()))})
-    yield Section("This run", table=settings)
+    yield facts_section(facts)
 
 
 def write_report(
-    analysis: Analysis, title: str, cautions: list[str], facts: dict[str, Any], path: Path
+    analysis: Analysis, title: str, cautions: Sequence[str], facts: dict[str, Any], path: Path
 ) -> None:
     sections = list(_sections(analysis, facts))
     write_page(path, title, " ".join(headline(analysis)), cautions, sections)

@@ -256,3 +256,26 @@ def balance(table: pd.DataFrame, *, ax: Any = None) -> None:
     several = table["term"].nunique() > 1
     _label_rows(ax, list(top["term"] + ": " + top["covariate"] if several else top["covariate"]))
     ax.set_xlabel("difference between arms, in standard deviations")
+
+
+@_figure
+def dependence(values: pd.Series, contributions: pd.Series, *, ax: Any = None) -> None:
+    """Some rows' Shapley contributions, against one covariate. Blanks are drawn for a category."""
+    if values.dtype == "category":
+        common = values.isin(values.value_counts().index[:MOST_LINES])
+        labels = values.astype(object).where(common, "others").mask(values.isna(), "blank")
+        values = labels.str.slice(0, 20).sort_values()
+    ax.plot(values.to_numpy(), contributions[values.index], "o", markersize=3, alpha=0.6)
+    ax.axhline(0, color="grey", lw=1)
+    ax.tick_params("x", rotation=30 * (values.dtype.kind in "OM"))
+    ax.set(xlabel=values.name, ylabel=f"contribution to {contributions.name}")
+
+
+@_figure
+def agreement(table: pd.DataFrame, *, ax: Any = None) -> None:
+    """Groups' effects in a trial, against those that a model predicted."""
+    for name, rows in list(table.groupby("parameter", sort=False))[:MOST_LINES]:
+        (dots,) = ax.plot(rows["predicted"], rows["estimate"], "o", label=f" {name}")
+        ax.vlines(rows["predicted"], rows["ci_low"], rows["ci_high"], color=dots.get_color())
+    ax.axline((table["predicted"].mean(),) * 2, slope=1, color="grey", lw=1)
+    ax.set(xlabel="predicted effect", ylabel="effect in the trial")

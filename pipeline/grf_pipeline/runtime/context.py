@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from grf_pipeline.runtime.backend import Backend, Threads
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.checkpoints import Checkpoints
 from grf_pipeline.runtime.errors import issue_warning
 
@@ -20,7 +21,7 @@ class Context:
 
     backend: Backend = field(default_factory=lambda: Threads(1))
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
-    warnings: list[str] | None = None  # if given, it collects them, each once
+    warnings: list[Caution] | None = None  # if given, it collects them, each once
     listener: Listener | None = None
     threads: int = 1  # of this process, for work on tables that are not worth sending away
 
@@ -28,7 +29,7 @@ class Context:
         """Whatever holds one may travel to a task, where work runs on the task's own thread."""
         return Context, ()
 
-    def warn(self, message: str) -> None:
+    def warn(self, message: Caution) -> None:
         if self.warnings is None:
             issue_warning(message)
         elif message not in self.warnings:
@@ -37,6 +38,10 @@ class Context:
     def quiet(self) -> "Context":
         """The same, except that warnings are dropped."""
         return replace(self, warnings=[])
+
+    def silent(self) -> "Context":
+        """The same, except that no progress shows."""
+        return replace(self, listener=None)
 
     def report(self, label: str, done: int = 0, total: int = 0) -> None:
         """Show progress. A label alone is a message."""

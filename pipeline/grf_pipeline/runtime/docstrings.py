@@ -160,6 +160,41 @@ X : array or table of shape (rows, covariates), optional
     New rows. Named columns are matched by name. Leave it out to get the answer for the
     training rows, out of bag: each is answered without its own cluster.
 
+{new X}
+X : array or table of shape (rows, covariates)
+    New rows. Named columns are matched by name.
+
+{explain}
+A coalition of covariates is worth the mean estimate when they take the row's values, and the
+others take those of each reference row. A small model's contributions are exact. In a larger
+one, the shares of interactions are sampled. They describe the model, and not causes.
+
+Parameters
+----------
+X : array or table of shape (rows, covariates)
+    The rows to explain, taken as new ones.
+reference : array or table of shape (1 to 200, covariates), optional
+    The rows to compare with. By default, 16 made-up ones that have the training rows' quantiles.
+
+Returns
+-------
+DataFrame
+    A column for each covariate, and `baseline`: about the reference rows' mean estimate. Each
+    line adds up to its estimate. With several parameters, the index has a level `parameter`.
+
+{allocate, after X}
+cost : float, column, name of a column or dict, default 1.0
+    The cost of treating a row: 0 or more, in the budget's units. A dict gives a cost for each
+    arm but the baseline, which is free.
+budget : float
+    The most that all the rows together may cost.
+
+Returns
+-------
+DataFrame
+    A line for each row: its `action`, and that action's estimated `effect` and `cost`. A row
+    stays at the baseline if no arm helps it, or if the data do not identify its effect.
+
 {cluster and sample_weight}
 cluster : array of shape (n,), optional
     A label for each group of rows that are not independent. Standard errors are clustered by

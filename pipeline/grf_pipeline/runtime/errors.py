@@ -2,17 +2,19 @@
 
 import dataclasses
 import difflib
+import errno
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 import pydantic
 
+from grf_pipeline.runtime.cautions import Caution, Code
+
 Checked = TypeVar("Checked")
-Warn = Callable[[str], None]
 
 
 class InputError(ValueError):
@@ -35,10 +37,43 @@ class ClusterError(RuntimeError):
     """The cluster cannot do the work. The message names the cause and the remedy."""
 
 
+class UnlikeWorkerError(ClusterError):
+    """A process of the cluster would give other results. Trying again cannot help."""
+
+
+_PASSING_CODES = {
+    "EIO",
+    "EREMOTEIO",
+    "EAGAIN",
+    "EBUSY",
+    "ESTALE",
+    "ENETDOWN",
+    "ENETUNREACH",
+    "EHOSTUNREACH",
+}
+# By name, since botocore and aiohttp have their own and need not be installed.
+_PASSING_KINDS = {"ConnectionError", "TimeoutError", "HTTPClientError", "ClientConnectionError"}
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether it is a failure of storage or of the cluster that another attempt may not meet."""
+    if isinstance(error, ClusterError):
+        return not isinstance(error, UnlikeWorkerError)
+    code = errno.errorcode.get(error.errno or 0) if isinstance(error, OSError) else None
+    return code in _PASSING_CODES or any(
+        own.__name__ in _PASSING_KINDS for own in type(error).__mro__
+    )
+
+
 class EstimationWarning(UserWarning):
     """The result stands, with a caveat, such as poor overlap or a weak instrument.
 
     It is a `UserWarning`, so Python's filters can silence it or make it an error.
+
+    Attributes
+    ----------
+    code : str
+        What kind of caveat it is. Unlike the message, it stays the same in later releases.
 
     Examples
     --------
@@ -52,11 +87,17 @@ class EstimationWarning(UserWarning):
     True
     >>> str(caught[0].message).partition(":")[0]
     'There are no standard errors or intervals'
+    >>> caught[0].message.code
+    'no_std_error'
     """
 
+    code: Code
 
-def issue_warning(message: str) -> None:
-    warnings.warn(message, EstimationWarning, stacklevel=4)
+
+def issue_warning(caution: Caution) -> None:
+    warning = EstimationWarning(str(caution))
+    warning.code = caution.code
+    warnings.warn(warning, stacklevel=4)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from grf_kernels.compiler.cache import source_hash
-from grf_pipeline.runtime.errors import ClusterError
+from grf_pipeline.runtime.errors import UnlikeWorkerError
 
 
 @functools.cache
@@ -44,15 +44,17 @@ def rounding() -> str:
     return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
 
 
-def rounds_otherwise(name: object) -> ClusterError:
+def rounds_otherwise(name: object) -> UnlikeWorkerError:
     """The error for a worker whose `rounding` is not that of the others."""
-    return ClusterError(
+    return UnlikeWorkerError(
         f"Worker {name} has another kind of processor than the others, so results would depend on "
         "where each task ran. Use one kind, or start every worker with OPENBLAS_CORETYPE=Haswell "
         'and NPY_DISABLE_CPU_FEATURES="X86_V4 AVX512_ICL AVX512_SPR".'
     )
 
 
-def mismatch(name: object, theirs: object, ours: str) -> ClusterError:
+def mismatch(name: object, theirs: object, ours: str) -> UnlikeWorkerError:
     """The error for the process `name`, which has `theirs` where the client has `ours`."""
-    return ClusterError(f"{name} has {theirs}, but this client has {ours}. Install the same there.")
+    return UnlikeWorkerError(
+        f"{name} has {theirs}, but this client has {ours}. Install the same there."
+    )

@@ -1,8 +1,9 @@
 """The linear moment ψ = (1, z)(y − θ₀ − θ′w), solved from local means of products."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from grf_pipeline.solvers.local_fit import LocalFit, LocalMoments, form
 from grf_pipeline.solvers.neighbourhoods import Influence, Neighbourhoods, Products
 
 WeightMatrix = Literal["efficient", "2sls", "identity"]
+Parameter = tuple[Floats, Callable[[], Influence]]  # its estimates, and what makes its influence
 WEAK_FIRST_STAGE = 10.0  # Staiger and Stock's rule of thumb
 
 
@@ -68,6 +70,15 @@ class LinearEquations(Equations):
     the other regressors instrument themselves. Whoever builds this sets `parameters`.
     """
 
+    # What a solve from given sums needs, by its key in `state`.
+    _stored: ClassVar[dict[str, str]] = {
+        key: key
+        for key in (
+            *("y", "w", "z", "raw_y", "raw_w", "raw_z", "shift", "scale"),
+            *("targets", "reported", "intercept"),
+        )
+    }
+
     def __init__(
         self,
         outcomes: Variables,
@@ -98,6 +109,19 @@ class LinearEquations(Equations):
         self.products = Products.of(columns, weights, cross, *squares)
         # Extra instruments need the moments' covariance, and so α itself.
         self.sufficient = self.products if len(self.z) == len(self.w) else None
+
+    def state(self) -> dict[str, Any]:
+        """Without the rows."""
+        stored = {key: getattr(self, name) for key, name in self._stored.items()}
+        return stored | {"pairs": self.products.pairs}
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> Self:
+        """Equations that can only be solved from given sums, without standard errors."""
+        equations, no_rows = cls.__new__(cls), np.empty((0, len(state["scale"])))
+        vars(equations).update({name: state[key] for key, name in cls._stored.items()})
+        equations.products = Products(no_rows, no_rows[:, 0], state["pairs"])
+        return equations
 
     def columns_of(self, other: "LinearEquations") -> Floats:
         """The columns of the same equations on `other` rows, laid out and scaled as these are."""
@@ -141,7 +165,7 @@ class LinearEquations(Equations):
             parameters = self._parameters(fit, outcome)
             estimates += [estimate for estimate, _ in parameters]
             if errors:
-                influences, fitted = [influence for _, influence in parameters], len(self.w) + 1
+                influences, fitted = [influence() for _, influence in parameters], len(self.w) + 1
                 variances += moments.local.linear_variances(moments.products, influences, fitted)
         status = np.where(moments.mass > 0, Status.SINGULAR, Status.NO_NEIGHBOURS)
         status[fit.solved] = Status.OK
@@ -175,19 +199,20 @@ class LinearEquations(Equations):
         """Local means in the user's units."""
         return self.shift[columns] + self.scale[columns] * fit.moments.means(columns)
 
-    def _parameters(self, fit: LocalFit, outcome: int) -> list[tuple[Floats, Influence]]:
-        """One outcome's estimates, in the user's units, each with its influence term."""
+    def _parameters(self, fit: LocalFit, outcome: int) -> list[Parameter]:
+        """One outcome's, in the user's units."""
         unit = self.scale[self.y[outcome]] / self.scale[self.w]
         slopes = fit.theta[:, 1:, outcome] * unit
-        listed = [
-            (slopes[:, k], fit.influence(outcome, fit.projection[:, k + 1] * unit[k]))
+        listed: list[Parameter] = [
+            (
+                slopes[:, k],
+                functools.partial(fit.influence, outcome, fit.projection[:, k + 1] * unit[k]),
+            )
             for k in range(self.reported)
         ]
         return [self._intercept(fit, outcome, slopes, unit), *listed] if self.intercept else listed
 
-    def _intercept(
-        self, fit: LocalFit, outcome: int, slopes: Floats, unit: Floats
-    ) -> tuple[Floats, Influence]:
+    def _intercept(self, fit: LocalFit, outcome: int, slopes: Floats, unit: Floats) -> Parameter:
         """E[Y | x] − θ′(E[W | x] − anchor), from the raw columns even if θ is from centred ones."""
         y, raw_y = self.y[[outcome]], self.raw_y[[outcome]]
         distance = self._level(fit, self.raw_w) - self.anchor(fit.moments.local)
@@ -201,4 +226,4 @@ class LinearEquations(Equations):
             difference = np.hstack([ones, -slopes, -ones, slopes]) * self.scale[columns]
             constant = form([0], ones / fit.moments.mass[:, None])
             influence.append((constant, fit.moments.centred(columns, difference)))
-        return estimate, influence
+        return estimate, lambda: influence

@@ -22,7 +22,8 @@ def form(columns: Any, slopes: Floats) -> Form:
 def full_rank(matrices: Floats, diagonal: Floats) -> Flags:
     """Whether symmetric matrices are positive definite, in units where `diagonal` is 1."""
     units = np.sqrt(diagonal)
-    scaled = np.nan_to_num(matrices / units[:, :, None] / units[:, None, :], posinf=0, neginf=0)
+    scaled = matrices / units[:, :, None] / units[:, None, :]
+    scaled[~np.isfinite(scaled)] = 0
     return np.all(np.linalg.eigvalsh(scaled) > SINGULAR, axis=1)
 
 
@@ -48,7 +49,7 @@ class LocalMoments:
         return self._moments[:, self.products.position[0, columns]]
 
     def covariance(self, first: Counts, second: Counts) -> Floats:
-        product = self._moments[:, self.products.position[np.ix_(first, second)]]
+        product = self._moments[:, self.products.position[first[:, None], second]]
         return product - self.means(first)[:, :, None] * self.means(second)[:, None, :]
 
     def independent(self, columns: Counts) -> Flags:
@@ -87,8 +88,8 @@ class LocalFit:
 
     @staticmethod
     def _with_constant(blocks: Floats) -> Floats:
-        out = np.pad(blocks, ((0, 0), (1, 0), (1, 0)))
-        out[:, 0, 0] = 1.0
+        out = np.zeros(np.add(blocks.shape, (0, 1, 1)))
+        out[:, 0, 0], out[:, 1:, 1:] = 1.0, blocks
         return out
 
     def project(self, projection: Floats) -> None:

@@ -19,6 +19,8 @@ def split_on_means(values: Floats) -> Splitting:
 
 
 class MeanEquations(LinearEquations):
+    _stored = LinearEquations._stored | {"range": "_range"}
+
     def __init__(
         self,
         outcomes: Floats,

@@ -22,8 +22,9 @@ from grf_kernels.moments.survival import Targets
 from grf_pipeline.learners.nuisances import Nuisances, on_confounders
 from grf_pipeline.moments.causal_survival import CausalSurvival
 from grf_pipeline.moments.survival import times_and_events
+from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.runtime.context import Context
-from grf_pipeline.runtime.errors import InputError, Warn
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.survival import SurvivalEquations
 from grf_pipeline.strategies.unconfounded import Unconfounded
 from grf_pipeline.tables.columns import Columns, as_frame
@@ -151,8 +152,11 @@ def _uncensored(sample: Sample, moment: Any, found: dict[str, Floats], warn: War
         )
     if rare := int((found["followed"] < RARELY_OBSERVED).sum()):
         warn(
-            f"{rare:,} row(s) had a chance below {RARELY_OBSERVED} of staying uncensored, so "
-            "they weigh heavily. A shorter horizon gives steadier estimates."
+            Caution(
+                "heavy_censoring",
+                f"{rare:,} row(s) had a chance below {RARELY_OBSERVED} of staying uncensored, so "
+                "they weigh heavily. A shorter horizon gives steadier estimates.",
+            )
         )
     form = "min({}, {:g})" if moment.target == "rmst" else "P({} > {:g})"
     name = form.format(sample.names("outcome")[0], moment.horizon)
@@ -167,7 +171,11 @@ def _prepare_rows(
     context = Context().quiet() if sample.links else context
     found = uncensoring.transform(on_confounders(_with_treatment(sample, known)), context)
     sampled = f" This was found in a random sample of {len(sample):,} rows."
-    return _uncensored(sample, uncensoring.moment, found, lambda own: context.warn(own + sampled))
+
+    def warn(caution: Caution) -> None:
+        context.warn(caution.reworded(caution + sampled))
+
+    return _uncensored(sample, uncensoring.moment, found, warn)
 
 
 class Censored(Unconfounded):

@@ -16,7 +16,8 @@ from grf_kernels.arrays import Flags, Floats
 from grf_pipeline.learners.blend import Blend
 from grf_pipeline.learners.instrumented_blend import InstrumentedBlend
 from grf_pipeline.learners.nuisances import NuisancesOn
-from grf_pipeline.runtime.errors import InputError, Warn
+from grf_pipeline.runtime.cautions import Caution, Warn
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE
 from grf_pipeline.strategies.design.checks import Check
 from grf_pipeline.strategies.design.cutoff import Bandwidths, kernel
@@ -158,30 +159,33 @@ class DiscontinuityStrategy(Rewritten):
                 with suppress(InputError):  # it is blank near the cutoff
                     p_values[name] = own.summary(self.bandwidths, "", "").p_value
         for name, p_value in p_values.items():
-            concern = (
+            concern = Caution(
+                "covariate_jump",
                 f"The covariate {name} jumps at the cutoff (p = {p_value:.2g}). Either the "
-                "sides are not alike, or it was measured after the treatment and must be left out."
+                "sides are not alike, or it was measured after the treatment and must be left out.",
             )
             jumps = p_value * len(p_values) < SUSPICIOUS
-            yield Check(f"p-value of a jump in {name}", p_value, concern * bool(jumps))
+            yield Check(f"p-value of a jump in {name}", p_value, concern.only_if(jumps))
 
     def checks(self) -> Iterator[Check]:
         yield Check("bandwidth", self.bandwidths.estimate)
         near = (self.jump.weights > 0) & (abs(self.jump.distances) < self.bandwidths.estimate)
         yield Check("rows within the bandwidth", near.sum())
         p_value = _density_jump(self.jump, self.bandwidths).p_value
-        concern = (
+        concern = Caution(
+            "density_jump",
             f"The density of {self.design['running']} jumps at the cutoff (p = {p_value:.2g}). If "
-            "rows could choose their side, the two sides are not alike."
+            "rows could choose their side, the two sides are not alike.",
         )
         yield Check(
-            "p-value of a jump in the density", p_value, concern * bool(p_value < SUSPICIOUS)
+            "p-value of a jump in the density", p_value, concern.only_if(p_value < SUSPICIOUS)
         )
         yield from self._covariate_checks()
         if self.jump.treatment is not None:
             strength = self.jump.strength(self.bandwidths)
-            concern = (
+            concern = Caution(
+                "weak_instrument",
                 f"The treatment hardly jumps at the cutoff: its F is {strength:.3g}, below 10. The "
-                "interval allows for that, and may be unbounded."
+                "interval allows for that, and may be unbounded.",
             )
-            yield Check("first-stage F", strength, concern * (strength < WEAK_FIRST_STAGE))
+            yield Check("first-stage F", strength, concern.only_if(strength < WEAK_FIRST_STAGE))

@@ -11,6 +11,7 @@ import numpy as np
 from grf_kernels.arrays import Counts, Flags, Floats
 from grf_pipeline.learners.instrumented_blend import InstrumentedBlend
 from grf_pipeline.moments.base import Moment, variables
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Solution, Status
 from grf_pipeline.solvers.linear import WEAK_FIRST_STAGE, LinearEquations
@@ -248,13 +249,14 @@ class Instrumented(Strategy):
         for treatment, name in enumerate(names):
             strength = self._instrument(treatment).strength(self.population)
             which = f" of {name}" * (len(names) > 1)
-            concern = (
+            concern = Caution(
+                "weak_instrument",
                 f"The instrument is weak: given the covariates, the first-stage F{which} is "
                 f"{strength:.3g}, below 10. The interval of the average allows for that, and may "
-                "be unbounded."
+                "be unbounded.",
             )
             weak = strength < WEAK_FIRST_STAGE
-            yield Check(f"overall first-stage F{which}", strength, concern * weak)
+            yield Check(f"overall first-stage F{which}", strength, concern.only_if(weak))
 
     def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[SummaryRow]:
         for treatment, contrast in enumerate(contrasts):

@@ -14,8 +14,9 @@ import pandas as pd
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.learners.nuisances import NuisancesOn, on_confounders
+from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.runtime.context import Context
-from grf_pipeline.runtime.errors import InputError, Warn
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.design.checks import Check, most_telling
 from grf_pipeline.strategies.design.overlap import Overlap
 from grf_pipeline.strategies.design.propensity import Arm
@@ -40,8 +41,11 @@ def _as_first_seen(sample: Sample, panel: Panel, warn: Warn) -> Sample:
     changes = (known.ranks != known.ranks[:, firsts]).any(axis=1)
     if changing := np.array(known.names)[changes].tolist():
         warn(
-            f"The covariates {changing} change within units, perhaps because of the treatment. "
-            "Each unit keeps their values of its first period."
+            Caution(
+                "covariates_change",
+                f"The covariates {changing} change within units, perhaps because of the treatment. "
+                "Each unit keeps their values of its first period.",
+            )
         )
     controls = sample.controls and sample.controls.take(firsts)
     cluster = sample.cluster
@@ -106,7 +110,11 @@ class PanelStrategy(Rewritten, Unconfounded):
         panel, never_only = Panel.of(sample), moment.comparison == "never"
         if pair := next(panel.split_units(sample.roles["unit"].labels or []), None):
             warn(
-                f"{pair[0]!r} and {pair[1]!r} count as two units. If they are one, spell it alike."
+                Caution(
+                    "unit_spelt_twice",
+                    f"{pair[0]!r} and {pair[1]!r} count as two units. If they are one, spell it "
+                    "alike.",
+                )
             )
         sample = _as_first_seen(sample, panel, warn)
         design: dict[str, Any] = {"panel": panel.state(), "trends": None, "chances": None}
@@ -147,20 +155,25 @@ class PanelStrategy(Rewritten, Unconfounded):
     def checks(self) -> Iterator[Check]:
         panel, sample = self.differences.panel, self.sample
         already = panel.starts == ALREADY
-        concern = (
+        concern = Caution(
+            "treated_left_out",
             f"{already.sum():,} unit(s) are treated from their first period on, such as that of "
             f"data row {panel.first_rows[already.argmax()] + 1}. Nothing shows their effect, so "
-            "they are left out."
+            "they are left out.",
         )
-        yield Check("units treated from the start", already.sum(), concern * bool(already.any()))
+        yield Check("units treated from the start", already.sum(), concern.only_if(already.any()))
         counted = panel.by_row((~already & (panel.weights > 0))[:, None])
         treated = counted & (sample.roles["treatment"].values[:, 0] > 0)
         unused = int((treated & (sample.weights == 0)).sum())
-        concern = (
+        concern = Caution(
+            "treated_left_out",
             f"{unused:,} of {treated.sum():,} treated rows are left out: no unit is untreated "
-            "then, or their own unit is absent in the period before its start."
+            "then, or their own unit is absent in the period before its start.",
         )
-        yield Check("treated rows without a comparison", unused, concern * bool(unused))
+        yield Check("treated rows without a comparison", unused, concern.only_if(unused))
         clusters = len(np.unique(sample.units[treated & (sample.weights > 0)]))
-        concern = f"Only {clusters} unit(s) or cluster(s) are treated, so the intervals are rough."
-        yield Check("treated clusters", clusters, concern * (clusters < FEW_TREATED))
+        concern = Caution(
+            "few_clusters",
+            f"Only {clusters} unit(s) or cluster(s) are treated, so the intervals are rough.",
+        )
+        yield Check("treated clusters", clusters, concern.only_if(clusters < FEW_TREATED))

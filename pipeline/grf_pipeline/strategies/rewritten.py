@@ -6,7 +6,7 @@ from typing import Any
 
 from grf_pipeline.learners.nuisances import Nuisances
 from grf_pipeline.moments.base import Moment
-from grf_pipeline.runtime.errors import Warn
+from grf_pipeline.runtime.cautions import Warn
 from grf_pipeline.strategies.base import Strategy
 from grf_pipeline.strategies.design.guards import Guards
 from grf_pipeline.strategies.design.overlap import Overlap

@@ -1,7 +1,7 @@
 """The report of a Monte Carlo study."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -166,5 +166,5 @@ def _sections(study: Study) -> Iterator[Section]:
     yield Section("Performance", "Monte Carlo errors are in brackets.", _table(study))
 
 
-def write_report(study: Study, cautions: list[str], path: Path) -> None:
+def write_report(study: Study, cautions: Sequence[str], path: Path) -> None:
     write_page(path, "Monte Carlo study", headline(study), cautions, list(_sections(study)))

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.runtime.context import Context
-from grf_pipeline.runtime.errors import Warn
 from grf_pipeline.runtime.folders.publishing import kept_folder
 from grf_pipeline.studies import performance
 from grf_pipeline.studies.plan import make_plan
@@ -40,7 +40,12 @@ class Study:
         fresh = self.plan.experiment.fresh_points
         self.performance = performance.summarise(results, self.plan.grid_keys, fresh)
         for (method, reason), count in results.value_counts(["method", "failure"])[:10].items():
-            warn(f"{count:,} replication(s) of {method} failed and are left out: {reason}")
+            warn(
+                Caution(
+                    "failed_replications",
+                    f"{count:,} replication(s) of {method} failed and are left out: {reason}",
+                )
+            )
         self._ledger.save(folder / LEDGER)
         self.performance.to_parquet(folder / "performance.parquet", index=False)
         scores = results.drop(columns=list(POINT_COLUMNS))

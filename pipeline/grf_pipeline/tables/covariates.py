@@ -13,8 +13,9 @@ from grf_kernels import encode
 from grf_kernels.arrays import Counts, Flags, Floats, Indices
 from grf_kernels.records import MISSING
 from grf_pipeline.runtime.backend import Scratch, Threads
+from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.runtime.context import Context
-from grf_pipeline.runtime.errors import InputError, Warn, issue_warning
+from grf_pipeline.runtime.errors import InputError, issue_warning
 from grf_pipeline.runtime.mapping import allocate, to_disk
 from grf_pipeline.runtime.spill import LARGE, Bulky
 from grf_pipeline.tables import dates, kinds
@@ -28,6 +29,7 @@ from grf_pipeline.tables.columns import (
 
 MOST_COVARIATES = 20_000
 CELLS_PER_TASK = 250_000
+FEW_CELLS = 500
 FEW_LEVELS = 1000  # not worth a file
 
 
@@ -87,7 +89,7 @@ class Covariates(Bulky):
         large, shape = frame.size > LARGE, (frame.shape[1], len(frame))
         ranks = allocate(shape, np.min_scalar_type(len(frame)), large)
         parts = [(frame.iloc[:, start:end], ranks[start:end]) for start, end in task_spans(*shape)]
-        notes: list[str] = []  # the threads' warnings, to be passed on in a fixed order
+        notes: list[Caution] = []  # the threads' warnings, to be passed on in a fixed order
         tasks = Threads(context.threads).map(_encode_columns, parts, Scratch(), large, notes.append)
         encoded = list(itertools.chain.from_iterable(tasks))
         for note in sorted(notes):
@@ -164,8 +166,36 @@ class Covariates(Bulky):
         ]
         return np.column_stack(columns).astype(float)
 
+    @cached_property
+    def _codes(self) -> list[dict[str, int]]:
+        return [{label: code for code, label in enumerate(own, 1)} for own in self.labels]
+
+    def _match_few(self, data: Any) -> Floats | None:
+        """For a few rows that are spelt as in training. Selecting from pandas would take longer."""
+        if not isinstance(data, pd.DataFrame) or data.size > FEW_CELLS:
+            return None
+        positions = {name: position for position, name in enumerate(data.columns.tolist())}
+        if len(positions) < data.shape[1] or not positions.keys() >= set(self.names):
+            return None
+        values = np.empty((len(data), len(self.names)), order="F")
+        for row, cells in enumerate(data.to_numpy(object).tolist()):
+            for column, name in enumerate(self.names):
+                cell, kind = cells[positions[name]], self.kinds[column]
+                if kind == "category" and isinstance(cell, str):
+                    cell = self._codes[column].get(cell)
+                elif kind == "date" and isinstance(cell, pd.Timestamp):
+                    cell = float(dates.day_numbers(cell.asm8))
+                elif kind != "number":
+                    return None
+                if not isinstance(cell, int | float):
+                    return None
+                values[row, column] = cell
+        return values
+
     def match(self, data: Any, warn: Warn = issue_warning) -> Floats:
         """New rows' values, (rows, p): by name if both tables have names, else by position."""
+        if self.named and (values := self._match_few(data)) is not None:
+            return values
         frame = as_frame(data, "x")
         if self.named and frame.attrs["named"]:
             frame = select(frame, self.names)

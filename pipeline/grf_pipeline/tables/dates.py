@@ -9,7 +9,8 @@ import pandas as pd
 import pyarrow as pa
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.runtime.errors import InputError, Warn, issue_warning
+from grf_pipeline.runtime.cautions import Caution, Warn
+from grf_pipeline.runtime.errors import InputError, issue_warning
 from grf_pipeline.tables.cell_text import normalised_text
 
 YEAR = 365.25  # days
@@ -22,7 +23,8 @@ _SHORT_YEAR = rf"(?i)^({_BEFORE_YEAR})(\d\d)\b"
 DATE = rf"(?:{_YEAR_FIRST}|{_BEFORE_YEAR}(?:\d{{4}}|\d\d\b))"  # the start of one, in lower case
 
 
-def _days(moments: Any) -> Floats:
+def day_numbers(moments: Any) -> Floats:
+    """NumPy's datetimes as days since 1970."""
     return (np.asarray(moments, "datetime64[us]") - _EPOCH) / _DAY
 
 
@@ -34,7 +36,7 @@ def today() -> float:
     >>> today() > 20_000
     True
     """
-    return float(_days(np.datetime64("now"))) + 1
+    return float(day_numbers(np.datetime64("now"))) + 1
 
 
 def to_days(moments: pd.Series) -> Floats:
@@ -46,7 +48,7 @@ def to_days(moments: pd.Series) -> Floats:
     [1.5]
     """
     stamps = pa.array(moments, from_pandas=True).cast(pa.timestamp("us"), safe=False)
-    return _days(stamps.to_numpy(zero_copy_only=False))
+    return day_numbers(stamps.to_numpy(zero_copy_only=False))
 
 
 def show_date(days: float) -> str:
@@ -141,14 +143,17 @@ class DateReader:
             self._settle_order(text[numeric])
         moments = self._in_century(text, 20)
         short = text.str.lower().str.match(rf"{_BEFORE_YEAR}\d\d\b", na=False).to_numpy()
-        if (future := short & (_days(moments) > self.latest)).any():
+        if (future := short & (day_numbers(moments) > self.latest)).any():
             moments[future] = self._in_century(text[future], 19)
-            ages = (self.latest - _days(moments[short])) / YEAR
+            ages = (self.latest - day_numbers(moments[short])) / YEAR
             if (ages > 90).any() and (ages < 10).any():
                 self.warn(
-                    f"{text.name!r} has two-digit years, which are read as past ones: the earliest "
-                    f"is {np.nanmin(moments[short]).astype('datetime64[D]')}. If some lie in the "
-                    "future, write four digits."
+                    Caution(
+                        "two_digit_years",
+                        f"{text.name!r} has two-digit years, which are read as past ones: the "
+                        f"earliest is {np.nanmin(moments[short]).astype('datetime64[D]')}. If "
+                        "some lie in the future, write four digits.",
+                    )
                 )
         return moments
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.runtime.errors import InputError, Warn
+from grf_pipeline.runtime.cautions import Warn
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.cell_text import normalised_text
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.kinds import read_covariate

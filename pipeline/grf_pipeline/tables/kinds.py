@@ -7,7 +7,8 @@ import pandas as pd
 import pyarrow as pa
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.runtime.errors import InputError, Warn, issue_warning
+from grf_pipeline.runtime.cautions import Warn
+from grf_pipeline.runtime.errors import InputError, issue_warning
 from grf_pipeline.tables.cell_text import CLOCK, MISSING_WORDS, TEXT, as_text, normalised_text, tidy
 from grf_pipeline.tables.columns import to_numbers
 from grf_pipeline.tables.dates import DATE, DateReader, to_days

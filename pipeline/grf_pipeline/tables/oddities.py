@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from grf_kernels.arrays import Floats
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.kinds import UNSEEN
 
@@ -26,18 +27,25 @@ class Oddities:
         names = self._covariates.names
         return {names[j]: int(self._unseen[j]) for j in np.flatnonzero(self._unseen)}
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[Caution]:
         training = self._covariates
         for name, count in self.unseen_levels.items():
             yield (
-                f"{name!r} has a level unseen in training in {count:,} query row(s). "
-                "It counts as blank."
+                Caution(
+                    "unseen_levels",
+                    f"{name!r} has a level unseen in training in {count:,} query row(s). "
+                    "It counts as blank.",
+                )
             )
         for column in np.flatnonzero(self._blank):
             if training.ranks[column].all():
                 is_category = training.is_category[column]
                 stand_in = "an average level" if is_category else "its lowest value"
                 yield (
-                    f"{training.names[column]!r} is blank in {self._blank[column]:,} query row(s) "
-                    f"but never in training. Those rows are treated as having {stand_in}."
+                    Caution(
+                        "new_blanks",
+                        f"{training.names[column]!r} is blank in {self._blank[column]:,} query "
+                        "row(s) but never in training. Those rows are treated as having "
+                        f"{stand_in}.",
+                    )
                 )

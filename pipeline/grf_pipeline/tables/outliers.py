@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from grf_kernels.arrays import Floats
+from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.runtime.context import Context
-from grf_pipeline.runtime.errors import Warn
 from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
 from grf_pipeline.tables.sample import Sample
 
@@ -31,11 +31,12 @@ def pull_in(column: Floats) -> Floats:
     return column
 
 
-def _warning(role: str, name: str, count: int, row: int, given: float, tamed: float) -> str:
-    return (
+def _warning(role: str, name: str, count: int, row: int, given: float, tamed: float) -> Caution:
+    return Caution(
+        "wild_values",
         f"The {role.removesuffix('s')} {name!r} has {count:,} wild value(s), such as {given:g} in "
         f"data row {row + 1}. Row estimates count it as {tamed:g}; averages count it in full. If "
-        "it is a code, blank it."
+        "it is a code, blank it.",
     )
 
 

@@ -34,6 +34,10 @@ def _chosen(curves: CurveList, kept: Any) -> CurveList:
     return CurveList(curves.slots[kept], curves.terms[kept], curves.values[kept])
 
 
+def _joined(lists: list[Any]) -> Any:
+    return lists[0]._make(map(np.concatenate, zip(*lists, strict=True)))
+
+
 def _merge(curves: CurveList, slots: Any) -> CurveList:
     """In these other slots. Curves that then share a slot and a term become one."""
     pairs, places = np.unique([slots, curves.terms], axis=1, return_inverse=True)
@@ -69,6 +73,37 @@ class Draws:
         """One draw without curves, with a slot for each coefficient."""
         none, readout = list_curves(np.zeros((0, 0, SIZE))), np.eye(coefficients)
         return cls(none, np.zeros((0, KNOTS)), none, trees, readout, 0 * readout[:1], none)
+
+    @classmethod
+    def mixed(cls, shares: list[tuple["Draws", Floats]], terms: int) -> "Draws":
+        """One draw: the sum of each matrix times its draws' mean. Covariates have `terms`."""
+        indices, curves, trees, slot, index = [], [], [], 0, 0
+
+        def renumbered(own: Any) -> Any:
+            shift = (own.terms >= terms).astype(own.terms.dtype) * index
+            return own._replace(slots=own.slots + slot, terms=own.terms + shift)
+
+        for draws, _ in shares:
+            indices.append(draws.indices._replace(slots=draws.indices.slots + index))
+            curves.append(renumbered(draws._summed[0]))
+            trees.append(renumbered(draws._summed[1]))
+            slot, index = slot + draws.readout.shape[1], index + len(draws.index_knots)
+        return cls(
+            _joined(indices),
+            np.vstack([draws.index_knots for draws, _ in shares]),
+            _joined(curves),
+            _joined(trees),
+            np.hstack([matrix @ draws.readout / len(draws) for draws, matrix in shares]),
+            np.sum([matrix @ draws.levels.mean(axis=0) for draws, matrix in shares], axis=0)[None],
+            list_curves(np.zeros((0, 0, SIZE))),
+        )
+
+    def part(self, number: int, count: int) -> "Draws":
+        """One of `count` that add up to these: some of the trees, and a share of the curves."""
+        own = np.cumsum(self.trees.nodes == 1) % count == number
+        trees = NodeList(*(column[own] for column in self.trees))
+        curves = self.curves._replace(values=self.curves.values / count)
+        return replace(self, curves=curves, trees=trees, levels=self.levels / count)
 
     def __len__(self) -> int:
         return len(self.levels)

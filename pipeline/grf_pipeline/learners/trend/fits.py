@@ -66,6 +66,19 @@ class Chains(Shared):
         by_fold.append(sum(by_fold[1:], by_fold[0]) / FOLDS)
         return self.share * curves + np.array([by_fold[fit] for fit in fits])
 
+    def mean_draw(self) -> Draws:
+        """The mean of the fit to all rows, as a single draw."""
+        widths = [len(chains[0].readout) for chains in self.held_out]
+        every = np.eye(sum(widths))
+        by_outcome = np.split(every, np.cumsum(widths)[:-1], axis=1)
+        shares = [
+            (draws, columns * self.share / len(chains))
+            for chains, columns in zip(self._of(FOLDS), by_outcome, strict=True)
+            for draws in chains
+        ]
+        shares += [(draws, every / FOLDS) for draws in self.boosted]
+        return Draws.mixed(shares, len(self.knots))
+
     def posterior(self, basis: Basis) -> Floats:
         """The mean and the variance given all rows, (2, rows, parameters)."""
         moments = []

@@ -22,6 +22,7 @@ from grf_pipeline.runtime.folders.inventory import (
     refill,
     write_inventory,
 )
+from grf_pipeline.runtime.folders.latest import point_to_latest
 from grf_pipeline.runtime.folders.upload import upload, withdraw
 from grf_pipeline.runtime.locations import Location, is_url
 from grf_pipeline.runtime.redaction import redact
@@ -42,7 +43,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def _move_in(staging: Path, target: Path, kind: str) -> None:
     def move_file(name: str) -> None:
-        (target / name).parent.mkdir(exist_ok=True)
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).replace(target / name)
 
     for entry in (*staging.iterdir(), staging):  # the user may have closed model/ alone
@@ -131,6 +132,8 @@ def publishing(target: Location, kind: str, dated: bool = False) -> Iterator[tup
                 if dated:
                     (work / f"{UPLOADING}{str(target).rpartition('/')[2]}").touch()
                 upload(staging, str(target), kind)
+            if dated:
+                point_to_latest(str(target).rpartition("/")[0])
             shutil.rmtree(kept, ignore_errors=True)
         finally:
             _tidy(work, target)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from grf_kernels.arrays import Flags
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.strategies.design.overlap import Overlap
 from grf_pipeline.tables.features import numeric_columns
 from grf_pipeline.tables.sample import Sample
@@ -16,7 +17,7 @@ DESCRIBED_ROWS = 20_000
 class Check(NamedTuple):
     name: str
     value: float
-    concern: str = ""
+    concern: Caution | None = None
 
 
 def most_telling(marked: Flags, sample: Sample) -> str:
@@ -44,15 +45,17 @@ def check_overlap(overlap: Overlap, sample: Sample, role: str) -> Iterator[Check
     """The rows that lack each arm, or where each dose does not vary."""
     names, counted = arm_names(overlap, sample.names(role)), sample.weights > 0
     if overlap.decided:
-        yield Check("rows outside the overlap", counted.sum(), why_decided(role))
+        concern = Caution("no_overlap", why_decided(role))
+        yield Check("rows outside the overlap", counted.sum(), concern)
         return
     for name, off_support in zip(names, overlap.off_support.T, strict=False):
         if count := int((off_support & counted).sum()):
             reason = f"resemble no row with {name}"
             reason = f"lie where {name} does not vary" if overlap.propensity is None else reason
-            concern = (
+            concern = Caution(
+                "no_overlap",
                 f"Poor overlap: {count:,} of {counted.sum():,} rows {reason}, so the data do not "
-                f"identify their effect.{most_telling(off_support, sample)}"
+                f"identify their effect.{most_telling(off_support, sample)}",
             )
             yield Check(f"rows outside the overlap of {name}", count, concern)
 

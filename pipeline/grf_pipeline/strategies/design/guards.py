@@ -20,6 +20,8 @@ from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.growth import Grower
 
+OUTSIDE, FLAT = "outside", "flat {}"  # the regions' names; the second takes an outcome's number
+
 
 @dataclass(frozen=True)
 class Guards:
@@ -45,9 +47,10 @@ class Guards:
             "limits": moment.largest_effects(sample) if sample.is_discrete("treatment") else None,
         }
         if any(flat):
+            regions = (own and Region.restore(sample, own) for own in flat)
             marks = [
                 region.training_rows(sample, context) if region else np.zeros(len(sample), bool)
-                for region in cls(sample, learnt)._flat
+                for region in regions
             ]
             sample = replace(sample, flat=np.column_stack(marks))
         return cls(sample, learnt)
@@ -57,39 +60,52 @@ class Guards:
         return Overlap.restore(self.learnt["overlap"])
 
     @cached_property
-    def _outside(self) -> Region | None:
-        return self.learnt["outside"] and Region.restore(self.sample, self.learnt["outside"])
+    def regions(self) -> dict[str, Region]:
+        """Those that exist: OUTSIDE the overlap, and FLAT for each outcome."""
+        flat = {FLAT.format(outcome): own for outcome, own in enumerate(self.learnt["flat"])}
+        states = {OUTSIDE: self.learnt["outside"]} | flat
+        return {name: Region.restore(self.sample, own) for name, own in states.items() if own}
 
-    @cached_property
-    def _flat(self) -> list[Region | None]:
-        return [state and Region.restore(self.sample, state) for state in self.learnt["flat"]]
+    @property
+    def constants(self) -> dict[str, Any]:
+        """All that `impose` needs besides the regions."""
+        return {"limits": self.learnt["limits"], "decided": bool(self.overlap.decided)}
+
+    def _marks(self, queries: Queries, context: Context) -> dict[str, Flags]:
+        """Which queries lie in each region."""
+        if queries.rows is None:
+            regions = self.regions if len(queries) else {}
+            return {name: region.holds(queries, context) for name, region in regions.items()}
+        flat = () if self.sample.flat is None else self.sample.flat[queries.rows].T
+        marks = {FLAT.format(outcome): own for outcome, own in enumerate(flat)}
+        return marks | {OUTSIDE: self.overlap.outside[queries.rows]}
 
     def place(self, queries: Queries, context: Context) -> tuple[Flags, Flags]:
         """Which queries lie outside the overlap; and, by outcome, which where it never varies."""
-        flat = np.zeros((len(queries), len(self._flat)), bool)
-        if queries.rows is not None:
-            if self.sample.flat is not None:
-                flat = self.sample.flat[queries.rows]
-            return self.overlap.outside[queries.rows], flat
-        outside = np.full(len(queries), self.overlap.decided)
-        for marks, region in ((outside, self._outside), *zip(flat.T, self._flat, strict=True)):
-            if region and len(queries):
-                marks[:] = region.holds(queries, context)
-        return outside, flat
+        marks, nowhere = self._marks(queries, context), np.zeros(len(queries), bool)
+        flat = [marks.get(FLAT.format(k), nowhere) for k in range(len(self.learnt["flat"]))]
+        return marks.get(OUTSIDE, nowhere | self.overlap.decided), np.column_stack(flat)
 
     def apply(
         self, solution: Solution, queries: Queries, effects: Counts, context: Context
     ) -> None:
-        """`effects` (outcomes, k) numbers the parameters that are effects on each outcome."""
-        outside, flat = self.place(queries, context)
         solution.widen(added=self.learnt.get("design", {}).get("level_error", 0.0) ** 2)
-        for columns, rows in zip(effects, flat.T, strict=True):
-            solution.estimate[np.ix_(rows, columns)] *= 0
-        if self.learnt["limits"] is not None:
-            limits = np.full(solution.estimate.shape[1], np.inf)
-            limits[effects] = self.learnt["limits"][:, None]
-            solution.estimate = solution.estimate.clip(-limits, limits) + 0.0  # never −0
-            solution.clip_interval(-limits, limits)
-        solution.status[outside & (solution.status != Status.NO_NEIGHBOURS)] = Status.NO_OVERLAP
-        if self.overlap.decided:  # there is not even a neighbour to extrapolate from
-            solution.blank(slice(None))
+        impose(solution, self._marks(queries, context), effects, self.constants)
+
+
+def impose(
+    solution: Solution, marks: dict[str, Flags], effects: Counts, constants: dict[str, Any]
+) -> None:
+    """`marks` say which rows lie in each region. `effects` (outcomes, k) numbers the effects."""
+    for outcome, columns in enumerate(effects):
+        if (flat := FLAT.format(outcome)) in marks:
+            solution.estimate[np.ix_(marks[flat], columns)] *= 0
+    if constants["limits"] is not None:
+        limits = np.full(solution.estimate.shape[1], np.inf)
+        limits[effects] = constants["limits"][:, None]
+        solution.estimate = solution.estimate.clip(-limits, limits) + 0.0  # never −0
+        solution.clip_interval(-limits, limits)
+    outside = marks.get(OUTSIDE, constants["decided"])
+    solution.status[outside & (solution.status != Status.NO_NEIGHBOURS)] = Status.NO_OVERLAP
+    if constants["decided"]:  # there is not even a neighbour to extrapolate from
+        solution.blank(slice(None))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from grf_kernels.arrays import Counts, Flags
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.strategies.design.checks import Check
 from grf_pipeline.tables.panel import MOST_PERIODS
 from grf_pipeline.tables.sample import Sample
@@ -35,10 +36,11 @@ def check_for_panel(sample: Sample) -> Iterator[Check]:
     for time, periods in list(by_time.items())[:MOST_TRIED]:
         for unit, units in by_unit.items():
             if _is_staggered(units, periods, treated):
-                concern = (
+                concern = Caution(
+                    "looks_like_panel",
                     f"This looks like a panel, with {unit} marking units and {time} periods. A "
                     "causal forest compares the units' levels, and may be far off. For "
-                    'difference-in-differences, use PanelForest, or moment = "panel".'
+                    'difference-in-differences, use PanelForest, or moment = "panel".',
                 )
                 yield Check("looks like a panel", 1, concern)
                 return

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from grf_kernels.arrays import Flags, Floats
-from grf_pipeline.runtime.errors import InputError, Warn
+from grf_pipeline.runtime.cautions import Caution, Warn
+from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.design.checks import why_decided
 from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, overlap_weights
 from grf_pipeline.strategies.scores.intervals import SummaryRow
@@ -200,7 +201,11 @@ class Contrast(ABC):
         self.require_strength(inside)
         if ending:
             cause = self.why_unidentified(population)
-            warn(f"{cause} Results built on its scores describe the other rows.")
+            warn(
+                Caution(
+                    "no_overlap", f"{cause} Results built on its scores describe the other rows."
+                )
+            )
         return inside, ending
 
     def who_is_left_out(self, population: Population) -> str:

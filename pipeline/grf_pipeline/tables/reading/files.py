@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -46,8 +47,23 @@ class Source(Request):
             if not is_file(system, path) and system.isdir(f"{path}/{DELTA_LOG}"):
                 return DeltaSnapshot(str(self.path) if is_url(self.path) else path)
             if parts := list_parts(system, path):
-                return parts
+                return self._that_may_match(parts)
             raise InputError("there is no such file, or no data file in it. Check the path.")
+
+    def _that_may_match(self, parts: list[Part]) -> list[Part]:
+        """A part that the filter rules out by its folders' names is never opened."""
+        if not self.filter:
+            return parts
+        possible = self.filter.may_select([part.keys for part in parts])
+        if not any(possible):
+            raise InputError(self._why_empty)
+        return list(itertools.compress(parts, possible))
+
+    @property
+    def _why_empty(self) -> str:
+        if self.filter:
+            return f"{self.filter.key} selects no rows. Check its values, and their letter case."
+        return "the file is empty: it has no rows of data."
 
     def stored_bytes(self) -> int:
         """The size of its parts. A zip's members count as they unpack."""
@@ -73,7 +89,7 @@ class Source(Request):
         return (reader, groups) if groups else None
 
     def count_rows(self) -> int | None:
-        """None, unless the files say how many there are."""
+        """None, unless the files say how many there are. A filter may select fewer."""
         return self.row_groups and sum(own.rows for own in self.row_groups[1])
 
     def batches(self, cells: float | None = None, first_rows: int = 0) -> Iterator[pd.DataFrame]:
@@ -88,7 +104,7 @@ class Source(Request):
         if held:
             yield reader.drain(pending)
         elif not rows:
-            raise InputError(f"{self.path}: the file is empty: it has no rows of data.")
+            raise InputError(f"{self.path}: {self._why_empty}")
 
     def read(self) -> pd.DataFrame:
         """All the rows."""

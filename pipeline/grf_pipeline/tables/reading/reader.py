@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from grf_pipeline.runtime.errors import InputError, blaming
+from grf_pipeline.runtime.errors import InputError, blaming, is_passing
 from grf_pipeline.runtime.locations import Location
 from grf_pipeline.tables.cell_text import INTEGER, TEXT
 from grf_pipeline.tables.reading.delimited import read_delimited
@@ -41,6 +41,8 @@ def reading(name: Location) -> Iterator[None]:
         except InputError:
             raise
         except _UNREADABLE as error:
+            if is_passing(error):
+                raise
             raise InputError(f"the file cannot be read: {error}") from error
 
 
@@ -135,7 +137,7 @@ class Reader:
         with reading(self.request.path):
             for table in snapshot.tables(self._choose(snapshot.schema, {})[0]):
                 self.layout.admit(str(self.request.path), table.schema)
-                yield table
+                yield self.request.selected(table)
 
     def _admit_all(self, parts: list[Part]) -> dict[str, tuple[list[str], dict[str, Any]]]:
         """The columns and partition values to read from each Parquet part, by its name."""
@@ -162,7 +164,8 @@ class Reader:
         """Some of those that `row_groups` listed."""
         with reading(groups.part.name), groups.part.open() as stream:
             table = ParquetPart(stream).read_groups(groups.numbers, groups.columns)
-        return self.drain([_with_keys(table, groups.keys)])
+            table = self.request.selected(_with_keys(table, groups.keys))
+        return self.drain([table])
 
     def tables(self, contents: list[Part] | DeltaSnapshot) -> Iterator[pa.Table]:
         """Every part's rows in turn, with its partition values as columns."""
@@ -173,11 +176,12 @@ class Reader:
         for part in contents:
             with reading(part.name):
                 if part.name not in chosen:
-                    yield from self._other(part)
+                    yield from map(self.request.selected, self._other(part))
                     continue
                 read = functools.partial(self._parquet, part, *chosen[part.name])
                 # A data set that a warehouse wrote in parts has no totals.
-                yield from without_totals(read, part.title, self.request.warn) if lone else read()
+                tables = without_totals(read, part.title, self.request.warn) if lone else read()
+                yield from map(self.request.selected, tables)
 
     def drain(self, tables: list[pa.Table]) -> pd.DataFrame:
         """Empties the list, so that each column's memory is freed as it is converted."""

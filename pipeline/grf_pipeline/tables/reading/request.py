@@ -4,9 +4,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from grf_pipeline.runtime.errors import Warn, issue_warning
+import pyarrow as pa
+
+from grf_pipeline.runtime.cautions import Warn
+from grf_pipeline.runtime.errors import issue_warning
 from grf_pipeline.runtime.locations import Location
 from grf_pipeline.tables.columns import normalised_name
+from grf_pipeline.tables.reading.row_filter import RowFilter
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Request:
     sheet : The sheet of a workbook.
     preview : Whether a doubtful sheet or decimal mark is guessed rather than refused.
     warn : Hears of rows that are left out.
+    filter : Selects the rows. The others are as if they were not there.
 
     Examples
     --------
@@ -38,10 +43,11 @@ class Request:
     sheet: str | None = None
     preview: bool = False
     warn: Warn = issue_warning
+    filter: RowFilter | None = None
 
     @cached_property
     def _names(self) -> set[str]:
-        return set(map(normalised_name, self.names))
+        return set(map(normalised_name, [*self.names, *(self.filter.names if self.filter else ())]))
 
     @cached_property
     def _labels(self) -> set[str]:
@@ -54,6 +60,10 @@ class Request:
     def is_label(self, column: str) -> bool:
         """Whether a column is among `labels`, however it is spelt."""
         return normalised_name(column) in self._labels
+
+    def selected(self, table: pa.Table) -> pa.Table:
+        """The rows that any filter selects."""
+        return self.filter.select(table) if self.filter else table
 
     def needed(self, columns: Iterable[str]) -> list[str]:
         """The columns to read. If a name is absent that is all, so that an error can list them."""

@@ -9,7 +9,8 @@ import pandas as pd
 import pyarrow as pa
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.runtime.errors import InputError, Warn
+from grf_pipeline.runtime.cautions import Caution, Warn
+from grf_pipeline.runtime.errors import InputError
 
 _LABEL = re.compile(
     r"(?:(?:grand |sub-?)?total(?:s|e|es|t)?|totaal|sum(?:me|a)?|gesamt\w*|average|mean"
@@ -99,5 +100,10 @@ def without_totals(
     rest = pa.concat_tables(held)
     tail = rest.slice(max(0, len(rest) - ROWS_SEEN))
     if count := _count_totals(tail, (lambda: held) if complete else read):
-        warn(f"{name}: left out the last {count} row(s), which hold totals of the rows above.")
+        warn(
+            Caution(
+                "totals_left_out",
+                f"{name}: left out the last {count} row(s), which hold totals of the rows above.",
+            )
+        )
     yield rest.slice(0, len(rest) - count)
