@@ -35,6 +35,8 @@ MOMENTS = {  # each one's design, and its roles besides the outcome y
     "linear": ("linear", {"regressors": ["r1", "r2"]}),
     "survival": ("survival", {"event": "d"}),
     "causal_survival": ("causal_survival", {"treatment": "w", "event": "d"}),
+    "panel": ("panel", {"treatment": "w", "unit": "unit", "time": "time"}),
+    "discontinuity": ("cutoff", {"running": "running"}),
     "logistic": ("linear", {"outcome": "w", "regressors": "r1"}),
     "huber": ("linear", {"regressors": "r1"}),
 }
@@ -46,6 +48,11 @@ ANALYSES = {  # what each adds to a run's config
     "by group, projection and AUTOC": {"by": "half", "projection": "x0", "priority": "x0"},
     "heterogeneity, with refits": {"heterogeneity": True},
     "policy tree of depth 1": {"policy_depth": 1},
+    "quantile effects, sensitivity and a budget": {
+        "quantile_effects": True,
+        "sensitivity": True,
+        "budget": 100,
+    },
 }
 SUMMARIES = {
     "average effect": lambda forest, X: forest.average_effect(),
@@ -57,6 +64,9 @@ SUMMARIES = {
     "importance": lambda forest, X: forest.importance(),
     "curve": lambda forest, X: forest.along("x0"),
     "policy tree of depth 1": lambda forest, X: forest.policy_tree(1),
+    "quantile effects": lambda forest, X: forest.quantile_effects(),
+    "sensitivity": lambda forest, X: forest.sensitivity(),
+    "allocate": lambda forest, X: forest.allocate(budget=100),
     "heterogeneity test, with refits": lambda forest, X: forest.heterogeneity_test(),
     "calibration, groups and gain": lambda forest, X: (
         forest.calibration_test(),
@@ -128,6 +138,9 @@ def time_uses(rows, columns, folder):
     found |= {name: timed(use, forest, X) for name, use in SUMMARIES.items()}
     if rows * columns**2 < 1e8:  # the exact search grows with this
         found["policy tree of depth 2"] = timed(forest.policy_tree)
+    if columns <= 500:
+        found["explain 1,000 rows"] = timed(forest.explain, X[:1000])
+    found["export"] = timed(forest.export, folder / "export")
     found["save"] = timed(forest.save, folder / "model")
     found["load and score one row"] = timed(lambda: grf.load(folder / "model").estimate(X[:1]))
     found["score another row"] = timed(forest.estimate, X[1:2])

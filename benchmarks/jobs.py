@@ -48,6 +48,14 @@ def simulate(job, rows, columns, seed, heterogeneous=True, confounded=True):
     elif job == "linear":
         more["r1"], more["r2"] = first, second = random.normal(size=(2, rows)) + base
         outcome, truth = base + first * effect + second * X[:, 3] + noise, [effect, X[:, 3]]
+    elif job == "panel":
+        more["unit"], more["time"] = unit, period = np.divmod(np.arange(rows), 5)
+        X, treated = X[5 * unit], period >= 2 + 2 * (unit % 3)
+        outcome = X[:, 2] * period + treated * (effect := effect[5 * unit]) + noise
+        truth = [effect]
+    elif job == "cutoff":
+        more["running"] = running = random.uniform(-1, 1, rows)
+        outcome = base + running**2 + (running >= 0) * effect + noise
     elif "survival" in job:
         life = random.exponential(np.exp(base / 2 + treated * effect / 4 * ("causal" in job)))
         lost = random.exponential(2 + X[:, 3])

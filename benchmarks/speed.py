@@ -70,7 +70,9 @@ def ours(case, table):
     if case.job == "weights":
         return timed(fit(case.job, table, case.trees).weights)
     if case.job == "predict":
-        return timed(fit(case.job, table[~table.test], case.trees).solution, table[table.test])
+        return timed(
+            fit(case.job, table[~table.test], case.trees)._answers.solution, table[table.test]
+        )
     errors = (
         case.job not in ("outcomes", "quantile", "survival", "survival_fast") and case.peer != "ydf"
     )

@@ -37,4 +37,4 @@ def export_to(folder: Path, job: Job, model: Path) -> str:
     job.manifest["export_error"] = error = write_export(scoring.open_scorer(job, model), folder)
     replace(StoredRun.read(model), dropped=[]).write(folder)
     size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
-    return f"The export has {size:.1f} MB. Rounding adds {error:.3%} to the estimates' variance."
+    return f"The export has {size:.1f} MB, and errs by {error:.3%} of the estimates' variance."

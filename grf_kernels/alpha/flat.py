@@ -1,71 +1,97 @@
-"""Sum leaf values at points as they are given, without ranking them first.
+"""Sum the leaf values of a whole forest at new points, however few they are.
 
-Every (tree, row) pair of a tile descends a level at a time. Their loads then overlap, whether
-there is one row or many.
+All the (tree, row) pairs of a tile descend together, so that their loads overlap.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from grf_kernels.arrays import Counts, Floats, Indices
-from grf_kernels.compiler.jit import kernel, step
-from grf_kernels.records import LEAF, MISSING
+from grf_kernels.arrays import WIDTH, Counts, Floats, Indices
+from grf_kernels.compiler import lanes
+from grf_kernels.compiler.jit import as_int64, kernel, step
+from grf_kernels.records import COLUMN, LEAF, LEFT, MISSING, THRESHOLD
 
-TILE = 256  # pairs
-NODE, ROW, TREE, PENDING = range(4)  # the lines of a tile
+TILE, ROWS_PER_TILE = 1024, 1024  # pairs, and rows
+# The lines of a tile. By pair: its row's first rank, its tree's first place, and its leaf. Then two
+# lists, each of nodes and of their pairs: those under way, and those that have arrived.
+RANKS, PLACES, REACHED, NODES, PAIRS, LEAVES, ARRIVED = range(LINES := 7)
 
 
 class Nodes(NamedTuple):
-    """A row goes left if its value is at most the cut. A blank does so if the shift is 0."""
+    """Trees whose splits are as in `TreeArrays`."""
 
-    roots: Indices  # (trees): a split, or LEAF + a leaf's number
-    splits: Indices  # (splits, 3): 2 × column + shift, the left child and the right one
-    cuts: Floats  # (splits)
-    first_places: Counts  # (p): where a category starts in `places`; −1 for a number
-    places: Indices  # (trees, codes): the value that stands for each level
+    roots: Indices
+    splits: Indices
+    first_places: Indices  # (p): 1 + where a category starts in `places`; 0 for a number
+    places: Indices  # (trees, codes): the rank that stands for each level
+
+
+@kernel
+def rank_points(points: Floats, levels: Floats, starts: Counts, out: Indices) -> None:
+    """Column j has levels[starts[j]:starts[j + 1]]. A rank is 1 + how many lie below the value."""
+    for column in range(points.shape[1]):
+        for row in range(len(points)):
+            value, low, high = points[row, column], starts[column], starts[column + 1]
+            while low < high:
+                middle = (low + high) >> 1
+                low, high = (middle + 1, high) if levels[middle] < value else (low, middle)
+            out[row, column] = MISSING if np.isnan(value) else low - starts[column] + 1
 
 
 @step
-def _descend(nodes: Nodes, points: Floats, tile: Indices, count: int) -> None:
-    """Take the first `count` pending pairs to their leaves."""
+def _descend(nodes: Nodes, ranks: Indices, tile: Indices, count: int) -> int:
+    """Take the pairs under way to their leaves, and return how many have so arrived."""
+    arrived = 0
     while count:
         remaining = 0
-        for position in range(count):
-            pair = tile[PENDING, np.uint32(position)]
-            node = tile[NODE, pair]
-            column = np.uint32(nodes.splits[node, 0] >> 1)
-            value = points[tile[ROW, pair], column]
-            if nodes.first_places[column] >= 0:
-                code = int(value) if value > 0 else 0
-                place = nodes.places[tile[TREE, pair], nodes.first_places[column] + code]
-                value = np.nan if place == MISSING else np.float64(place)
-            blank_left = (value != value) & (nodes.splits[node, 0] & 1 == 0)
-            child = nodes.splits[node, np.uint32(2 - ((value <= nodes.cuts[node]) | blank_left))]
-            tile[NODE, pair], tile[PENDING, np.uint32(remaining)] = child, pair
-            remaining += child < LEAF
+        for start in range(0, count, WIDTH):
+            inside = lanes.counting(start) < count
+            pair = lanes.where(inside, lanes.read(tile[PAIRS], start), 0)
+            split = lanes.where(inside, lanes.read(tile[NODES], start), 0) << 2
+            packed = lanes.gather(nodes.splits, split + COLUMN)
+            rank = lanes.gather(ranks, lanes.gather(tile[RANKS], pair) + (packed >> 1))
+            if nodes.places.shape[1]:
+                first = lanes.gather(nodes.first_places, packed >> 1)
+                place = lanes.gather(tile[PLACES], pair) + lanes.where(
+                    first > 0, first + rank - 1, 0
+                )
+                rank = lanes.where(first > 0, lanes.gather(nodes.places, place), rank)
+            left = rank - (packed & 1) <= lanes.gather(nodes.splits, split + THRESHOLD)
+            child = lanes.gather(nodes.splits, lanes.where(left, split, split + 1) + LEFT)
+            going, done = inside & (child < LEAF), inside & (child >= LEAF)
+            lanes.pour(tile[NODES], remaining, child, going)
+            remaining = lanes.pour(tile[PAIRS], remaining, pair, going)
+            lanes.pour(tile[LEAVES], arrived, child, done)
+            arrived = lanes.pour(tile[ARRIVED], arrived, pair, done)
         count = remaining
+    return arrived
 
 
 @kernel
 def add_leaf_values(
-    nodes: Nodes, values: Floats, points: Floats, tile: Indices, out: Floats
+    nodes: Nodes, values: Floats, ranks: Indices, tile: Indices, out: Floats
 ) -> None:
-    """Add the `values` of each row's leaves to `out`, in the trees' order. `tile` is (4, TILE)."""
-    for first_row in range(0, len(points), TILE):
-        end_row = min(first_row + TILE, len(points))
-        trees_per_tile = TILE // (end_row - first_row)
-        for first_tree in range(0, len(nodes.roots), trees_per_tile):
-            pairs = pending = 0
-            for tree in range(first_tree, min(first_tree + trees_per_tile, len(nodes.roots))):
+    """Add the `values` of each row's leaves to `out`, in the trees' order.
+
+    `ranks` is (rows, p), and `tile` (LINES, TILE + 16).
+    """
+    for first_row in range(0, len(ranks), ROWS_PER_TILE):
+        rows = range(first_row, min(first_row + ROWS_PER_TILE, len(ranks)))
+        for first_tree in range(0, len(nodes.roots), TILE // len(rows)):
+            trees = range(first_tree, min(first_tree + TILE // len(rows), len(nodes.roots)))
+            pair = going = 0
+            for tree in trees:
                 root = nodes.roots[tree]
-                for row in range(first_row, end_row):
-                    at = np.uint32(pairs)
-                    tile[NODE, at], tile[ROW, at], tile[TREE, at] = root, row, tree
-                    tile[PENDING, np.uint32(pending)] = at
-                    pairs, pending = pairs + 1, pending + (root < LEAF)
-            _descend(nodes, points, tile, pending)
-            for pair in range(pairs):
-                own, leaf = tile[ROW, pair], np.uint32(tile[NODE, pair] - LEAF)
-                for index in range(values.shape[1]):
-                    out[own, index] += values[leaf, index]
+                for row in rows:
+                    tile[RANKS, pair] = (row - first_row) * ranks.shape[1]
+                    tile[PLACES, pair] = tree * nodes.places.shape[1]
+                    tile[REACHED, pair], tile[NODES, going], tile[PAIRS, going] = root, root, pair
+                    pair, going = pair + 1, going + (root < LEAF)
+            for at in range(_descend(nodes, ranks[first_row], tile, as_int64(going))):
+                tile[REACHED, tile[ARRIVED, at]] = tile[LEAVES, at]
+            for number in range(len(trees)):
+                for row in rows:
+                    leaf = np.uint32(tile[REACHED, number * len(rows) + row - first_row] - LEAF)
+                    for index in range(values.shape[1]):
+                        out[row, index] += values[leaf, index]

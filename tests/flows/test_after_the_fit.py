@@ -1,9 +1,11 @@
 """Evaluating, deciding, reshaping and watching, through the command."""
 
-import errno
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 import typing
 from pathlib import Path
 
@@ -220,26 +222,30 @@ def test_bad_input_is_named(record, trained, command, settings, message):
     assert not Path("x").exists()
 
 
-def test_a_flow_retries_a_passing_failure_but_not_bad_input(project, trained, monkeypatch):
-    from grf_flows import flows
-    from grf_pipeline.tables.reading import reader
+FLAKY = """
+import errno, sys
+from grf_flows import cli, flows
+from grf_pipeline.tables.reading import reader
 
-    def flaky(stream, request):
-        attempts.append(request.path)
-        if len(attempts) == 1:
-            raise OSError(errno.ESTALE, "Stale file handle")
-        return read(stream, request)
+def flaky(stream, request):
+    reader.read_delimited = read
+    raise OSError(errno.ESTALE, "Stale file handle")
 
-    attempts, read = [], reader.read_delimited
-    monkeypatch.setattr(reader, "read_delimited", flaky)
-    monkeypatch.setattr(flows, "RETRY_SECONDS", (0, 0))
-    outcome = flows.predict(str(trained), CUSTOMERS, "list")
-    assert "Estimated 1,000 rows (new rows)." in outcome
-    assert outcome.record["output"] == str(project / "list")
-    before = len(attempts)
-    with pytest.raises(grf_pipeline.InputError, match="no column"):
-        flows.predict(str(trained), CUSTOMERS, "list", overrides=["data.keep=absent"])
-    assert len(attempts) == before + 1
+read, reader.read_delimited, flows.RETRY_SECONDS = reader.read_delimited, flaky, (0, 0)
+cli.main(sys.argv[1:])
+cli.main([*sys.argv[1:], "--set=data.keep=absent"])
+"""
+
+
+def test_a_flow_retries_a_passing_failure_but_not_bad_input(project, trained):
+    command = [sys.executable, "-c", FLAKY, "predict", trained, CUSTOMERS, "--out=list", "--json"]
+    variables = os.environ | {"PREFECT_HOME": str(project / "prefect")}
+    variables["PREFECT_LOGGING_LEVEL"] = "CRITICAL"
+    done = subprocess.run(command, capture_output=True, text=True, env=variables, check=True)
+    first, second = map(json.loads, done.stdout.splitlines())
+    assert first["output"] == str(project / "list")
+    assert "no column 'absent'" in second["error"]
+    assert done.stderr.count("Trying again") == done.stderr.count("Stale file handle") == 1
 
 
 def test_the_version_and_every_warning_code_are_shown(capsys):

@@ -22,14 +22,14 @@ def as_table(design, rows=1500):
     return pd.DataFrame(draw["X"][:, :2], columns=["a", "b"]).assign(**columns)
 
 
-def run(grf, table, moment, data="", analysis=""):
+def run(grf, table, moment, data="", analysis="", **overrides):
     table.to_csv("table.csv", index=False)
     Path("run.toml").write_text(
         f'model.moment = "{moment}"\nforest.n_estimators = 60\noutput.path = "out"\n'
         f'[analysis]\n{analysis}\n[data]\npath = "table.csv"\noutcome = "y"\n'
         f'treatment = "treatment"\n{data}'
     )
-    status, printed = grf("run", "run.toml")
+    status, printed = grf("run", "run.toml", **overrides)
     assert status == 0, printed
     return pd.read_parquet(OUT / "summary.parquet").groupby("quantity").first(), printed
 
@@ -79,6 +79,20 @@ def test_blank_outcomes_that_differ_by_arm_get_a_warning_and_bounds(grf):
     for quantity, expected in attrition(table.y, table.treatment).estimate.items():
         assert summary.estimate[quantity] == pytest.approx(expected)
     assert "quantile_effect" in summary.index
+
+
+def test_a_partitioned_table_gets_the_same_bounds_and_takes_counts(grf):
+    table = trial()
+    table["y"] = table.y.mask((table.index % 4 == 0) & (table.y < 3))
+    expected, core = attrition(table.y, table.treatment).estimate, 100
+    counts = table.value_counts(dropna=False).reset_index()
+    for given, keys in ((table, ""), (counts, 'frequency = "count"')):
+        summary, printed = run(
+            grf, given, "causal", f"drop_blank = true\n{keys}", forest__max_growing_rows=core
+        )
+        assert "Blank outcomes differ by arm" in printed
+        assert '"partitions"' in (OUT / "manifest.json").read_text()
+        assert summary.estimate[expected.index].tolist() == pytest.approx(expected.tolist())
 
 
 def test_counts_give_the_summary_of_their_expansion_and_a_line_for_each_row(grf):

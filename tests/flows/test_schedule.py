@@ -1,5 +1,9 @@
 """`grf serve` against a real Prefect server."""
 
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
 import httpx
 import pandas as pd
 import pytest
@@ -36,8 +40,13 @@ def test_a_served_config_publishes_dated_partitions(grf, project):
         assert deployment["global_concurrency_limit"]["limit"] == 1
         now = {"state": {"type": "SCHEDULED"}, "idempotency_key": "now"}
         eventually(lambda: ask(f"deployments/{deployment['id']}/create_flow_run", **now))
-        (artifact,) = eventually(lambda: ask("artifacts/filter"))
-        assert "The average effect of tutored on score" in artifact["data"]
+        eventually(lambda: 100 in [own["data"] for own in ask("artifacts/filter")])  # the progress
+        artifacts = {own["key"]: own["data"] for own in ask("artifacts/filter")}
+        assert "The average effect of tutored on score" in artifacts["grf-run"]
+        report = re.fullmatch(r"\[The report\]\(file://(.+)\)", artifacts["grf-run-report"])[1]
+        assert "Since the previous run" in Path(unquote(report)).read_text()
+        for line in ("Growing the main forest", "monte_carlo_error: Noise", "Done in"):
+            eventually(lambda line=line: line in str(ask("logs/filter")), 30)
         stages = {"read", "fit", "estimate", "summarise"}
         eventually(lambda: {run["name"].split("-")[0] for run in ask("task_runs/filter")} == stages)
         for records in ("deployments", "flow_runs", "logs"):

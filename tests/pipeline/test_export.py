@@ -10,11 +10,15 @@ import jsonschema
 import numpy as np
 import pandas as pd
 import pytest
+import referencing
 
 import grf_pipeline as grf
 
 pytestmark = pytest.mark.filterwarnings("ignore::grf_pipeline.EstimationWarning")
-SCHEMA = Path(__file__).parents[2] / "docs/export-format.schema.json"
+
+
+def schema(name):
+    return json.loads((Path(__file__).parents[2] / "docs" / name).read_text())
 
 
 def table(rows, seed):
@@ -80,7 +84,10 @@ def test_an_export_and_the_contributions_give_the_estimates(case, tmp_path):
         sums = own.explain(X[:50]).sum(axis=1, skipna=False)
         np.testing.assert_allclose(sums, estimates[:50].ravel(), atol=1e-5)
     stored = json.loads((tmp_path / "small/model.json").read_text())
-    jsonschema.validate(stored, json.loads(SCHEMA.read_text()))
+    registry = referencing.Registry(
+        retrieve=lambda name: referencing.Resource.from_contents(schema(name))
+    )
+    jsonschema.validate(stored, schema("export-format.schema.json"), registry=registry)
 
 
 def test_an_export_holds_nothing_by_training_row(tmp_path):

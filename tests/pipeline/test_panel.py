@@ -140,3 +140,15 @@ def test_a_unit_in_two_spellings_is_named():
     labels = ("county " + table.unit.astype(str)).mask(table.index == 3, "County 0.")
     with pytest.warns(EstimationWarning, match="'county 0' and 'County 0.' count as two"):
         fit(table.assign(unit=labels))
+
+
+def test_without_covariates_every_row_gets_the_average(tmp_path):
+    table = long_table()
+    forest = PanelForest().fit(
+        None, table.y, treatment=table.treated, unit=table.unit, time=table.year
+    )
+    forest.save(tmp_path / "model")
+    average, rows = forest.average_effect(), load(tmp_path / "model").estimate()
+    np.testing.assert_allclose(rows.estimate, average.estimate)
+    np.testing.assert_allclose(rows.std_error, average.std_error)
+    assert set(rows.status) == {"ok"}

@@ -8,6 +8,7 @@ from grf_pipeline.learners.blend import Blend
 from grf_pipeline.learners.boosting import Boosting
 from grf_pipeline.learners.correction import LinearCorrection, usable_columns
 from grf_pipeline.learners.linear_moment import is_single
+from grf_pipeline.learners.pooled import Pooled, is_pooled
 from grf_pipeline.learners.predictors import ForestPredictor, why_not_adaptive
 from grf_pipeline.learners.tuning import tune
 from grf_pipeline.moments.base import Moment
@@ -47,7 +48,9 @@ class ForestLearner(Learner):
     settings: ForestSettings
     blend: type[Blend] = Blend
 
-    def _refinement(self, sample: Sample) -> type[ForestPredictor]:
+    def _refinement(self, moment: Moment, sample: Sample) -> type[ForestPredictor]:
+        if is_pooled(moment, sample):
+            return Pooled
         if self.settings.linear_correction:
             return LinearCorrection
         if self.settings.boost_steps:
@@ -61,7 +64,9 @@ class ForestLearner(Learner):
             chosen = next(trial for trial in trials if trial["chosen"])
             settings = replace(settings, **{key: chosen[key] for key in TUNABLE if key in chosen})
         forest = problem.grower.grow(equations, settings, problem.name, context)
-        refined = self._refinement(problem.sample)(forest, problem.moment, equations, trials)
+        refined = self._refinement(problem.moment, problem.sample)(
+            forest, problem.moment, equations, trials
+        )
         refined.learnt = refined.learn(problem, context)
         return refined if refined.learnt else refined.plain()
 
@@ -70,7 +75,9 @@ def restore_forest_predictor(
     sample: Sample, moment: Moment, blend: type[Blend], state: dict[str, Any]
 ) -> ForestPredictor:
     """The inverse of `ForestPredictor.state`."""
-    kinds = {kind.name: kind for kind in (ForestPredictor, blend, LinearCorrection, Boosting)}
+    kinds = {
+        kind.name: kind for kind in (ForestPredictor, blend, LinearCorrection, Boosting, Pooled)
+    }
     refinement = state["refinement"] or {"name": ForestPredictor.name, "learnt": {}}
     forest = ForestWeighting.restore(sample, state["weighting"])
     kind, means = kinds[refinement["name"]], list(map(LeafMeans, state.get("leaf_means", [])))

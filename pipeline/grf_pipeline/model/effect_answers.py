@@ -257,6 +257,8 @@ class EffectAnswers(ForestAnswers):
 
     def _check_results(self) -> Iterator[Check]:
         yield from super()._check_results()
+        if not self.sample.confounders.varies:
+            return
         with suppress(InputError):  # there are no arms to compare
             for name, table in self.balance.table.groupby("term", sort=False):
                 yield from diagnostics.imbalance(table, name)

@@ -41,7 +41,7 @@ def warn_of_status(counts: Counts, warn: Warn) -> None:
 def settle_status(solution: Solution) -> Solution:
     """Give every row that lacks a value its reason."""
     status = solution.status
-    solved = np.isin(status, (Status.OK, Status.WEAK_INSTRUMENT))
+    solved = (status == Status.OK.value) | (status == Status.WEAK_INSTRUMENT.value)
     status[solved & ~np.isfinite(solution.estimate).all(axis=1)] = Status.SINGULAR
     if solution.std_error is not None:
         blank = np.isnan(solution.std_error).any(axis=1)

@@ -13,6 +13,7 @@ from grf_pipeline.inference.projection import calibration
 from grf_pipeline.inference.refits import drop_and_refit
 from grf_pipeline.inference.results import Estimates, Importance
 from grf_pipeline.learners.forest import ForestLearner
+from grf_pipeline.learners.pooled import is_pooled
 from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.fitted import Model
@@ -130,10 +131,12 @@ class ForestAnswers(Answers):
 
     def _check_design(self) -> Iterator[Check]:
         yield from super()._check_design()
-        if self.sample.covariates.varies or not self.model.moment.whole_design:
+        if not is_pooled(self.model.moment, self.sample):
             yield diagnostics.unsplit_trees(self.forest)
 
     def _check_results(self) -> Iterator[Check]:
+        if is_pooled(self.model.moment, self.sample):
+            return iter(())
         by_need = self.model.options["n_estimators"] is None
         reach = min(1.0, self.predictor.noise_share) if by_need else 1.0
         return diagnostics.monte_carlo_error(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from grf_pipeline.learners import pooled
 from grf_pipeline.learners.absorbing import absorb_and_centre
 from grf_pipeline.learners.base import MAIN, Learner, Problem
 from grf_pipeline.learners.cross_fit import CrossFit
@@ -154,6 +155,8 @@ class ForestSpecification(Specification):
             nuisances, guards = nuisances_on(sample), None
             grower = nuisances.grower.on(nuisances.centre(sample, estimated_roles(moment, sample)))
             table = nuisances.table
+        if self.trees_by_need and pooled.is_pooled(moment, grower.sample):
+            settings = replace(settings, n_estimators=pooled.BAGS * (settings.bag_size or 1))
         problem = Problem(grower, moment, MAIN, own_fit and not table, is_core=bool(table))
         predictor = ForestLearner(settings, blend_of(moment, problem.sample)).fit(problem, context)
         table = table and predictor.learn_more(table, MAIN, context)

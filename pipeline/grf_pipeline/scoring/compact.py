@@ -4,6 +4,7 @@ The sums add across trees and across the trend's parts. Exports store this form,
 contributions share its work out.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -37,6 +38,7 @@ KINDS: dict[str, type[LinearEquations]] = {
     "mean": MeanEquations,
     "fallback": FallbackEquations,
 }
+FEWEST_TREES = 250
 TREES_PER_TREND = 150  # that take about as long to evaluate
 PARTS_WITH_TRUST = 2  # the first stage cannot be divided, and is too slow to repeat in every part
 
@@ -120,7 +122,7 @@ class CompactModel(Shared):
     trend: _Trend | None
     first_stage: FirstStage | None
     constants: State
-    trust_share: float = 1.0  # of the first stage's trust, in `sums`
+    trust_share: float = 1.0  # of the first stage's trust, in `curves`
 
     @classmethod
     def of(cls, model: Model, context: Context, trees: int | None) -> "CompactModel":
@@ -154,25 +156,35 @@ class CompactModel(Shared):
         trees = sum(len(own.trees) for own in self.forests.values())
         return trees + TREES_PER_TREND * bool(self.trend)
 
+    def with_fewer_trees(self) -> Iterator["CompactModel"]:
+        """With ever more of the main forest, and at last all of it."""
+        main, trees = self.forests.get("main"), FEWEST_TREES
+        while main and trees < len(main.trees):
+            smaller = replace(main, trees=main.trees.first(trees))
+            yield replace(self, forests=self.forests | {"main": smaller})
+            trees *= 2
+        yield self
+
     def part(self, number: int, count: int) -> "CompactModel":
-        """One of `count` models whose `sums` add up to these."""
-        forests = {
-            name: replace(own, trees=own.trees.take(slice(number, None, count)))
-            for name, own in self.forests.items()
-        }
+        """One of `count` models whose `curves` add up to these."""
         trend = self.trend and replace(self.trend, mean=self.trend.mean.part(number, count))
-        share = (number < PARTS_WITH_TRUST) / PARTS_WITH_TRUST
-        return replace(self, forests=forests, trend=trend, trust_share=share)
+        return replace(
+            self, trend=trend, trust_share=(number < PARTS_WITH_TRUST) / PARTS_WITH_TRUST
+        )
+
+    def curves(self, points: Floats) -> Floats:
+        """Each parameter's trend, then the trust in any first stage."""
+        curves = np.zeros((len(points), len(self.constants["level"]) + 1))
+        if self.trend:
+            curves[:, :-1] = self.trend.at(points, self.covariates)
+        if self.first_stage and self.trust_share:
+            curves[:, -1] = self.trust_share * self.first_stage.trust(Queries(points), Context())
+        return curves
 
     def sums(self, points: Floats) -> Floats:
-        """Each forest's statistics, then the trend, then the trust in any first stage."""
-        width = len(self.constants["level"])
-        curve = self.trend.at(points, self.covariates) if self.trend else None
-        trust = np.zeros((len(points), 1))
-        if self.first_stage and self.trust_share:
-            trust[:, 0] = self.trust_share * self.first_stage.trust(Queries(points), Context())
-        curve = np.zeros((len(points), width)) if curve is None else curve
-        return np.hstack([*(own.trees.sums(points) for own in self.forests.values()), curve, trust])
+        """Each forest's statistics, then the `curves`."""
+        by_forest = (own.trees.sums(points) for own in self.forests.values())
+        return np.hstack([*by_forest, self.curves(points)])
 
     @cached_property
     def _spans(self) -> list[slice]:

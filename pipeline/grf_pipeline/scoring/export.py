@@ -48,7 +48,7 @@ def _without_rows(covariates: Covariates) -> Covariates:
 
 
 def _rounded(scorer: WholeScorer, compact: CompactModel) -> tuple[State, float]:
-    """The coarsest state that is close enough; and its squared error, over the variance."""
+    """The smallest state that is close enough; and its squared error, over the variance."""
     points = scorer.covariates.values(scorer.model.sample.spaced_rows(TRIED_ROWS))
     context = scorer.context.silent()
     exact = _solve_in_tasks(compact, points, context).estimate
@@ -57,10 +57,16 @@ def _rounded(scorer: WholeScorer, compact: CompactModel) -> tuple[State, float]:
     if not len(points):
         raise InputError("This model has no estimates, so there is nothing to export.")
     variances = exact.var(axis=0) + 1e-18 * (exact**2).mean(axis=0) + 1e-300
+
+    def error_of(other: CompactModel) -> float:
+        gaps = _solve_in_tasks(other, points, context).estimate - exact
+        return float(np.max((gaps**2).mean(axis=0) / variances))
+
+    smaller = (own for own in compact.with_fewer_trees() if error_of(own) <= MOST_ERROR / 2)
+    compact = next(smaller)
     for precision in PRECISIONS:
-        rounded = CompactModel.restore(scorer.covariates, state := compact.state(precision))
-        gaps = _solve_in_tasks(rounded, points, context).estimate - exact
-        if (error := float(np.max((gaps**2).mean(axis=0) / variances))) <= MOST_ERROR:
+        state = compact.state(precision)
+        if (error := error_of(CompactModel.restore(scorer.covariates, state))) <= MOST_ERROR:
             break
     return state, error
 
@@ -74,7 +80,7 @@ def require_exportable(scorer: Scorer) -> WholeScorer:
 
 
 def write_export(scorer: Scorer, folder: Path) -> float:
-    """Gives the share of the estimates' variance that rounding adds."""
+    """Gives the share of the estimates' variance that its approximations add."""
     scorer = require_exportable(scorer)
     compact = scorer.explainer.compact
     assert compact

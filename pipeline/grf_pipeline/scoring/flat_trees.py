@@ -1,20 +1,26 @@
 """A forest as nothing but its splits and its leaves' means, and how that is stored in few bytes."""
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from grf_kernels.alpha.flat import TILE, Nodes, add_leaf_values
-from grf_kernels.arrays import Floats, Indices
-from grf_kernels.records import COLUMN, EMPTY_LEAF, LEAF, LEFT, THRESHOLD
+from grf_kernels.alpha import flat
+from grf_kernels.alpha.flat import Nodes
+from grf_kernels.alpha.joining import Passes, add_changes
+from grf_kernels.arrays import HALF, WIDTH, Counts, Floats, Indices
+from grf_kernels.records import COLUMN, EMPTY_LEAF, LEAF, LEFT, MISSING, THRESHOLD
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.weightings.forest.blocks import TreeBlock
 from grf_pipeline.weightings.forest.covariates import level_spans
 
 SPLIT, FILLED, EMPTY = range(3)  # the stored kinds of node
+ORDERS, FEWEST_PASSES = 502, 512  # the first shares few factors with a number of references
+ROWS_PER_WALK = 256  # whose sums stay in cache
 
 
 class Precision(NamedTuple):
@@ -22,23 +28,26 @@ class Precision(NamedTuple):
     steps: int  # between the lowest and the highest of a statistic's leaf means
 
 
-def _cuts_of(splits: Indices, covariates: Covariates) -> Floats:
-    """Thresholds as values. NaN lets no value go left."""
-    tables = [np.concatenate([[np.nan], levels, [np.inf]]) for levels in covariates.levels]
-    sizes, columns = np.array(list(map(len, tables))), splits[:, COLUMN] >> 1
-    ranks = splits[:, THRESHOLD].astype(np.int64) + (splits[:, COLUMN] & 1)
-    at = (np.cumsum(sizes) - sizes)[columns] + np.minimum(ranks, sizes[columns] - 1)
-    return np.where(covariates.is_category[columns], ranks, np.concatenate(tables)[at])
+def _thinned(cuts: Indices, levels: Floats, most: int) -> tuple[Indices, Floats]:
+    """Fewer levels, and the same cuts among those. Cut r sends the first r levels left.
 
-
-def _snapped(cuts: Floats, most: int) -> Floats:
-    """Each moved to the nearest of their quantiles, which crowd where the trees often split."""
-    ordered = np.sort(cuts)
-    if len(np.unique(ordered)) <= most:
-        return cuts
-    kept = np.unique(ordered[np.linspace(0, len(cuts) - 1, most).astype(int)])
+    The levels kept are quantiles of the cuts, and so crowd where the trees often split.
+    """
+    is_inner = (cuts > 0) & (cuts <= len(levels))
+    ordered = np.sort(cuts[is_inner])
+    if len(kept := np.unique(ordered)) > most:
+        kept = np.unique(ordered[np.linspace(0, len(ordered) - 1, most).astype(int)])
     places = ordered.searchsorted(kept)
-    return kept[((places[1:] + places[:-1]) / 2).searchsorted(ordered.searchsorted(cuts))]
+    nearest = 1 + ((places[1:] + places[:-1]) / 2).searchsorted(ordered.searchsorted(cuts))
+    return np.where(is_inner, nearest, (cuts > 0) * (len(kept) + 1)), levels[kept - 1]
+
+
+def _orders(count: int) -> tuple[Indices, Indices]:
+    """As `Passes` has them. Each order is followed by its reverse."""
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(count), (ORDERS, 1)), axis=1)
+    orders[1::2] = orders[::2, ::-1]
+    ends = np.pad(orders, [(0, 0), (1, 1)], constant_values=count)
+    return (orders.argsort(axis=1) + 1).astype(np.uint32), ends.astype(np.uint32)
 
 
 def _packed(counts: Any) -> State:
@@ -56,6 +65,8 @@ def _unpacked(state: State) -> Indices:
 class FlatTrees:
     nodes: Nodes
     values: Floats  # (leaves, statistics). Those of EMPTY_LEAF are 0
+    levels: Floats  # that thresholds count, column after column
+    starts: Counts  # (p + 1): of each column's
 
     @classmethod
     def of(
@@ -69,58 +80,96 @@ class FlatTrees:
                 shift = np.where(nodes < LEAF, split_count, leaf_count).astype(np.uint32)
                 out.append(nodes + shift * (nodes != LEAF + EMPTY_LEAF))
             split_count, leaf_count = split_count + len(arrays.splits), leaf_count + len(own)
-        splits, spans = np.vstack([own.arrays.splits for own in blocks]), level_spans(covariates)
-        joined = Nodes(
-            np.concatenate(roots),
-            np.column_stack([splits[:, COLUMN], np.vstack(children)]),
-            _cuts_of(splits, covariates),
-            np.where(covariates.is_category, spans[:, 0], -1),
-            np.vstack([block.places for block in blocks]),
-        )
-        return cls(joined, np.vstack(means))
+        splits = np.vstack([block.arrays.splits for block in blocks])
+        splits[:, LEFT:] = np.vstack(children)
+        firsts = covariates.is_category * (level_spans(covariates)[:, 0] + 1)
+        places = np.vstack([block.places for block in blocks])
+        joined = Nodes(np.concatenate(roots), splits, firsts.astype(np.uint32), places)
+        return cls._among(joined, np.vstack(means), covariates.levels)
+
+    @classmethod
+    def _among(cls, nodes: Nodes, values: Floats, levels: list[Floats]) -> "FlatTrees":
+        return cls(nodes, values, np.concatenate(levels), np.cumsum([0, *map(len, levels)]))
 
     def __len__(self) -> int:
         return len(self.nodes.roots)
 
-    def take(self, trees: slice) -> "FlatTrees":
-        roots, places = self.nodes.roots[trees].copy(), self.nodes.places[trees].copy()
-        return FlatTrees(self.nodes._replace(roots=roots, places=places), self.values)
+    def first(self, trees: int) -> "FlatTrees":
+        nodes = self.nodes._replace(
+            roots=self.nodes.roots[:trees], places=self.nodes.places[:trees]
+        )
+        return replace(self, nodes=nodes)
+
+    @cached_property
+    def _categories(self) -> Counts:
+        return np.flatnonzero(self.nodes.first_places)
+
+    def _ranks(self, points: Floats) -> Indices:
+        ranks = np.empty(points.shape, np.uint32)
+        flat.rank_points(np.ascontiguousarray(points), self.levels, self.starts, ranks)
+        if len(self._categories):
+            ranks[:, self._categories] = np.fmax(points[:, self._categories], MISSING)
+        return ranks
 
     def sums(self, points: Floats) -> Floats:
         """Over the trees, (rows, statistics)."""
-        out, tile = np.zeros((len(points), self.values.shape[1])), np.empty((4, TILE), np.uint32)
-        add_leaf_values(self.nodes, self.values, np.ascontiguousarray(points), tile, out)
+        out = np.zeros((len(points), self.values.shape[1]))
+        tile = np.empty((flat.LINES, flat.TILE + WIDTH), np.uint32)
+        flat.add_leaf_values(self.nodes, self.values, self._ranks(points), tile, out)
         return out
 
-    def _by_level(self) -> Indices:
+    def _by_depth(self) -> Iterator[Indices]:
         """The roots, then their children, and so on. In that order a node needs no pointers."""
-        levels = [self.nodes.roots]
-        while len(inner := levels[-1][levels[-1] < LEAF]):
-            levels.append(self.nodes.splits[inner, 1:].ravel())
-        return np.concatenate(levels)
+        yield (nodes := self.nodes.roots)
+        while len(inner := nodes[nodes < LEAF]):
+            yield (nodes := self.nodes.splits[inner, LEFT:].ravel())
+
+    @cached_property
+    def _for_passes(self) -> tuple[int, tuple[Indices, Indices]]:
+        """The room that a stack needs, and the orders."""
+        return 2 + sum(1 for _ in self._by_depth()), _orders(len(self.starts) - 1)
+
+    def contributions(self, points: Floats, references: Floats) -> Floats:
+        """To the `sums`, (p, rows, statistics). Each tree has its own orders and references."""
+        (rows, count), width, (room, orders) = points.shape, self.values.shape[1], self._for_passes
+        repeats = 1 if len(self) >= FEWEST_PASSES else 2 * -(-FEWEST_PASSES // (2 * len(self)))
+        passes = Passes(self._ranks(references), *orders, repeats)
+        out = np.zeros((rows, count + 1, width + -width % HALF))
+        scratch = np.empty((room, ROWS_PER_WALK + WIDTH), np.uint32), np.empty((room, 2), np.int64)
+        for span in (slice(k, k + ROWS_PER_WALK) for k in range(0, rows, ROWS_PER_WALK)):
+            ranks = self._ranks(points[span]).T.copy()
+            add_changes(self.nodes, self.values, ranks, passes, scratch, out[span])
+        return out[:, :count, :width].transpose(1, 0, 2) / repeats
+
+    def _thinned_cuts(self, splits: Indices, most: int) -> tuple[Indices, list[Floats]]:
+        cuts, columns = splits[:, THRESHOLD] + (splits[:, COLUMN] & 1), splits[:, COLUMN] >> 1
+        order, levels = np.argsort(columns, kind="stable"), np.split(self.levels, self.starts[1:-1])
+        by_column = np.split(order, columns[order].searchsorted(np.arange(1, len(levels))))
+        for column, own in enumerate(by_column):
+            if self.nodes.first_places[column]:
+                levels[column] = np.zeros(0)
+            else:
+                cuts[own], levels[column] = _thinned(cuts[own], levels[column], most)
+        return cuts, levels
 
     def state(self, precision: Precision) -> State:
         """Leaf means are rounded up or down by lot, so that their errors cancel among the trees."""
-        order = self._by_level()
+        order = np.concatenate(list(self._by_depth()))
         kinds = np.select([order < LEAF, order == LEAF + EMPTY_LEAF], [SPLIT, EMPTY], FILLED)
-        columns, cuts = (own[order[kinds == SPLIT]] for own in self.nodes[1:3])
-        columns, finite = columns[:, 0], np.flatnonzero(np.isfinite(cuts))
-        finite = finite[np.argsort(columns[finite] >> 1, kind="stable")]
-        for own in np.split(finite, np.flatnonzero(np.diff(columns[finite] >> 1)) + 1):
-            cuts[own] = _snapped(cuts[own], precision.cuts)
-        distinct, cut_numbers = np.unique(cuts, return_inverse=True)
-        values = self.values[order[kinds == FILLED] - LEAF]
-        lowest, highest = (
-            (values.min(axis=0), values.max(axis=0)) if len(values) else self.values[[0, 0]]
+        splits, values = (
+            self.nodes.splits[order[kinds == SPLIT]],
+            self.values[order[kinds == FILLED] - LEAF],
         )
-        step = (highest - lowest) / precision.steps
+        cuts, levels = self._thinned_cuts(splits, precision.cuts)
+        spanned = values if len(values) else self.values
+        lowest, step = spanned.min(axis=0), np.ptp(spanned, axis=0) / precision.steps
         lots = np.random.default_rng(0).random(values.shape)
         steps = np.floor((values - lowest) / np.where(step > 0, step, 1) + lots)
         return {
             "kinds": _packed(kinds),
-            "columns": _packed(columns),
-            "cuts": distinct,
-            "cut_numbers": _packed(cut_numbers),
+            "columns": _packed(splits[:, COLUMN]),
+            "cuts": _packed(cuts),
+            "levels": levels,
             "first_places": self.nodes.first_places,
             "places": _packed(self.nodes.places),
             "lowest": lowest,
@@ -130,12 +179,14 @@ class FlatTrees:
 
     @classmethod
     def restore(cls, state: State) -> "FlatTrees":
-        kinds, places = _unpacked(state["kinds"]), _unpacked(state["places"])
+        kinds, places, columns, cuts = (
+            _unpacked(state[key]) for key in ("kinds", "places", "columns", "cuts")
+        )
         leaves = LEAF + np.where(kinds == FILLED, np.cumsum(kinds == FILLED), EMPTY_LEAF)
         numbers = np.where(kinds == SPLIT, np.cumsum(kinds == SPLIT) - 1, leaves).astype(np.uint32)
         roots, children = np.split(numbers, [len(places)])
-        splits = np.column_stack([_unpacked(state["columns"]), children.reshape(-1, 2)])
-        cuts = state["cuts"][_unpacked(state["cut_numbers"])]
+        splits = np.column_stack([columns, cuts - (columns & 1), children.reshape(-1, 2)])
         values = np.zeros((1 + (kinds == FILLED).sum(), len(state["lowest"])))
         values[1:] = state["lowest"] + state["step"] * _unpacked(state["steps"]).T
-        return cls(Nodes(roots, splits, cuts, np.array(state["first_places"]), places), values)
+        nodes = Nodes(roots, splits, np.array(state["first_places"]), places)
+        return cls._among(nodes, values, state["levels"])

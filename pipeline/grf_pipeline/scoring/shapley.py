@@ -1,9 +1,9 @@
 """Shapley contributions. A coalition's worth is the mean estimate when its covariates are the
 row's own, and the others are those of each reference row in turn.
 
-A small model is asked for every coalition. A larger one is cut into parts whose sums add up. Each
-part takes one reference row, and one order of the covariates with its reverse. That is exact for
-whatever involves one covariate, and it samples the rest.
+A small model is asked for every coalition. A larger one is a function of sums, over its trees and
+over parts of its trend. Each tree or part takes its own reference row and order of the covariates.
+That is exact for whatever in the sums involves one covariate, and it samples the rest.
 """
 
 import itertools
@@ -103,8 +103,12 @@ class Explainer(Shared):
         return [self.compact.part(number, len(self._plans)) for number in range(len(self._plans))]
 
     def _to_sums(self, points: Floats) -> Floats:
-        pairs = zip(self._plans, self._parts, strict=True)
-        return np.asarray(sum(own.against(row, points, part.sums) for (row, own), part in pairs))
+        assert self.compact
+        pairs, forests = zip(self._plans, self._parts, strict=True), self.compact.forests.values()
+        curves = sum(own.against(row, points, part.curves) for (row, own), part in pairs)
+        return np.dstack(
+            [*(own.trees.contributions(points, self.references) for own in forests), curves]
+        )
 
     @cached_property
     def _at_references(self) -> tuple[Floats, Floats]:

@@ -167,7 +167,7 @@ class LinearEquations(Equations):
             if errors:
                 influences, fitted = [influence() for _, influence in parameters], len(self.w) + 1
                 variances += moments.local.linear_variances(moments.products, influences, fitted)
-        status = np.where(moments.mass > 0, Status.SINGULAR, Status.NO_NEIGHBOURS)
+        status = np.where(moments.mass > 0, Status.SINGULAR.value, Status.NO_NEIGHBOURS.value)
         status[fit.solved] = Status.OK
         if errors and self.instrumented:
             strength = np.min([fit.first_stage(k) for k in range(self.targets)], axis=0)

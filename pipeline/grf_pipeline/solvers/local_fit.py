@@ -24,16 +24,19 @@ def full_rank(matrices: Floats, diagonal: Floats) -> Flags:
     units = np.sqrt(diagonal)
     scaled = matrices / units[:, :, None] / units[:, None, :]
     scaled[~np.isfinite(scaled)] = 0
-    return np.all(np.linalg.eigvalsh(scaled) > SINGULAR, axis=1)
+    values = scaled[:, 0] if scaled.shape[1] == 1 else np.linalg.eigvalsh(scaled)
+    return np.all(values > SINGULAR, axis=1)
 
 
 def or_identity(matrices: Floats, usable: Flags) -> Floats:
     """One singular matrix would make LAPACK refuse the whole stack."""
+    if usable.all():
+        return matrices
     return np.where(usable[:, None, None], matrices, np.eye(*matrices.shape[1:]))
 
 
 def _diagonal(matrices: Floats) -> Floats:
-    return np.diagonal(matrices, axis1=1, axis2=2)
+    return matrices.diagonal(axis1=1, axis2=2)
 
 
 class LocalMoments:
@@ -46,10 +49,10 @@ class LocalMoments:
         self._moments = sums / self.mass[:, None]
 
     def means(self, columns: Counts) -> Floats:
-        return self._moments[:, self.products.position[0, columns]]
+        return self._moments.take(self.products.position[0].take(columns), axis=1)
 
     def covariance(self, first: Counts, second: Counts) -> Floats:
-        product = self._moments[:, self.products.position[first[:, None], second]]
+        product = self._moments.take(self.products.position[first[:, None], second], axis=1)
         return product - self.means(first)[:, :, None] * self.means(second)[:, None, :]
 
     def independent(self, columns: Counts) -> Flags:
@@ -77,8 +80,10 @@ class LocalFit:
         self.solved = (moments.mass > 0) & moments.independent(z)
         self._cross = moments.covariance(z, w)
         self._target = np.hstack([moments.means(y)[:, None], moments.covariance(z, y)])
-        inverse: Any = np.linalg.inv(or_identity(moments.covariance(z, z), self.solved))
-        if not np.array_equal(w, z):
+        own_instruments = w.tolist() == z.tolist()
+        spread = self._cross if own_instruments else moments.covariance(z, z)
+        inverse: Any = np.linalg.inv(or_identity(spread, self.solved))
+        if not own_instruments:
             self._first_stage = inverse @ self._cross
             explained = self._cross.mT @ self._first_stage
             self.solved &= full_rank(explained, _diagonal(moments.covariance(w, w)))

@@ -126,7 +126,9 @@ class PanelStrategy(Rewritten, Unconfounded):
             design["chances"] = _fit_chances(units, panel, nuisances_on)
             design["trends"] = _fit_trends(units, panel, never_only, nuisances_on)
         differences = _differences(design, sample, never_only)
-        effect, (outcomes, weights) = differences.overall().value, differences.by_row()
+        (effect, error, *_), (outcomes, weights) = differences.overall(), differences.by_row()
+        if not sample.covariates.varies:
+            design["level_error"] = error
         outcome = Columns(sample.names("outcome"), outcomes[:, None])
         half = np.full((len(sample), 1), 0.5)
         rewritten = replace(

@@ -18,7 +18,8 @@ class Oddities:
     def add(self, points: Floats) -> "Oddities":
         categorical = self._covariates.categorical
         self._blank += np.isnan(points).sum(axis=0)
-        self._unseen[categorical] += (points[:, categorical] == UNSEEN).sum(axis=0)
+        if categorical:
+            self._unseen[categorical] += (points[:, categorical] == UNSEEN).sum(axis=0)
         return self
 
     @property

@@ -88,12 +88,15 @@ class Draws:
             curves.append(renumbered(draws._summed[0]))
             trees.append(renumbered(draws._summed[1]))
             slot, index = slot + draws.readout.shape[1], index + len(draws.index_knots)
+        readouts = [matrix @ draws.readout / len(draws) for draws, matrix in shares]
+        readout, alike = np.unique(np.hstack(readouts), axis=1, return_inverse=True)
+        slots = alike.ravel().astype(np.uint32)  # parts that are read alike share one
         return cls(
             _joined(indices),
             np.vstack([draws.index_knots for draws, _ in shares]),
-            _joined(curves),
-            _joined(trees),
-            np.hstack([matrix @ draws.readout / len(draws) for draws, matrix in shares]),
+            _merge(joined := _joined(curves), slots[joined.slots]),
+            (joined := _joined(trees))._replace(slots=slots[joined.slots]),
+            readout,
             np.sum([matrix @ draws.levels.mean(axis=0) for draws, matrix in shares], axis=0)[None],
             list_curves(np.zeros((0, 0, SIZE))),
         )
@@ -116,6 +119,8 @@ class Draws:
         return _merge(self.curves, self.curves.slots % parts), trees
 
     def _with_indices(self, basis: Basis) -> Basis:
+        if not len(self.index_knots):
+            return basis
         indices = sum_curves(basis, self.indices, len(self.index_knots))
         cells, shares = make_basis(indices, self.index_knots)
         return Basis(np.vstack([basis.cells, cells]), np.vstack([basis.shares, shares]))

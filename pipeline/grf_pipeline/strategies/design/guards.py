@@ -105,7 +105,7 @@ def impose(
         limits[effects] = constants["limits"][:, None]
         solution.estimate = solution.estimate.clip(-limits, limits) + 0.0  # never −0
         solution.clip_interval(-limits, limits)
-    outside = marks.get(OUTSIDE, constants["decided"])
-    solution.status[outside & (solution.status != Status.NO_NEIGHBOURS)] = Status.NO_OVERLAP
+    if (outside := marks.get(OUTSIDE, constants["decided"])) is not False:
+        solution.status[outside & (solution.status != Status.NO_NEIGHBOURS)] = Status.NO_OVERLAP
     if constants["decided"]:  # there is not even a neighbour to extrapolate from
         solution.blank(slice(None))
