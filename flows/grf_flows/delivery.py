@@ -158,5 +158,5 @@ class Delivery:
 
 
 def _expected_gain(scorer: Scorer, effects: Floats, chosen: Counts) -> Estimates:
-    gain: Estimate = allocation.expected_gain(scorer.gain_lines, effects, chosen)
+    gain: Estimate = allocation.expected_gain(scorer.gain_curves, effects, chosen)
     return Estimates.of([gain.row("expected_gain", "all actions")])

@@ -16,6 +16,8 @@ from grf_pipeline.strategies.scores.intervals import Estimate
 from grf_pipeline.tables.columns import finite_columns
 
 MOST_PASSES = 20  # over the steps that still fit, once a costlier one has not
+KNOTS = np.array([0, 0.1, 0.3, 0.5, 0.7, 0.9, 1])  # shares of the rows
+EDGE, FEWEST_AT_EDGE = 0.01, 20  # a share, and clusters: what lies beyond each end knot
 
 
 def read_costs(frames: list[pd.DataFrame]) -> Floats:
@@ -90,40 +92,45 @@ def actions_table(effects: Floats, costs: Floats, chosen: Counts, names: list[st
     return pd.DataFrame({"action": action, **columns})
 
 
+def _tents(estimates: Floats, knots: Floats) -> Iterator[Floats]:
+    """Each knot's share in the line through the values at the knots. Past the ends it is flat."""
+    return (np.interp(estimates, knots, own) for own in np.eye(len(knots)))
+
+
 @dataclass(frozen=True)
-class GainLine:
-    """The true effect among rows with a given estimate: the training scores' line on that estimate.
+class GainCurve:
+    """The true effect among rows that have a given estimate, from the training rows' scores.
 
     A sum of the chosen rows' estimates would flatter, since noise had a part in choosing them.
     """
 
-    centre: float
-    coefficients: Floats  # the effect at the centre; and its slope, unless the estimates are equal
+    knots: Floats  # estimates
+    effects: Floats  # at those
     covariance: Floats
 
     @classmethod
-    def each(cls, effects: Effects) -> list["GainLine"]:
+    def each(cls, effects: Effects) -> list["GainCurve"]:
         """Of each contrast, from its out-of-bag estimates."""
-        lines = []
+        curves = []
         for contrast in effects.contrasts:
             population = contrast.scored_part(effects.population, lambda caution: None)[0]
-            centre, seen = population.average(contrast.effect), contrast.effect[population.rows]
-            design = np.column_stack([np.ones(len(contrast.effect)), contrast.effect - centre])
-            varies = np.ptp(seen) > 1e-9 * abs(seen).max()
-            lines.append(cls(centre, *contrast.project(population, design[:, : 1 + varies])[:2]))
-        return lines
+            seen = contrast.effect[population.rows]
+            edge = min(0.5, max(EDGE, FEWEST_AT_EDGE / population.count))
+            knots = np.unique(np.quantile(seen, KNOTS.clip(edge, 1 - edge), method="inverted_cdf"))
+            design = np.column_stack(list(_tents(contrast.effect, knots)))
+            curves.append(cls(knots, *contrast.project(population, design)[:2]))
+        return curves
 
     def total(self, estimates: Floats) -> Floats:
         """The sum of these rows' effects, and its standard error."""
-        sums = np.array([len(estimates), np.sum(estimates - self.centre)])[: len(self.coefficients)]
-        return np.array([sums @ self.coefficients, np.sqrt(sums @ self.covariance @ sums)])
+        sums = np.array([own.sum() for own in _tents(estimates, self.knots)])
+        return np.array([sums @ self.effects, np.sqrt(sums @ self.covariance @ sums)])
 
     def state(self) -> State:
-        numbers = {"coefficients": self.coefficients, "covariance": self.covariance}
-        return {"centre": self.centre} | numbers
+        return {"knots": self.knots, "effects": self.effects, "covariance": self.covariance}
 
 
-def expected_gain(lines: list[GainLine], effects: Floats, chosen: Counts) -> Estimate:
+def expected_gain(curves: list[GainCurve], effects: Floats, chosen: Counts) -> Estimate:
     """Before cost. The arms share their baseline's noise, so their errors are added in full."""
-    by_line = [line.total(effects[chosen == arm + 1, arm]) for arm, line in enumerate(lines)]
-    return Estimate(*np.sum(by_line, axis=0))
+    by_arm = [curve.total(effects[chosen == arm + 1, arm]) for arm, curve in enumerate(curves)]
+    return Estimate(*np.sum(by_arm, axis=0))

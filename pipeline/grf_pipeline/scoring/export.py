@@ -16,7 +16,7 @@ from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.scoring.allocation import GainLine
+from grf_pipeline.scoring.allocation import GainCurve
 from grf_pipeline.scoring.compact import CompactModel, why_not_compact
 from grf_pipeline.scoring.flat_trees import Precision
 from grf_pipeline.scoring.scorer import Facts, Scorer, WholeScorer, compact_estimates
@@ -84,9 +84,9 @@ def write_export(scorer: Scorer, folder: Path) -> float:
     scorer = require_exportable(scorer)
     compact = scorer.explainer.compact
     assert compact
-    (rounded, error), lines = _rounded(scorer, compact), None
+    (rounded, error), curves = _rounded(scorer, compact), None
     with suppress(InputError):  # the scores identify no gain
-        lines = [line.state() for line in scorer.gain_lines] if scorer.facts.actions else None
+        curves = [curve.state() for curve in scorer.gain_curves] if scorer.facts.actions else None
     state = {
         "facts": asdict(scorer.facts),
         "covariates": covariates_state(_without_rows(scorer.covariates)),
@@ -94,7 +94,7 @@ def write_export(scorer: Scorer, folder: Path) -> float:
         "error": error,
         "references": scorer.explainer.references,
         "profile": scorer.profile,
-        "gain_lines": lines,
+        "gain_curves": curves,
     }
     storage.write_state(folder, {EXPORT: state})
     return error
@@ -127,10 +127,10 @@ class ExportScorer(Scorer):
         return self._state["profile"]
 
     @property
-    def gain_lines(self) -> list[GainLine]:
-        if not self._state["gain_lines"]:
+    def gain_curves(self) -> list[GainCurve]:
+        if not self._state["gain_curves"]:
             raise InputError("The training data could not show what the estimates are worth.")
-        return [GainLine(**line) for line in self._state["gain_lines"]]
+        return [GainCurve(**curve) for curve in self._state["gain_curves"]]
 
     @lazy_property
     def explainer(self) -> Explainer:

@@ -19,7 +19,7 @@ from grf_pipeline.runtime.checkpoints import State
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.scoring import allocation
-from grf_pipeline.scoring.allocation import GainLine
+from grf_pipeline.scoring.allocation import GainCurve
 from grf_pipeline.scoring.compact import CompactModel, why_not_compact
 from grf_pipeline.scoring.drift import moments_of, profile_of
 from grf_pipeline.scoring.shapley import PARTS, Explainer, Function
@@ -88,7 +88,7 @@ class Scorer(ABC):
 
     @property
     @abstractmethod
-    def gain_lines(self) -> list[GainLine]: ...
+    def gain_curves(self) -> list[GainCurve]: ...
 
     @property
     @abstractmethod
@@ -247,9 +247,9 @@ class WholeScorer(Scorer):
         return {"covariates": profile_of(self.covariates), "estimates": moments_of(self.probes[1])}
 
     @lazy_property
-    def gain_lines(self) -> list[GainLine]:
+    def gain_curves(self) -> list[GainCurve]:
         assert isinstance(self._answers, EffectAnswers)
-        return GainLine.each(self._answers.core.effects)
+        return GainCurve.each(self._answers.core.effects)
 
     def _references(self, estimate: Function) -> Floats:
         """Made-up rows with the training rows' quantiles, shuffled to match their estimates too."""
