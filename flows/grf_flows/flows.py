@@ -147,8 +147,8 @@ def evaluate(
 
     Examples
     --------
-    >>> evaluate("runs/january", "data/february.csv", "runs/judged")[0]
-    'These data show that the model finds the large effects ...'
+    >>> evaluate("runs/quickstart", "data/tutoring.csv", "runs/judged")[-2]
+    'Warning: 100% of these rows were among the training rows, so the results flatter ...'
     """
     return _execute(prepare_evaluation, model, data, out, against, overrides=overrides)
 

@@ -166,6 +166,6 @@ def test_least_squares_streams(again, monkeypatch):
     whole = pd.read_parquet("out/summary.parquet").query("quantity == 'coefficient'")
     monkeypatch.setattr("grf_pipeline.model.local_specification.PAPER_ROWS", 1000)
     assert again(*settings)["data"]["core_rows"] == 1000
-    streamed = pd.read_parquet("out/summary.parquet")
+    streamed = pd.read_parquet("out/summary.parquet").query("quantity == 'coefficient'")
     np.testing.assert_allclose(streamed.estimate, whole.estimate, rtol=1e-9)
     np.testing.assert_allclose(streamed.std_error, whole.std_error, rtol=0.02)

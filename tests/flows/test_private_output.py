@@ -178,7 +178,7 @@ def test_an_interrupted_upload_leaves_nothing_of_a_dated_run(store, monkeypatch,
     with pytest.raises(ConnectionError):
         publish("memory://bucket/run=2", RUN, dated=True)
     assert store.find("bucket") == whole
-    assert len(whole) == len(RUN) + 1
+    assert len(whole) == len(RUN) + 2  # with the inventory and latest.json
 
 
 def test_what_cannot_be_cleared_up_matches_no_glob_and_goes_with_the_next_run(store, monkeypatch):
@@ -189,7 +189,7 @@ def test_what_cannot_be_cleared_up_matches_no_glob_and_goes_with_the_next_run(st
     assert len(store.find("bucket")) == 3
     assert store.glob("bucket/**/*.parquet") == []
     publish("memory://bucket/run=2", RUN, dated=True)
-    assert {name.split("/")[2] for name in store.find("bucket")} == {"run=2"}
+    assert {name.split("/")[2] for name in store.find("bucket")} == {"run=2", "latest.json"}
 
 
 def test_an_upload_is_built_in_private_and_its_errors_hold_no_password(store):

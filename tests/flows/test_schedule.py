@@ -12,7 +12,7 @@ from grf_pipeline.tables.reading.files import Source
 from processes import BIN, LOOPBACK, Processes, eventually, free_ports
 
 CONFIG = "conf/quickstart.toml"
-QUICK = ["--set=forest.n_estimators=60", "--set=analysis={}"]
+QUICK = ["--set=forest.n_estimators=60", "--set=forest.bag_size=1", "--set=analysis={}"]
 SCHEDULE = '--set=schedule={cron = "0 6 * * *", timezone = "Asia/Tokyo"}'
 
 PRIVATE = f'host = "{LOOPBACK}", dashboard_address = "{LOOPBACK}:0", protocol = "tcp://"'
@@ -45,7 +45,7 @@ def test_a_served_config_publishes_dated_partitions(grf, project):
         assert "The average effect of tutored on score" in artifacts["grf-run"]
         report = re.fullmatch(r"\[The report\]\(file://(.+)\)", artifacts["grf-run-report"])[1]
         assert "Since the previous run" in Path(unquote(report)).read_text()
-        for line in ("Growing the main forest", "monte_carlo_error: Noise", "Done in"):
+        for line in ("Growing the main forest", "no_std_error: There are no", "Done in"):
             eventually(lambda line=line: line in str(ask("logs/filter")), 30)
         stages = {"read", "fit", "estimate", "summarise"}
         eventually(lambda: {run["name"].split("-")[0] for run in ask("task_runs/filter")} == stages)

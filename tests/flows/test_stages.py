@@ -77,7 +77,7 @@ EXAMPLES = """
 import doctest
 from grf_flows import flows
 
-for flow in (flows.run, flows.predict, flows.study):
+for flow in (flows.run, flows.predict, flows.evaluate, flows.study):
     example = doctest.DocTestParser().get_doctest(flow.fn.__doc__, {**vars(flows)}, "", None, 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example) == (0, 1)
 """

@@ -264,8 +264,10 @@ def _readable(table: pd.DataFrame) -> pd.DataFrame:
     return without_groups(table).rename(columns=HEADINGS)
 
 
-def _dependence(values: pd.Series, contributions: pd.Series, ax: Any) -> None:
+def _dependence(values: pd.Series, contributions: pd.Series, reach: float, ax: Any) -> None:
     figures.dependence(values, contributions, ax=ax)
+    if reach > 0:
+        ax.set_ylim(-1.1 * reach, 1.1 * reach)
 
 
 def facts_section(facts: dict[str, Any]) -> Section:
@@ -280,7 +282,8 @@ def section_on(name: str, topic: Topic, result: Any) -> Section:
         result = type(result)(_in_words(result.table))
     figure = picture([result.plot], 1) if drawn else None
     if panels := getattr(result, "panels", None):
-        figure = picture([functools.partial(_dependence, *panel) for panel in panels])
+        reach = max(own.abs().max() for _, own in panels)  # one scale, or noise would look large
+        figure = picture([functools.partial(_dependence, *panel, reach) for panel in panels])
     return Section(title, text, table, figure, getattr(result, "rules", []))
 
 

@@ -17,7 +17,7 @@ from grf_pipeline.scoring.allocation import choose_actions, of_chosen, usable_ef
 from grf_pipeline.scoring.scorer import Scorer, WholeScorer
 from grf_pipeline.strategies.scores.intervals import SummaryRow
 
-MODEL, AGAINST, RULE = "model", "against", "rule"  # in terms
+MODEL, AGAINST, RULE = "model", "other", "rule"  # in terms
 DIFFERENCE = f"{MODEL} − {AGAINST}"
 SEEN_SHARE = 0.05  # of the rows, beyond those that training rows repeat among themselves
 
