@@ -76,7 +76,7 @@ def times(asked, scratch):
     designs = {"csdid": parallel_trends, "rdrobust": curved_cutoff, "doubleml": good_overlap}
     for peer, design in designs.items():
         _ours(peer, design(2000, np.random.default_rng(0)))
-        for rows in (5000, 50_000):
+        for rows in (5000, 50_000)[: 1 if peer == "doubleml" else 2]:  # it is killed at 50,000
             draw = design(rows, np.random.default_rng(1))
             if "time" in draw:
                 draw["time"] += 2001  # csdid takes 0 for never

@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -183,6 +183,12 @@ class RunConfig(_RunKeys):
     def custom_moment(self) -> Any:
         """The user's own moment, if any. Its model does not open without it."""
         return self.specification.moment if is_reference(self.model["moment"]) else None
+
+    @property
+    def estimated(self) -> PredictSection:
+        """The table whose rows get estimates."""
+        file = self.predict or self.data
+        return replace(file, decimal=file.decimal or self.data.decimal)
 
     @property
     def analysed_columns(self) -> list[str]:

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from grf_flows.config import OutputSection, PredictSection
+from grf_flows.config import OutputSection, PredictSection, RunConfig
 from grf_flows.job import Job
 from grf_flows.queries import as_written
+from grf_flows.stored_run import StoredRun
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.inference.policy import Policy
 from grf_pipeline.inference.results import Estimates, Table
@@ -23,7 +24,6 @@ from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.runtime.errors import InputError, blaming
 from grf_pipeline.scoring import allocation
 from grf_pipeline.scoring.scorer import Scorer
-from grf_pipeline.strategies.scores.intervals import Estimate
 from grf_pipeline.tables.columns import column_names, finite_columns, normalised_name, select
 
 BY_ROW = "estimates", "actions", "contributions", "diagnostics", "labels"  # files' names
@@ -41,7 +41,7 @@ def costs_in(table: pd.DataFrame, cost: Any, arms: list[str]) -> Floats:
     )
 
 
-def write_policy(policy: Policy, folder: Path, warn: Warn) -> None:
+def _write_policy(policy: Policy, folder: Path, warn: Warn) -> None:
     text = json.dumps(policy.to_dict(), indent=2, ensure_ascii=False)
     (folder / "policy.json").write_text(text + "\n", encoding="utf-8")
     try:
@@ -60,6 +60,11 @@ class Delivery:
     id: str | None
     keep: list[str]
     inherited: bool = False  # whether `keep` is the run's, and so may be absent from this file
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "Delivery":
+        data = config.data
+        return cls(config.estimated, config.output, config.analysis, data.id, data.names("keep"))
 
     @property
     def _copied(self) -> list[str]:
@@ -139,6 +144,15 @@ class Delivery:
         analysis.results["actions"] = Table(totals.reset_index())
         analysis.attempt("expected gain", _expected_gain, scorer, effects, chosen)
 
+    def store(self, job: Job, analysis: Analysis, model: Path) -> None:
+        """A run's policy and budget: for the warehouse, and for `grf evaluate`."""
+        run, budget = StoredRun.read(model), self.decisions.budget
+        if policy := analysis.results.get("policy"):
+            _write_policy(policy, job.folder, job.context.warn)
+            run.policy = policy.to_dict()
+        run.budget_per_row = None if budget is None else budget / analysis.overview.rows
+        run.write(model)
+
     def reshape(self, job: Job, parameters: list[str], also: tuple[str, ...] = ()) -> None:
         """The last step. `also` names further files about the same rows."""
         columns = self.columns(job)
@@ -158,5 +172,5 @@ class Delivery:
 
 
 def _expected_gain(scorer: Scorer, effects: Floats, chosen: Counts) -> Estimates:
-    gain: Estimate = allocation.expected_gain(scorer.gain_curves, effects, chosen)
+    gain = allocation.expected_gain(scorer.gain_curves, effects, chosen)
     return Estimates.of([gain.row("expected_gain", "all actions")])

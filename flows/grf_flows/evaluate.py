@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from grf_flows import scoring
-from grf_flows.config import DataSection, EvaluateConfig, read_evaluate_config
+from grf_flows.config import DataSection, EvaluateConfig, PredictSection, read_evaluate_config
 from grf_flows.delivery import costs_in
 from grf_flows.job import Job
 from grf_flows.stored_run import StoredRun
@@ -34,10 +34,11 @@ from grf_pipeline.model.folder import model_folder
 from grf_pipeline.moments import MOMENTS
 from grf_pipeline.publish import evaluation_report
 from grf_pipeline.runtime.cautions import Caution
-from grf_pipeline.runtime.errors import InputError, blaming, checked
+from grf_pipeline.runtime.errors import InputError, blaming, checked, field_names
 from grf_pipeline.scoring import drift
 from grf_pipeline.scoring.evaluation import AGAINST, MODEL, Evaluation, Judged, seen_in_training
 from grf_pipeline.scoring.scorer import Scorer
+from grf_pipeline.tables.cell_text import normalised_text
 from grf_pipeline.tables.columns import column_names, normalised_name, select
 
 TREES = 500  # scores need the effects only roughly
@@ -81,19 +82,32 @@ def _scorers(job: Job, folders: Folders) -> dict[str, Scorer]:
     return {name: scoring.open_scorer(job, folder) for name, folder in folders.items()}
 
 
+def _column_of_arms(job: Job, config: EvaluateConfig, arms: list[str]) -> str:
+    """A model that was saved from Python knows the arms' names, but not their column's."""
+    keys = {key: own for key, own in config.data.items() if key in field_names(PredictSection)}
+    source = checked(PredictSection, keys, "data").source([], warn=job.context.warn)
+    distinct = (column.drop_duplicates() for _, column in next(source.batches()).items())
+    few = (own for own in distinct if len(own) <= 2 * len(arms))
+    found = [own.name for own in few if set(normalised_text(own).dropna()) == set(arms)]
+    if len(found) != 1:
+        raise InputError(f"Name the column of the arms {arms} with --set data.treatment=COLUMN.")
+    return found[0]
+
+
 def _data(job: Job, config: EvaluateConfig, folders: Folders) -> DataSection:
     """The columns have the roles that they had in training, unless --set says otherwise."""
     scorers, run = list(_scorers(job, folders).values()), StoredRun.read(folders[MODEL])
     facts, tables = scorers[0].facts, [scorer.covariates for scorer in scorers]
     roles: dict[str, Any] = dict(facts.roles)
-    if facts.baseline:  # the model knows the arms' names, but not their column's
-        roles["treatment"] = "treatment"
+    if facts.baseline and "treatment" not in run.data | config.data:
+        roles["treatment"] = _column_of_arms(job, config, facts.roles["treatment"])
     covariates = {normalised_name(name): name for table in tables for name in table.names}
     labels = [table.names[column] for table in tables for column in table.categorical]
     known = {"covariates": list(covariates.values())}
     inherited = {key: value for key, value in run.data.items() if key != "keep"}
     inherited["categorical"] = labels + column_names(inherited.get("categorical"))
-    data = checked(DataSection, roles | known | inherited | config.data, "data")
+    keys = roles | known | inherited | config.data
+    data = checked(DataSection, {key: own for key, own in keys.items() if own != ""}, "data")
     data.check()
     if facts.clustered and not run.data and "cluster" not in config.data:
         message = "The model was fitted with clusters. If this trial has them, set data.cluster."
@@ -113,7 +127,9 @@ def _read_trial(job: Job, data: DataSection, cost: Any) -> pd.DataFrame:
             try:
                 select(table, data.names(key))
             except InputError as error:
-                raise InputError(f"{error} Name it with --set data.{key}=COLUMN.") from None
+                raise InputError(
+                    f"{error} Name it with --set data.{key}=COLUMN, or leave that empty."
+                ) from None
         table = drop_blank_rows(table, data, job.context.warn)[0]
     job.manifest["data"] = {"rows": len(table), "sha256": source.fingerprint()}
     return table

@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 
 from grf_flows import scoring
-from grf_flows.config import PredictSection, RunConfig, read_run_config
-from grf_flows.delivery import Delivery, write_policy
+from grf_flows.config import RunConfig, read_run_config
+from grf_flows.delivery import Delivery
 from grf_flows.export import export_to
 from grf_flows.job import Job
 from grf_flows.large import LargeTable, identities_of, numbers_in, read_table
@@ -38,7 +38,6 @@ from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.answers_of import answers_of
 from grf_pipeline.model.effect_answers import EffectAnswers
 from grf_pipeline.model.schema import model_state, restore_sample, sample_state
-from grf_pipeline.publish.analysis import Analysis
 from grf_pipeline.publish.exports import Identities
 from grf_pipeline.publish.needs import Needs
 from grf_pipeline.runtime import storage
@@ -54,12 +53,9 @@ from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.partitions import renumbering
 from grf_pipeline.tables.reading.files import Source
 from grf_pipeline.tables.restatement import refuse_restatements
-from grf_pipeline.tables.sample import ALL_ROLES, Sample
+from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.forest.settings import USUAL_TREES
 
-# Keys of [data] that later jobs take over. Known chances are those of one trial, and so are not.
-LASTING_KEYS = [*ALL_ROLES, "controls", "categorical", "cluster", "sample_weight", "frequency"]
-LASTING_KEYS += ["drop_blank", "keep"]
 # In the training folder.
 IDS, ANALYSED, ATTRITION = "ids.arrow", "analysed.arrow", "attrition.arrow"
 PARTITIONS = "partitions"  # in the job's cache: a partitioned table, which no path holds
@@ -131,7 +127,7 @@ def _keep_attrition(table: pd.DataFrame, config: RunConfig, training: Path, warn
 def read(job: Job, config: RunConfig) -> Path:
     """Check and encode the data before any tree grows, and return the training folder."""
     source = training_source(config, job.context.warn)
-    _delivery(config).columns(job)
+    Delivery.of(config).columns(job)
     if not config.data.frequency:
         return _encode(job, config, source, None)
     expanded, rows = read_observations(source, config.data.frequency)
@@ -200,18 +196,14 @@ def fit(job: Job, config: RunConfig, training: Path) -> Path:
         if isinstance(answers, EffectAnswers):
             answers.require_overlap()
     (model := job.folder / "model").mkdir()
-    named = {key: getattr(config.data, key) for key in LASTING_KEYS}
-    named = {key: value for key, value in named.items() if value}
-    StoredRun(id=config.data.id, dropped=dropped, data=named, cost=config.analysis.cost).write(
-        model
-    )
+    StoredRun.of(config, dropped).write(model)
     # A partitioned table's checkpoints include whole nuisance forests, which no model needs.
     state = model_state(fitted) | {"checkpoints": {} if table else dict(context.checkpoints.in_use)}
     # In the background, or a cluster would stand idle while the client writes.
     background = job.resources.enter_context(ThreadPoolExecutor(1))
     job.writing.append(background.submit(storage.write_state, model, state, link=True))
     job.cache[model] = scorer = WholeScorer(answers)
-    _delivery(config).check(job, scorer)
+    Delivery.of(config).check(job, scorer)
     if config.output.export:
         require_exportable(scorer)
 
@@ -245,27 +237,17 @@ def summarise(job: Job, config: RunConfig, training: Path, model: Path, estimate
     analysis.run(config.analysis, columns, out_of_bag=not config.predict)
     if (training / ATTRITION).exists():
         analysis.results["attrition"] = Estimates(pd.read_feather(training / ATTRITION))
-    (delivery := _delivery(config)).allocate(job, analysis, estimates)
+    (delivery := Delivery.of(config)).allocate(job, analysis, estimates)
     if config.output.dated:
         compare_with_previous(job, config.output.path, analysis)
     analysis.write(job.folder, _training_rows(job, config, training, model, analysis.answers))
     delivery.reshape(job, analysis.scorer.facts.parameters, also=("scores",) * (not config.predict))
-    _store_decisions(job, config, model, analysis)
+    delivery.store(job, analysis, model)
     if config.output.export:
         export_to(job.folder / "export", job, model)
     checkpoints = job.context.checkpoints
     job.manifest["checkpoints"] = {"reused": checkpoints.reused, "computed": checkpoints.computed}
     return scoring.write_report(job, analysis, config.data.path, new_rows=bool(config.predict))
-
-
-def _store_decisions(job: Job, config: RunConfig, model: Path, analysis: Analysis) -> None:
-    """For the warehouse, and for `grf evaluate`."""
-    run, budget = StoredRun.read(model), config.analysis.budget
-    if policy := analysis.results.get("policy"):
-        write_policy(policy, job.folder, job.context.warn)
-        run.policy = policy.to_dict()
-    run.budget_per_row = None if budget is None else budget / analysis.overview.rows
-    run.write(model)
 
 
 def _training_rows(
@@ -288,20 +270,10 @@ def _row_numbers(
     return np.concatenate(list(answers.context.map(numbers_in, [[own] for own in rows])))
 
 
-def _estimated_file(config: RunConfig) -> PredictSection:
-    file = config.predict or config.data
-    return replace(file, decimal=file.decimal or config.data.decimal)
-
-
-def _delivery(config: RunConfig) -> Delivery:
-    data, file = config.data, _estimated_file(config)
-    return Delivery(file, config.output, config.analysis, data.id, data.names("keep"))
-
-
 def _query_file(job: Job, config: RunConfig, covariates: Covariates) -> QueryFile | None:
     if config.predict is None:
         return None
-    return QueryFile(_estimated_file(config), covariates, config.data.id, job.context.warn)
+    return QueryFile(config.estimated, covariates, config.data.id, job.context.warn)
 
 
 def _check_needs(

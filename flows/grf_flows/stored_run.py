@@ -7,9 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from grf_flows.config import RunConfig
 from grf_kernels.arrays import Counts
+from grf_pipeline.tables.sample import ALL_ROLES
 
 RUN_FILE = "run.json"
+# Keys of [data] that later jobs take over. Known chances are those of one trial, and so are not.
+LASTING_KEYS = [*ALL_ROLES, "controls", "categorical", "cluster", "sample_weight", "frequency"]
+LASTING_KEYS += ["drop_blank", "keep"]
 
 
 @dataclass(kw_only=True)
@@ -22,6 +27,11 @@ class StoredRun:
     cost: Any = None
     budget_per_row: float | None = None
     policy: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, config: RunConfig, dropped: list[int]) -> "StoredRun":
+        named = {key: value for key in LASTING_KEYS if (value := getattr(config.data, key))}
+        return cls(id=config.data.id, dropped=dropped, data=named, cost=config.analysis.cost)
 
     @classmethod
     def read(cls, model: Path) -> "StoredRun":

@@ -192,8 +192,7 @@ def test_evaluate_gives_the_true_value_and_tells_the_better_model(record, traine
     assert '"headline">The model is better than the other' in page
     assert page.count('src="data:') == 2
     reverse = "evaluate", "blind", FEBRUARY, "--out=check", f"--against={trained}"
-    assert "--set data.treatment" in record(*reverse)["error"]
-    assert record(*reverse, data__treatment="offer")["verdict"] == "worse"
+    assert record(*reverse)["verdict"] == "worse"
 
 
 def test_evaluate_notices_training_rows_and_a_model_that_is_its_own_twin(record, trained):

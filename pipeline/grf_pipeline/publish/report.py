@@ -264,7 +264,7 @@ def _readable(table: pd.DataFrame) -> pd.DataFrame:
     return without_groups(table).rename(columns=HEADINGS)
 
 
-def _dependence(values: pd.Series, contributions: pd.Series, reach: float, ax: Any) -> None:
+def _dependence(reach: float, values: pd.Series, contributions: pd.Series, ax: Any) -> None:
     figures.dependence(values, contributions, ax=ax)
     if reach > 0:
         ax.set_ylim(-1.1 * reach, 1.1 * reach)
@@ -283,7 +283,7 @@ def section_on(name: str, topic: Topic, result: Any) -> Section:
     figure = picture([result.plot], 1) if drawn else None
     if panels := getattr(result, "panels", None):
         reach = max(own.abs().max() for _, own in panels)  # one scale, or noise would look large
-        figure = picture([functools.partial(_dependence, *panel, reach) for panel in panels])
+        figure = picture([functools.partial(_dependence, reach, *panel) for panel in panels])
     return Section(title, text, table, figure, getattr(result, "rules", []))
 
 
