@@ -10,7 +10,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from grf_pipeline.runtime.allocator import reuse_freed_memory
 from grf_pipeline.runtime.backend import (
     Backend,
     Batch,
@@ -45,7 +44,6 @@ def _guarded(
         raise rounds_otherwise(worker.name)
     # Only the worker knows its limit in time: it may have joined after this task was sent.
     allowance.limit = max(allowance.limit, WORKER_SHARE * (worker.memory_manager.memory_limit or 0))
-    reuse_freed_memory()
     return function(*map(opened, arguments))
 
 
