@@ -91,7 +91,9 @@ class Delivery:
             finite_columns(columns[list(dict.fromkeys(self._cost_names))], "cost")
             for name in self.output.partition_names:
                 reshaping.require_few_values(select(table, [name])[name])
-        return columns.apply(as_written) if table.attrs["text"] and names else columns
+        columns = columns.apply(as_written) if table.attrs["text"] and names else columns
+        columns.attrs = table.attrs
+        return columns
 
     def columns(self, job: Job) -> pd.DataFrame:
         """Those that are copied or give costs, checked. The first call reads them."""
@@ -105,6 +107,13 @@ class Delivery:
     def check(self, job: Job, scorer: Scorer) -> None:
         """Refuse what would fail only after all the rows were scored."""
         columns = self.columns(job)
+        if sheet := columns.attrs.get("sheet"):  # the one of several that has these columns
+            rows = self.file.source(scorer.covariates.names, warn=job.context.warn).read()
+            if rows.attrs["sheet"] != sheet:
+                raise InputError(
+                    f"{self.file.path}: the covariates are on the sheet {rows.attrs['sheet']!r}, "
+                    f"but {list(columns)} on {sheet!r}. Put them on one sheet."
+                )
         if self.decisions.budget is not None:
             self._costs(columns, scorer)
 

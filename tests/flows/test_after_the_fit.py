@@ -136,6 +136,15 @@ def test_kept_columns_of_a_text_file_get_their_types(record, trained):
     assert kept.late.isna().sum() == 1
 
 
+def test_a_kept_column_is_not_taken_from_another_sheet(record, trained):
+    with pd.ExcelWriter("book.xlsx") as book:
+        pd.read_csv(CUSTOMERS)[:20].to_excel(book, sheet_name="customers", index=False)
+        pd.DataFrame({"note": range(30), "page": 1}).to_excel(book, sheet_name="notes", index=False)
+    command = "predict", trained, "book.xlsx", "--out=list"
+    assert "Put them on one sheet" in record(*command, data__keep="note")["error"]
+    assert "output" in record(*command, data__keep="postage")
+
+
 def test_scoring_names_what_has_drifted(record, trained):
     data = pd.read_csv(CUSTOMERS)
     data["days_since_order"] *= 3
