@@ -118,11 +118,12 @@ class Job:
     def _record(self) -> dict[str, Any]:
         """JSON has no blanks and no infinities, so both become null."""
         table = self.summary.replace([np.inf, -np.inf], np.nan)
+        verdict = {"verdict": self.manifest["verdict"]} if "verdict" in self.manifest else {}
         return {
             "output": self.output,
             "summary": table.astype(object).where(table.notna(), None).to_dict("records"),
             "warnings": [{"code": own.code, "message": str(own)} for own in self.warnings],
-            **{key: self.manifest[key] for key in ("verdict",) if key in self.manifest},
+            **verdict,
         }
 
     def _write_manifest(self) -> None:

@@ -17,7 +17,7 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.inference.results import Curve, Table
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.answers_of import answers_of
-from grf_pipeline.model.estimates import diagnostics_table
+from grf_pipeline.model.estimates import diagnostics_table, narrowed
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.folder import save_model
 from grf_pipeline.model.specification import Specification
@@ -204,7 +204,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
         >>> len(model.predict(X[:3])), len(model.predict())
         (3, 1000)
         """
-        return _narrow(self._answers.solution(self._rows(X), errors=False).estimate)
+        return narrowed(self._answers.solution(self._rows(X), errors=False).estimate)
 
     def estimate(self, X: Any = None) -> pd.DataFrame:
         """The estimate for each row, with its standard error and 95% interval.
@@ -385,7 +385,7 @@ class Estimator(RunSettings, BaseEstimator, Documented, ABC, Generic[AnswersKind
     def _nuisance(self, role: str) -> Floats:
         if role not in self._model.sample.nuisances:
             raise AttributeError(f"This fit did not centre the {role}.")
-        return _narrow(self._answers.nuisance(role))
+        return narrowed(self._answers.nuisance(role))
 
     outcome_hat_ = property(lambda self: self._nuisance("outcome"), doc="E[Y | X], as used.")
     treatment_hat_ = property(lambda self: self._nuisance("treatment"), doc="E[W | X], as used.")
@@ -423,7 +423,3 @@ def specify(estimator: Estimator[Any]) -> Specification:
         options={key: value for key, value in parameters.items() if key not in NOT_STORED},
         seed=int(check_random_state(None).randint(2**31)) if seed is None else seed,
     )
-
-
-def _narrow(table: Floats) -> Floats:
-    return (table[:, 0] if table.shape[1] == 1 else table).copy()

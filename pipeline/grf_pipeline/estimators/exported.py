@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.model.estimates import estimates_table
+from grf_pipeline.model.estimates import estimates_table, narrowed
 from grf_pipeline.runtime.docstrings import Documented
 from grf_pipeline.scoring.export import ExportScorer
 from grf_pipeline.tables.row_labels import collected, label_rows, labels_of
@@ -64,8 +64,7 @@ class ExportedModel(Documented):
         >>> model.predict(pd.DataFrame({"age": 40, "urban": [0, 1]})).round().tolist()
         [1.0, 3.0]
         """
-        estimates = self._scorer.solution(X).estimate
-        return estimates[:, 0] if estimates.shape[1] == 1 else estimates
+        return narrowed(self._scorer.solution(X).estimate)
 
     def estimate(self, X: Any) -> pd.DataFrame:
         """The estimate for each row, with its status.

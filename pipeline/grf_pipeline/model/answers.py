@@ -23,7 +23,7 @@ from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.solvers.base import Equations, Solution
 from grf_pipeline.solvers.mean import MeanEquations
 from grf_pipeline.strategies.design.checks import Check
-from grf_pipeline.tables.oddities import Oddities
+from grf_pipeline.tables.oddities import warn_of_oddities
 from grf_pipeline.tables.row_labels import collected, is_lazy, label_rows, labels_of
 from grf_pipeline.tables.sample_weights import Heaviest
 from grf_pipeline.weightings.base import Queries, Weighting
@@ -57,8 +57,7 @@ class Answers:
         if X is None:
             return Queries.training(self.sample)
         points = self.points(X)
-        for message in Oddities(self.sample.covariates).add(points).warnings():
-            self.context.warn(message)
+        warn_of_oddities(self.sample.covariates, points, self.context.warn)
         return Queries(points=points)
 
     def out_of_bag(self, errors: bool = False) -> Solution:

@@ -83,3 +83,8 @@ def likeliest(probabilities: Floats, classes: Any) -> Any:
     """Each row's likeliest class, or None where it has no estimate."""
     labels, blank = np.asarray(classes)[probabilities.argmax(axis=1)], np.isnan(probabilities[:, 0])
     return np.where(blank, np.array(None), labels) if blank.any() else labels
+
+
+def narrowed(table: Floats) -> Floats:
+    """A copy for users, which is flat if it has one column."""
+    return (table[:, 0] if table.shape[1] == 1 else table).copy()

@@ -106,7 +106,7 @@ class ExportScorer(Scorer):
         self.covariates = restore_covariates(state["covariates"])
         self._compact = CompactModel.restore(self.covariates, state["model"])
 
-    @property
+    @lazy_property
     def facts(self) -> Facts:
         return Facts(**self._state["facts"])
 

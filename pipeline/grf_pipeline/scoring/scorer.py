@@ -26,7 +26,7 @@ from grf_pipeline.scoring.shapley import PARTS, Explainer, Function
 from grf_pipeline.solvers.base import Solution
 from grf_pipeline.tables.columns import as_frame, select
 from grf_pipeline.tables.covariates import Covariates
-from grf_pipeline.tables.oddities import Oddities
+from grf_pipeline.tables.oddities import warn_of_oddities
 from grf_pipeline.tables.row_labels import collected, label_rows, labels_of
 from grf_pipeline.weightings.base import Queries
 
@@ -96,8 +96,7 @@ class Scorer(ABC):
 
     def checked_points(self, X: Any) -> Floats:
         """`points`, with a warning of whatever they hold that the training rows did not."""
-        for caution in Oddities(self.covariates).add(points := self.points(X)).warnings():
-            self.context.warn(caution)
+        warn_of_oddities(self.covariates, points := self.points(X), self.context.warn)
         return points
 
     @property
@@ -237,14 +236,14 @@ class WholeScorer(Scorer):
         return self.model.index if X is None else labels_of(X)
 
     @lazy_property
-    def probes(self) -> tuple[Floats, Floats]:
-        """Some training rows, and their estimates as if they were new."""
+    def _estimate_moments(self) -> list[list[float]]:
+        """At some training rows, taken as if they were new."""
         points = self.covariates.values(self.model.sample.spaced_rows(PROBED_ROWS))
-        return points, self.solve(points, self.context.silent()).estimate
+        return moments_of(self.solve(points, self.context.silent()).estimate)
 
     @lazy_property
     def profile(self) -> State:
-        return {"covariates": profile_of(self.covariates), "estimates": moments_of(self.probes[1])}
+        return {"covariates": profile_of(self.covariates), "estimates": self._estimate_moments}
 
     @lazy_property
     def gain_curves(self) -> list[GainCurve]:
@@ -257,7 +256,7 @@ class WholeScorer(Scorer):
         quantiles = np.column_stack([_spread_out(self.covariates, j) for j in range(count)])
         shuffles = random.permuted(np.tile(quantiles, (SHUFFLES, 1, 1)), axis=1)
         found = estimate(shuffles.reshape(-1, count)).reshape(SHUFFLES, PARTS, -1)
-        _, means, spreads = np.transpose(moments_of(self.probes[1]))
+        _, means, spreads = np.transpose(self._estimate_moments)
         misses = 10 * (found.mean(axis=1) - means) ** 2 + (found.std(axis=1) - spreads) ** 2
         return shuffles[np.nan_to_num(misses.sum(axis=1), nan=np.inf).argmin()]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from grf_kernels.arrays import Floats
-from grf_pipeline.runtime.cautions import Caution
+from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.kinds import UNSEEN
 
@@ -50,3 +50,9 @@ class Oddities:
                         f"{stand_in}.",
                     )
                 )
+
+
+def warn_of_oddities(covariates: Covariates, points: Floats, warn: Warn) -> None:
+    """For rows that come all at once."""
+    for caution in Oddities(covariates).add(points).warnings():
+        warn(caution)

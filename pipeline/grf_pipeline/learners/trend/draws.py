@@ -1,5 +1,6 @@
 """One chain's posterior draws of the trend, as they are stored and evaluated."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -34,8 +35,9 @@ def _chosen(curves: CurveList, kept: Any) -> CurveList:
     return CurveList(curves.slots[kept], curves.terms[kept], curves.values[kept])
 
 
-def _joined(lists: list[Any]) -> Any:
-    return lists[0]._make(map(np.concatenate, zip(*lists, strict=True)))
+def join_lists(kind: Any, lists: Iterable[Any]) -> Any:
+    """One `CurveList` or `NodeList`, from several in turn."""
+    return kind(*map(np.concatenate, zip(*lists, strict=True)))
 
 
 def _merge(curves: CurveList, slots: Any) -> CurveList:
@@ -92,10 +94,10 @@ class Draws:
         readout, alike = np.unique(np.hstack(readouts), axis=1, return_inverse=True)
         slots = alike.ravel().astype(np.uint32)  # parts that are read alike share one
         return cls(
-            _joined(indices),
+            join_lists(CurveList, indices),
             np.vstack([draws.index_knots for draws, _ in shares]),
-            _merge(joined := _joined(curves), slots[joined.slots]),
-            (joined := _joined(trees))._replace(slots=slots[joined.slots]),
+            _merge(joined := join_lists(CurveList, curves), slots[joined.slots]),
+            (joined := join_lists(NodeList, trees))._replace(slots=slots[joined.slots]),
             readout,
             np.sum([matrix @ draws.levels.mean(axis=0) for draws, matrix in shares], axis=0)[None],
             list_curves(np.zeros((0, 0, SIZE))),

@@ -9,7 +9,7 @@ from grf_kernels.arrays import Flags, Floats
 from grf_kernels.learn.evaluate import CurveList, NodeList
 from grf_kernels.learn.state import ABSENT, DEPTHS, LEAF, NODES, SIZE
 from grf_pipeline.learners.trend.chain import Chain
-from grf_pipeline.learners.trend.draws import Draws, list_curves
+from grf_pipeline.learners.trend.draws import Draws, join_lists, list_curves
 from grf_pipeline.learners.trend.terms import from_codes
 
 DRAWS = 20
@@ -95,8 +95,8 @@ def record(chain: Chain, sweeps: float) -> Recording:
     draws = Draws(
         indices=list_curves(chain.index_values),
         index_knots=chain.index_knots,
-        curves=CurveList(*map(np.concatenate, zip(*curves, strict=True))),
-        trees=NodeList(*map(np.concatenate, zip(*trees, strict=True))),
+        curves=join_lists(CurveList, curves),
+        trees=join_lists(NodeList, trees),
         readout=readout,
         levels=np.zeros((DRAWS, len(readout))),
         variances=list_curves(np.zeros((0, 0, SIZE))),

@@ -20,7 +20,7 @@ from grf_pipeline.learners.trend import learner
 from grf_pipeline.learners.trend.boosting import Booster
 from grf_pipeline.learners.trend.chain import Job
 from grf_pipeline.learners.trend.curve_priors import unit_places
-from grf_pipeline.learners.trend.draws import Draws
+from grf_pipeline.learners.trend.draws import Draws, join_lists
 from grf_pipeline.learners.trend.fits import FOLDS, Chains, Trends
 from grf_pipeline.learners.trend.regression import Form, as_regression, form_of
 from grf_pipeline.learners.trend.schedule import Result, run_chain
@@ -86,7 +86,7 @@ def _grow_trees(task: list[Any], chains: Chains, clustered: bool) -> NodeList:
     if from_chain:
         start = _values([own[fold] for own in chains.held_out], codes)
     steps = Booster(codes, linear, np.random.default_rng(seed)).fit(start)
-    return NodeList(*map(np.concatenate, zip(*steps, strict=True)))
+    return join_lists(NodeList, steps)
 
 
 def _boost(task: list[Any], chains: Chains, clustered: bool) -> tuple[NodeList, Floats]:
@@ -112,7 +112,7 @@ def _mix(task: list[Any], clustered: bool) -> tuple[float, list[NodeList]]:
         factor = np.where(trees.terms == LEAF, share if number % 2 else 1 - share, 1)
         mixed.append(trees._replace(values=(trees.values * factor).astype(np.float32)))
     pairs = zip(mixed[::2], mixed[1::2], strict=True)
-    return share, [NodeList(*map(np.concatenate, zip(*pair, strict=True))) for pair in pairs]
+    return share, [join_lists(NodeList, pair) for pair in pairs]
 
 
 def _on_more_rows(chains: Chains, rows: Any, table: PartitionedTable, context: Context) -> Chains:
