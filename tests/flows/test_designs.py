@@ -119,3 +119,21 @@ def test_names_stay_text_in_the_tables_for_a_paper(grf):
         latex = (OUT / f"tables/{table}.tex").read_text()
         assert r"=a\_1 \& \textbackslash input\{x\}" in latex
     assert pd.read_csv(OUT / "tables/main_effects.csv").quantity[0] == "ate"
+
+
+@pytest.mark.parametrize(
+    ("design", "moment", "data", "table"),
+    [
+        ("diverging_trends", "panel", 'unit = "unit"\ntime = "time"', "event_study"),
+        ("fuzzy_cutoff", "discontinuity", 'running = "running"', "binned_outcome"),
+    ],
+)
+def test_a_partitioned_design_publishes_all_that_a_whole_one_does(grf, design, moment, data, table):
+    rows, analysis = as_table(getattr(quasi_experiments, design), 8000), "heterogeneity = true"
+    whole, _ = run(grf, rows, moment, data, analysis)
+    summary, printed = run(grf, rows, moment, data, analysis, forest__max_growing_rows=750)
+    assert "Left out" not in printed and summary.index.tolist() == whole.index.tolist()
+    headline = "att" if moment == "panel" else "late_at_cutoff"
+    assert abs(summary.estimate - whole.estimate)[headline] < whole.std_error[headline]
+    assert len(pd.read_parquet(OUT / f"tables/{table}.parquet"))
+    assert load(OUT / "model")._model.table_rows == len(pd.read_parquet(OUT / "estimates.parquet"))

@@ -1,5 +1,6 @@
 """A table of counts against its expansion, and absorbed levels against their dummies."""
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,6 +54,26 @@ def workers_in_firms(rows, seed=0):
     return X, 2 * push + effect * treated + random.normal(size=rows), treated, offer, levels
 
 
+def test_a_partitioned_table_absorbs_levels_that_span_its_partitions(monkeypatch):
+    X, y, treated, _, levels = workers_in_firms(6000)
+    order = np.random.default_rng(0).permutation(6000)
+    X, y, treated, levels = X[order], y[order], treated[order], levels.iloc[order].to_numpy()
+    model = CausalForest(n_estimators=100, max_growing_rows=500)
+    found = model.fit(X, y, treatment=treated, fixed_effects=levels).average_effect()
+    assert model._model.table_rows and abs(found.estimate - 2) < 3 * found.std_error < 0.2
+    low, high = pd.Series(model.predict()).groupby(X[:, 1] > 0).mean()
+    assert high - low == pytest.approx(2, abs=0.25)
+
+    monkeypatch.setattr("grf_pipeline.model.local_specification.PAPER_ROWS", 1000)
+    given = {"regressors": np.column_stack([treated, X]), "fixed_effects": levels}
+    whole = LocalGMM("linear", weighting="uniform").fit(None, y, **given)
+    lazy = LocalGMM("linear", weighting="uniform").fit(None, da.from_array(y), **given)
+    assert lazy._model.table_rows
+    ours, theirs = (own.estimate(np.empty((1, 0)))[1:] for own in (lazy, whole))
+    assert ours.estimate.tolist() == pytest.approx(theirs.estimate.tolist())
+    assert ours.std_error.tolist() == pytest.approx(theirs.std_error.tolist(), rel=0.02)
+
+
 def test_least_squares_with_absorbed_levels_equals_that_with_dummies():
     X, y, treated, _, levels = workers_in_firms(600)
     regressors, weights = np.column_stack([treated, X]), 1 + np.arange(600) % 3
@@ -73,8 +94,10 @@ def test_a_forest_absorbs_small_levels_without_bias_or_flattening(tmp_path):
     model.save(tmp_path / "model")
     assert_frame_equal(load(tmp_path / "model").estimate(), model.estimate())
     roles = {"treatment": treated, "instrument": offer, "fixed_effects": levels}
-    found = InstrumentalForest(n_estimators=200).fit(X, y, **roles).average_effect()
+    found = (model := InstrumentalForest(n_estimators=200).fit(X, y, **roles)).average_effect()
     assert abs(found.estimate - 2) < 3 * found.std_error < 0.3
+    low, high = pd.Series(model.predict()).groupby(X[:, 1] > 0).mean()
+    assert high - low == pytest.approx(2, abs=0.3)
 
 
 def test_a_treatment_that_the_levels_absorb_is_refused():

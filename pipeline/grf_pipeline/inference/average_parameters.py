@@ -29,12 +29,17 @@ def _steps(psi: Floats, slopes: Floats, regress: Regress) -> Floats:
     return -(np.linalg.pinv(fitted, 1e-8) @ psi[:, :, None])[:, :, 0]
 
 
-def linear_steps(sample: Sample, estimates: Floats, regress: Regress) -> Floats:
+def linear_slopes(sample: Sample, units: Floats) -> Floats:
+    """Each row's ∂ψ/∂θ, for regressors in these `units`: (n, k, k)."""
+    scaled = sample.residuals("regressors") / units
+    return -scaled[:, :, None] * scaled[:, None, :]
+
+
+def linear_steps(sample: Sample, estimates: Floats, regress: Regress, units: Floats) -> Floats:
     """For each outcome, that of the intercept and then those of the slopes."""
     centred, given = sample.residuals("regressors"), sample.roles["regressors"].values
-    units, steps = centred.std(axis=0), []
-    scaled, outcomes = centred / units, sample.roles["outcome"].values.T
-    weights = _steps(scaled, -scaled[:, :, None] * scaled[:, None, :], regress) / units
+    outcomes, steps = sample.roles["outcome"].values.T, []
+    weights = _steps(centred / units, linear_slopes(sample, units), regress) / units
     by_outcome = np.hsplit(estimates, len(outcomes))
     for y, less_fit, own in zip(outcomes, sample.residuals("outcome").T, by_outcome, strict=True):
         slopes = weights * (less_fit - (own[:, 1:] * centred).sum(axis=1))[:, None]
@@ -47,3 +52,9 @@ def smooth_steps(equations: SmoothEquations, thetas: Floats, regress: Regress) -
     """For the reported parameters. `thetas` has all of each row's."""
     psi, slopes = equations.by_row(thetas)
     return (_steps(psi, slopes, regress) * equations.scale) @ equations.readout.T
+
+
+def require_scores(scores: Floats) -> Floats:
+    if count := int((~np.isfinite(scores)).any(axis=1).sum()):
+        raise InputError(f"{count:,} row(s) have no estimate, and an average needs them all.")
+    return scores

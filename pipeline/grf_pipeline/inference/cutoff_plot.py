@@ -68,7 +68,8 @@ def bin_outcome(
         reach = min(SHOWN * bandwidth, side.reaches[-1])
         shown = abs(side.distances) <= reach
         places = np.minimum(abs(side.distances[shown]) / reach * BINS, BINS - 1).astype(int)
-        weights, counts = side.weights[shown], np.bincount(places)
+        weights = side.weights[shown]
+        counts = np.bincount(places, jump.counts[side.rows][shown]).round().astype(int)
         mass, value, mean = (
             np.bincount(places, weights * own)[counts > 0]
             for own in (1, side.distances[shown], side.values[shown])

@@ -1,41 +1,19 @@
-"""The mean outcome if everyone had each dose, as in Kennedy, Ma, McHugh and Small (2017).
+"""The mean outcome if everyone had each dose: local polynomials through the pseudo-outcomes."""
 
-With μ the outcome's mean given the covariates and the dose, and f the dose's distribution, each row
-has the pseudo-outcome ξ = (Y − μ(X, W))·f(W)/f(W | X) + E μ(·, W). Its mean given the dose is the
-curve if either μ or f is right. Here f is a chance of one of a few bands of doses.
-"""
-
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
-from grf_kernels.arrays import Counts, Flags, Floats
-from grf_pipeline.learners.nuisances import Nuisances
+from grf_kernels.arrays import Flags, Floats
+from grf_pipeline.inference.dose_scores import PROBED_DOSES, Probes
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.design.cutoff import kernel
-from grf_pipeline.strategies.design.propensity import Arm
 from grf_pipeline.strategies.scores.intervals import Estimate
 from grf_pipeline.strategies.scores.population import Population
-from grf_pipeline.tables.columns import Columns, as_frame
-from grf_pipeline.tables.covariates import Covariates
-from grf_pipeline.weightings.base import Queries
+from grf_pipeline.tables.pooling import StandIns
 
-BANDS = 8
-PROBED_ROWS, PROBED_DOSES = 1500, 30
-HEAP = 0.1  # of the rows: a dose that so many have is estimated by itself
 FEWEST_NEAR = 30  # rows
-RARE, MOST_UNLIKE = 0.05, 0.3  # of a band's share; and of the rows, that may have a lower chance
 WIDTHS = np.geomspace(0.03, 1.5, 12)  # in spreads of the dose
-
-
-def _bands(dose: Floats) -> Counts:
-    """Of about equal size. A heap has one to itself."""
-    values, places, counts = np.unique(dose, return_inverse=True, return_counts=True)
-    heaps = counts >= HEAP * len(dose)
-    shares = (np.cumsum(counts) - counts / 2) / len(dose)
-    bands = np.where(heaps, BANDS + np.arange(len(values)), (BANDS * shares).astype(int))
-    return np.unique(bands, return_inverse=True)[1][places]
 
 
 def _local_weights(distances: Floats, weights: Floats, width: float, order: int) -> Floats:
@@ -67,23 +45,6 @@ def _choose_width(dose: Floats, pseudo: Floats, weights: Floats) -> float:
     return float(min(WIDTHS[::-1] * (np.ptp(grid) or np.ptp(dose)), key=loss))
 
 
-def _fit_outcome(outcome: Floats, dose: Floats, nuisances: Nuisances) -> tuple[Floats, Floats]:
-    """At each row, μ and its mean over the covariates."""
-    sample, context = nuisances.sample, nuisances.context
-    known = Covariates.encode(as_frame(pd.DataFrame({"dose": dose}), "x"), context)
-    with_dose = replace(nuisances, sample=replace(sample, controls=known))
-    fit = with_dose.grow(Columns(["outcome"], outcome[:, None]), "outcome")
-    own = fit.predict(Queries.training(with_dose.sample), context).estimate[:, 0]
-    rows = sample.spaced_rows(PROBED_ROWS)
-    grid = np.unique(np.quantile(dose, np.linspace(0, 1, PROBED_DOSES + 1), method="nearest"))
-    points = np.tile(with_dose.sample.covariates.values(rows), (1 + len(grid), 1))
-    points[len(rows) :, -1] = grid.repeat(len(rows))
-    probed = fit.predict(Queries(points), context).estimate.reshape(1 + len(grid), -1)
-    # Most of the probed rows' own luck cancels against their values at their real doses.
-    changes = np.average(probed[1:] - probed[0], axis=1, weights=sample.weights[rows])
-    return own, np.average(own, weights=sample.weights) + np.interp(dose, grid, changes)
-
-
 @dataclass(frozen=True)
 class DoseResponse:
     dose: Floats
@@ -91,35 +52,21 @@ class DoseResponse:
     spread: Floats  # each row's influence through the covariates
     supported: Flags  # whether most rows might have had a dose like the row's
     in_heap: Flags
+    probes: Probes
     width: float
     population: Population  # of all the rows, with equal weights
     weights: Floats
 
     @classmethod
-    def fit(cls, outcome: Floats, dose: Floats, nuisances: Nuisances) -> "DoseResponse":
-        sample, bands = nuisances.sample, _bands(dose)
-        weights, labels = sample.weights, list(range(bands.max() + 1))
-        members = (bands[:, None] == labels) + 0.0
-        fitted = nuisances.regress(Columns(list(map(str, labels)), members, labels), "dose")
-        arms = [Arm(*own, sample) for own in zip(members.T, fitted.T, strict=True)]
-        ratios = sum(arm.member * arm.share / arm.shrunken() for arm in arms if arm.share)
-        unlike = [np.average(arm.fitted < RARE * arm.share, weights=weights) for arm in arms]
-        own, averaged = _fit_outcome(outcome, dose, nuisances)
-        ratios /= (np.bincount(bands, weights * ratios) / np.bincount(bands, weights).clip(1e-300))[
-            bands
-        ].clip(1e-300)
-        pseudo = (outcome - own) * ratios + averaged
-        _, places, counts = np.unique(dose, return_inverse=True, return_counts=True)
-        in_heap = (counts >= HEAP * len(dose))[places]
-        smooth = ~in_heap & (weights > 0)
-        width = (
-            _choose_width(dose[smooth], pseudo[smooth], weights[smooth]) if smooth.any() else 0.0
-        )
-        population = Population.of(np.ones(len(dose)), sample.cluster)
-        supported = (np.array(unlike) <= MOST_UNLIKE)[bands]
-        return cls(
-            dose, pseudo, weights * (own - averaged), supported, in_heap, width, population, weights
-        )
+    def of(cls, scored: StandIns, probes: Probes) -> "DoseResponse":
+        columns, weights = scored.columns, scored.weights / scored.weights.mean()
+        smooth, width = ~columns["in_heap"] & (weights > 0), 0.0
+        if smooth.any():
+            width = _choose_width(
+                columns["dose"][smooth], columns["pseudo"][smooth], weights[smooth]
+            )
+        population = Population.of(np.ones(len(weights)), scored.units, sizes=scored.sizes)
+        return cls(**columns, probes=probes, width=width, population=population, weights=weights)
 
     def _loadings(self, at: float) -> tuple[Floats, Floats]:
         """The rows' weights in the estimate, and their residuals."""
@@ -140,8 +87,10 @@ class DoseResponse:
         loadings, residuals = self._loadings(dose)
         if not self.supported[np.argmin(np.where(loadings != 0, abs(self.dose - dose), np.inf))]:
             raise InputError("many rows resemble none that had such a dose")
+        doses, _, doubts = self.probes
+        shares = np.bincount(doses[:-1].searchsorted(self.dose), loadings, len(doses))
         value, loadings = float(loadings @ self.pseudo), loadings * len(loadings)
-        influence = loadings * residuals + self.spread - self.spread.mean()
-        return self.population.estimate(
-            value, self.population.variance(influence), loadings, residuals * (loadings != 0)
-        )
+        spread = self.weights * self.spread
+        variance = self.population.variance(loadings * residuals + spread - spread.mean())
+        noise = loadings, residuals * (loadings != 0)
+        return self.population.estimate(value, variance + float(shares**2 @ doubts), *noise)

@@ -70,7 +70,7 @@ def _largest(covariance: Floats, seed: int) -> Floats:
 
 
 def event_study(differences: Differences, term: str, seed: int) -> EventStudy:
-    periods, axis = differences.panel.periods, "time since the start"
+    periods, axis = differences.calendar.periods, "time since the start"
     if not np.allclose(steps := np.diff(periods), steps[0]):  # such as 202012 and 202101
         periods, axis = np.arange(len(periods), dtype=float), "periods since the start"
     found = differences.averages(lambda start, period: round(periods[period] - periods[start], 9))
@@ -99,6 +99,6 @@ def by_cohort(differences: Differences, parameter: str) -> Estimates:
     found = differences.averages(
         lambda start, period: start if after_start(start, period) else None
     )
-    names = differences.panel.names
+    names = differences.calendar.names
     rows = (own.estimate.row("att", f"cohort = {names[start]}") for start, own in found.items())
     return Estimates.of(rows).grouped((parameter, {"cohort": str(names[k])}) for k in found)

@@ -31,6 +31,10 @@ def _constant(partition: Partition, key: str, value: Any) -> Arrays:
     return {key: pd.DataFrame({key: np.full(len(partition.sample), value)})}
 
 
+def _frame(partition: Partition, key: str) -> pd.DataFrame:
+    return partition.arrays[key]
+
+
 def _in_core(partition: Partition, key: str) -> pd.DataFrame:
     return partition.arrays[key][partition.arrays["in_core"]]
 
@@ -107,6 +111,10 @@ class PartitionedRows:
             )
         layer = context.store(_select, pieces.cut(table.edges), key, labels, categories)
         return self._with(table.with_layer(layer))
+
+    def collected(self, key: str) -> pd.DataFrame:
+        """That frame, brought to this process."""
+        return concatenate(list(self.table.map(self.context, _frame, key))).reset_index(drop=True)
 
     def in_core(self, key: str) -> pd.DataFrame:
         """That frame's rows in the core."""

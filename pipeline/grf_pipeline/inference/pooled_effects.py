@@ -1,5 +1,6 @@
 """The summaries of a partitioned table: each is that of `Effects`, on stand-ins for its rows."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from grf_kernels.arrays import Floats
+from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.inference.effects import (
     MOST_GROUPS,
     Effects,
@@ -23,7 +24,7 @@ from grf_pipeline.runtime.backend import Carried
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.scores.comparison import Comparison
 from grf_pipeline.strategies.scores.contrast import Contrast
-from grf_pipeline.strategies.scores.population import Population
+from grf_pipeline.strategies.scores.population import Population, Selection
 from grf_pipeline.tables.columns import as_numbers, finite_columns
 from grf_pipeline.tables.partitions import Arrays, Partition
 from grf_pipeline.tables.pooling import Rows, StandIns, count_units, pool, with_blanks
@@ -77,6 +78,22 @@ def _describe(partition: Partition, number: int, request: Request) -> Rows:
         )
         weights, labels = weights * wanted, np.where(wanted, arrays[request.label], 0)
     return Rows(weights, columns, labels)
+
+
+def _inside(partition: Partition, request: Request, labels: Counts) -> Arrays:
+    arrays = partition.arrays
+    marks = [arrays[name] > 0 for name in request.factors]
+    marks += [np.isin(arrays[request.label], labels)] if request.label else []
+    return {"inside": np.all(marks, axis=0)}
+
+
+def _locate(
+    rows: PartitionedRows, request: Request, labels: Counts, stand_ins: Counts
+) -> Selection:
+    if not (request.factors or request.label):
+        return Selection(rows.table, rows.context, is_all=True)
+    rows = rows.derive(_inside, request, np.unique(labels[stand_ins]))
+    return Selection(rows.table, rows.context, is_all=False)
 
 
 def _scale(partition: Partition, number: int, job: Carried) -> Arrays:
@@ -135,7 +152,9 @@ class PooledEffects:
         for number, contrast in enumerate(self.core.contrasts):
             if contrast.is_scaled:
                 effects, pooled = self._pool(number, Request(), self.rows, SCALING_UNITS)
-                job = Carried((effects.contrasts[0], pooled, effects.population))
+                job = Carried(
+                    (effects.contrasts[0], pooled, replace(effects.population, locate=None))
+                )
                 rows = rows.derive(_scale, number, job)
         return replace(self, rows=rows)
 
@@ -150,10 +169,11 @@ class PooledEffects:
         )
         inflation = self.core.population.inflation
         population = Population.of(pooled.weights, pooled.units, inflation, pooled.sizes)
+        locate = functools.partial(_locate, rows, request, pooled.labels)
         effects = replace(
             self.core,
             contrasts=[self.core.contrasts[number].at(pooled.columns, population)],
-            population=population,
+            population=replace(population, locate=locate),
             rows=TrainingRows(len(pooled.weights)),
             among_others=len(self.core.contrasts) > 1,
         )

@@ -1,6 +1,5 @@
 """E[column | covariates and controls] at each training row, from models blind to its unit."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,6 +21,7 @@ from grf_pipeline.solvers.base import Solution
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.whole_table import AnyTable
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.growth import Grower
 from grf_pipeline.weightings.forest.settings import ForestSettings, default_mtry
@@ -102,14 +102,22 @@ def on_confounders(sample: Sample) -> Sample:
     return replace(sample, covariates=sample.confounders, controls=None)
 
 
-def _as_outcome(role: str, sample: Sample) -> Sample:
-    roles = {"outcome": sample.roles[role]}
-    return replace(on_confounders(sample), roles=roles, nuisances={}, flat=None)
+def _as_outcome(sample: Sample) -> Sample:
+    roles = {"outcome": sample.roles["outcome"]}
+    return replace(on_confounders(sample), roles=roles, nuisances={}, observed={}, flat=None)
 
 
-def _centre_partition(partition: Partition, fit: Carried) -> Arrays:
-    fitted = fit.value.predict(Queries.training(partition.sample), Context()).estimate
-    return {f"{fit.value.name}_hat": fitted}
+def _in_place_of_outcome(partition: Partition, key: str) -> Arrays:
+    return {"outcome": partition.arrays[key]}
+
+
+def fitted_at(sample: Sample, fit: Predictor, context: Context) -> Floats:
+    """A nuisance's held-out values at the rows that it was fitted to, or those of a partition."""
+    return fit.predict(Queries.training(on_confounders(sample)), context).estimate
+
+
+def _centre_partition(partition: Partition, fit: Carried, key: str) -> Arrays:
+    return {key: fitted_at(partition.sample, fit.value, partition.context)}
 
 
 @dataclass
@@ -143,8 +151,17 @@ class Nuisances:
         """A forest's fit of these columns, which can also predict at other rows."""
         return CentringForest(self.settings).grow(self._problem(columns, name), self.context)
 
+    def fit(self, columns: Columns, name: str) -> Predictor:
+        """A fit of the columns of the role `name`, or of others that it stands for.
+
+        It predicts at the rows of any `table`, and else perhaps only at the training rows.
+        """
+        if self.table:
+            return self.grow(columns, name)
+        return OutOfFold(self.regress(columns, name))
+
     def regress(self, columns: Columns, name: str) -> Floats:
-        """Out-of-fold values of the columns of the role `name`, or of others that it stands for."""
+        """The out-of-fold values of such a fit."""
         sample = (problem := self._problem(columns, name)).sample
         learner = self.learners.get(name, CentringForest(self.settings))
         predictor = learner.fit(problem, self.context)
@@ -153,15 +170,40 @@ class Nuisances:
             raise InputError(f"nuisance_model predicts blank or infinite values of the {name}.")
         return fitted
 
+    def _fit_table(
+        self, table: PartitionedTable, columns: Columns, keys: tuple[str, str], name: str
+    ) -> tuple[Centring, list[Any]]:
+        """A forest that has seen all the rows of one array; and a layer with its fit as another."""
+        problem = replace(self._problem(columns, name), is_core=True)
+        seen = table.derive(self.context, _in_place_of_outcome, keys[0])
+        seen = seen.recoded(replace(table.core, roles={"outcome": columns}))
+        fit = CentringForest(self.settings).grow(problem, self.context)
+        seen = fit.forest.learn_more(replace(seen, view=_as_outcome), name, self.context)
+        fit.forest.fill(seen, name, self.context)
+        common, label = (Carried(fit), keys[1]), f"Centring the {name}"
+        return fit, seen.store(self.context, _centre_partition, *common, label=label)
+
+    def grow_in(
+        self, table: AnyTable, key: str, like: Columns, name: str
+    ) -> tuple[Predictor, AnyTable]:
+        """A forest's fit of the array `key`; and the table, with its held-out values as "fit".
+
+        The array's columns are `like` these.
+        """
+        columns = replace(like, values=table.in_core(self.context, key)[0])
+        if isinstance(table, PartitionedTable):
+            forest, layer = self._fit_table(table, columns, (key, "fit"), name)
+            return forest, table.with_layer(layer)
+        return (forest := self.grow(columns, name)), self.apply(forest, table)
+
+    def apply(self, fit: Predictor, table: AnyTable) -> AnyTable:
+        """The table, with the held-out values of a fit to its core as "fit"."""
+        return table.derive(self.context, _centre_partition, Carried(fit), "fit")
+
     def _fit_role(self, columns: Columns, role: str) -> Floats:
         if not self.table:
             return self.regress(columns, role)
-        seen = replace(self.table, view=functools.partial(_as_outcome, role))
-        problem, label = replace(self._problem(columns, role), is_core=True), f"Centring the {role}"
-        fit = CentringForest(self.settings).grow(problem, self.context)
-        seen = fit.forest.learn_more(seen, role, self.context)
-        fit.forest.fill(seen, role, self.context)
-        layer = seen.store(self.context, _centre_partition, Carried(fit), label=label)
+        fit, layer = self._fit_table(self.table, columns, (role, f"{role}_hat"), role)
         self.table = self.table.with_layer(layer)
         return fit.predict(Queries.training(self.sample), self.context).estimate
 

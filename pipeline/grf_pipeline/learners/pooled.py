@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 
 from grf_pipeline.learners.base import Problem
+from grf_pipeline.learners.linear_moment import LinearMoment
 from grf_pipeline.learners.predictors import ForestPredictor, Mixture
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Solution
+from grf_pipeline.tables.partitions import PartitionedTable
+from grf_pipeline.tables.pooled_sample import pooled_sample
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 
@@ -27,6 +30,16 @@ class Pooled(ForestPredictor):
     def learn(self, problem: Problem, context: Context) -> dict[str, Any]:
         linear = self.linear_moment()
         return {"level": linear.level()} if linear.solvable else {}
+
+    def learn_more(self, table: PartitionedTable, stage: str, context: Context) -> PartitionedTable:
+        sample = pooled_sample(table, context, centred=True)
+        self.learnt = {
+            "level": LinearMoment.of(sample, self.moment, self.weighting.settings).level()
+        }
+        return table
+
+    def fill(self, table: PartitionedTable, stage: str, context: Context) -> None:
+        """Its leaves are never read."""
 
     def predict(
         self, queries: Queries, context: Context, errors: bool = False, label: str = ""

@@ -14,6 +14,7 @@ from grf_pipeline.inference import diagnostics
 from grf_pipeline.inference.results import Curve, Table
 from grf_pipeline.model import estimates
 from grf_pipeline.model.fitted import Model
+from grf_pipeline.model.inputs import CONSTANT, or_constant
 from grf_pipeline.model.lazy_estimates import estimate_lazily
 from grf_pipeline.runtime.backend import lazy_property
 from grf_pipeline.runtime.cautions import Caution
@@ -46,6 +47,8 @@ class Answers:
 
     def points(self, X: Any) -> Floats:
         """New rows' covariates, checked and encoded."""
+        if self.model.moment.whole_design and self.sample.covariates.names == [CONSTANT]:
+            X = or_constant(self.model.moment, None, len(X))
         points = self.sample.covariates.match(X, self.context.warn)
         self.model.weighting.check(points)
         if self.model.predictor.equations.uses_points:

@@ -17,5 +17,7 @@ def answers_of(model: Model, context: Context) -> Answers:
     if isinstance(model.predictor, ForestPredictor):
         kinds = ForestAnswers, PartitionedForestAnswers
         if model.moment.strategy:
-            kinds = BY_STRATEGY.get(model.moment.strategy, EffectAnswers), PartitionedEffectAnswers
+            kinds = BY_STRATEGY.get(
+                model.moment.strategy, (EffectAnswers, PartitionedEffectAnswers)
+            )
     return kinds[model.table_rows is not None](model, context)

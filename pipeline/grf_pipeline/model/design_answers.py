@@ -1,12 +1,14 @@
 """What a panel and a cutoff can answer besides."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 from grf_pipeline.inference.cutoff_plot import BinnedOutcome, bin_outcome
 from grf_pipeline.inference.event_study import EventStudy, by_cohort, event_study
 from grf_pipeline.inference.results import Estimates, Table
 from grf_pipeline.model.effect_answers import EffectAnswers
+from grf_pipeline.model.partitioned_effect_answers import PartitionedEffectAnswers
 from grf_pipeline.runtime.backend import lazy_property
 from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.errors import InputError
@@ -21,7 +23,11 @@ COHORT = "cohort"
 class PanelAnswers(EffectAnswers):
     @property
     def _differences(self) -> Differences:
-        return cast(PanelStrategy, self.strategy).differences
+        return cast(Differences, cast(PanelStrategy, self.strategy).differences)
+
+    def unadjusted_effect(self) -> Estimates:
+        plain = self._differences.without_covariates().overall()
+        return Estimates.of([plain.row("difference_in_differences", self.model.parameters[0])])
 
     @lazy_property
     def event_study(self) -> EventStudy:
@@ -42,7 +48,8 @@ class PanelAnswers(EffectAnswers):
         return {"event study": self.event_study, **tests, "cohorts": self.average_effect(by=COHORT)}
 
     def _check_results(self) -> Iterator[Check]:
-        for p_value in self.event_study.earlier_trends.table["p_value"]:
+        has_rows = self.model.table or not self.model.table_rows
+        for p_value in self.event_study.earlier_trends.table["p_value"] if has_rows else ():
             concern = Caution(
                 "earlier_trends",
                 f"The trends differ before the treatment starts (p = {p_value:.2g}), so they may "
@@ -57,6 +64,10 @@ class CutoffAnswers(EffectAnswers):
     def design(self) -> DiscontinuityStrategy:
         return cast(DiscontinuityStrategy, self.strategy)
 
+    def unadjusted_effect(self) -> Estimates:
+        contrasts = self.without_estimates.contrasts
+        return Estimates.of(self.design.unadjusted(self.sample, contrasts))
+
     def binned_outcome(self) -> BinnedOutcome:
         design, cutoff = self.design, self.model.moment.options()["cutoff"]
         names = design.design["running"], self.sample.names("outcome")[0]
@@ -66,4 +77,18 @@ class CutoffAnswers(EffectAnswers):
         return {"binned outcome": self.binned_outcome()}
 
 
-BY_STRATEGY = {PanelStrategy.name: PanelAnswers, DiscontinuityStrategy.name: CutoffAnswers}
+class PartitionedPanelAnswers(PanelAnswers, PartitionedEffectAnswers):
+    @property
+    def _differences(self) -> Differences:
+        return replace(self.table.design, context=self.context)
+
+
+class PartitionedCutoffAnswers(CutoffAnswers, PartitionedEffectAnswers):
+    """Its design has stand-ins for the rows, so most answers need no pass."""
+
+
+# For a whole table, and for a partitioned one.
+BY_STRATEGY = {
+    PanelStrategy.name: (PanelAnswers, PartitionedPanelAnswers),
+    DiscontinuityStrategy.name: (CutoffAnswers, PartitionedCutoffAnswers),
+}

@@ -27,6 +27,9 @@ from grf_pipeline.strategies.scores.contrast import Contrast
 from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import finite_columns
+from grf_pipeline.tables.partitions import Arrays
+from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.whole_table import AnyTable, WholeTable
 from grf_pipeline.weightings.base import Queries
 
 PROBE_ROWS = 500  # on which a priority is compared with the fit's own estimates
@@ -45,6 +48,16 @@ def require_estimates(out_of_bag: Solution) -> Floats:
             "all. Raise n_estimators or lower sample_fraction."
         )
     return out_of_bag.estimate
+
+
+def arm_arrays(contrast: Contrast, sample: Sample, weights: Floats) -> Arrays:
+    """Those that `quantile_effects` takes. A row without a score has no weight."""
+    assert contrast.arms
+    return {
+        "response": sample.as_observed().roles["outcome"].values[:, 0],
+        "weight": weights * contrast.has_score,
+        "inverse": np.nan_to_num(contrast.arms.inverse_weights.T),
+    }
 
 
 class EffectAnswers(ForestAnswers):
@@ -89,6 +102,20 @@ class EffectAnswers(ForestAnswers):
     def scored(self, number: int) -> tuple[Contrast, Population]:
         """One contrast, and all the rows or their stand-ins."""
         return self.effects.contrasts[number], self.effects.population
+
+    @property
+    def rows_table(self) -> AnyTable:
+        """All the training rows, for an analysis that makes passes of its own."""
+        return WholeTable(self.strategy.sample)
+
+    def weighted_arms(self, number: int, what: str) -> tuple[AnyTable, str]:
+        """The rows with one contrast's `arm_arrays`; and the ending of a quantity's name."""
+        contrast, everyone = self.without_estimates.contrasts[number], self.strategy.population
+        contrast.require_arms(what)
+        arrays = arm_arrays(contrast, self.strategy.sample, self.forest.target_weights)
+        return self.rows_table.with_layer([arrays]), contrast.scored_part(
+            everyone, self.context.warn
+        )[1]
 
     def outcome_levels(self, subset: Any) -> Estimates:
         if not self.strategy.has_levels:
@@ -249,6 +276,7 @@ class EffectAnswers(ForestAnswers):
 
     def _check_design(self) -> Iterator[Check]:
         yield from super()._check_design()
+        yield from self.strategy.fitted_checks()
         yield from self._check_strategy()
 
     def _check_strategy(self) -> Iterator[Check]:

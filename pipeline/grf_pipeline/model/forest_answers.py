@@ -7,24 +7,25 @@ import pandas as pd
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.inference import diagnostics
-from grf_pipeline.inference.average_parameters import linear_steps, smooth_steps
+from grf_pipeline.inference.average_parameters import linear_steps, require_scores, smooth_steps
 from grf_pipeline.inference.held_out import Sequence, level_folds, predict_in_sequence
 from grf_pipeline.inference.projection import calibration
 from grf_pipeline.inference.refits import drop_and_refit
 from grf_pipeline.inference.results import Estimates, Importance
 from grf_pipeline.learners.forest import ForestLearner
+from grf_pipeline.learners.nuisances import Nuisances
 from grf_pipeline.learners.pooled import is_pooled
 from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.moments.linear import Linear
 from grf_pipeline.runtime.backend import lazy_property
-from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError, checked, field_names
 from grf_pipeline.solvers.smooth import SmoothEquations
 from grf_pipeline.strategies.base import auxiliary_nuisances, blend_of
 from grf_pipeline.strategies.design.checks import Check
+from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import Columns
 from grf_pipeline.weightings.base import Queries
@@ -79,41 +80,43 @@ class ForestAnswers(Answers):
             rows += calibration(population, y, fit, np.ones(len(y)), prefix)
         return Estimates.of(rows)
 
-    def warn_if_core(self, name: str) -> None:
-        """For an analysis that holds its rows in memory."""
-        if self.model.table_rows:
-            self.context.warn(
-                Caution(
-                    "analysis_on_core",
-                    f"{name} uses a random sample of {len(self.sample):,} of the "
-                    f"{self.model.rows:,} rows. For more, raise max_growing_rows.",
-                )
-            )
-
     @property
     def has_averages(self) -> bool:
         """Whether `average_parameters` applies."""
         smooth = isinstance(self.predictor.equations, SmoothEquations)
         return smooth or self.model.moment.name == Linear.name
 
-    @lazy_property
-    def _parameter_scores(self) -> Floats:
-        sample, equations, context = self.sample, self.predictor.equations, self.context
-        nuisances = auxiliary_nuisances(self.forest, self.model.seed, context)
-        everyone = Queries.training(sample)
+    @property
+    def _slope_nuisances(self) -> Nuisances:
+        return auxiliary_nuisances(self.forest, self.model.seed, self.context)
+
+    @property
+    def _regressor_units(self) -> Floats:
+        return self.sample.as_observed().residuals("regressors").std(axis=0)
+
+    def _scores(self) -> tuple[Floats, Population]:
+        """(rows, parameters), and those rows."""
+        sample, equations = self.sample, self.predictor.equations
 
         def regress(columns: Floats) -> Floats:
-            return nuisances.regress(Columns([], columns), "slope")
+            return self._slope_nuisances.regress(Columns([], columns), "slope")
 
         if isinstance(equations, SmoothEquations):
-            thetas = self.forest.solve(equations.unabridged(), everyone, context).estimate
+            everyone = Queries.training(sample)
+            thetas = self.forest.solve(equations.unabridged(), everyone, self.context).estimate
             steps = smooth_steps(equations, thetas, regress)
-            return thetas @ equations.readout.T + equations.offset + steps
-        if self.model.table_rows:  # `out_of_bag` would have all the table's rows
-            estimates = self.model.solve(everyone, context, errors=False).estimate
+            scores = thetas @ equations.readout.T + equations.offset + steps
         else:
-            estimates = self.out_of_bag().estimate
-        return estimates + linear_steps(sample.as_observed(), estimates, regress)
+            estimates, units = self.out_of_bag().estimate, self._regressor_units
+            scores = estimates + linear_steps(sample.as_observed(), estimates, regress, units)
+        weights, inflation = self.forest.target_weights, sample.absorbed or 1.0
+        return require_scores(scores), Population.of(weights, sample.cluster, inflation)
+
+    @lazy_property
+    def _averages(self) -> list[SummaryRow]:
+        scores, population = self._scores()
+        by_name = zip(self.model.parameters, scores.T, strict=True)
+        return [population.mean(own).row("average", name) for name, own in by_name]
 
     def average_parameters(self) -> Estimates:
         if not self.has_averages:
@@ -121,13 +124,7 @@ class ForestAnswers(Answers):
                 f"The {self.model.moment.name} moment has no average here. For an effect, use its "
                 "own forest, such as CausalForest."
             )
-        self.warn_if_core("The average")
-        weights, inflation = self.forest.target_weights, self.sample.absorbed or 1.0
-        population = Population.of(weights, self.sample.cluster, inflation)
-        if count := int((~np.isfinite(scores := self._parameter_scores)).any(axis=1).sum()):
-            raise InputError(f"{count:,} row(s) have no estimate, and an average needs them all.")
-        by_name = zip(self.model.parameters, scores.T, strict=True)
-        return Estimates.of(population.mean(own).row("average", name) for name, own in by_name)
+        return Estimates.of(self._averages)
 
     def _check_design(self) -> Iterator[Check]:
         yield from super()._check_design()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from grf_pipeline.learners import pooled
 from grf_pipeline.learners.absorbing import absorb_and_centre
@@ -22,6 +22,7 @@ from grf_pipeline.strategies.base import blend_of, estimated_roles, strategy_of
 from grf_pipeline.tables.outliers import tame, tame_table
 from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.whole_table import WholeTable
 from grf_pipeline.weightings.forest.filling import is_fillable
 from grf_pipeline.weightings.forest.settings import (
     ADAPTIVE_ROWS,
@@ -37,6 +38,7 @@ from grf_pipeline.weightings.forest.settings import (
 NUISANCE_TREES = 128  # the most that full leaves need, and the fewest that a default fit has
 # Of a core, for each row of the smallest node: few leaves fill quickly.
 ROWS_PER_NUISANCE_NODE = 4000
+FEWEST_CORE_UNITS = 30  # of a panel
 
 
 def nuisance_learners(models: Any, moment: Moment) -> dict[str, Learner]:
@@ -75,12 +77,13 @@ class ForestSpecification(Specification):
         return self.settings.max_growing_rows is not None
 
     def core_sizes(self) -> list[int]:
-        return core_sizes(self.settings)
+        """A panel or a cutoff learns from a part of its rows, so it needs the larger core."""
+        sizes = core_sizes(self.settings)
+        return sizes[-1:] if self.moment.whole_design else sizes
 
     def why_whole(self) -> str | None:
         settings = self.settings
         reasons = {
-            f"a {self.moment.name} compares rows from all over the table": self.moment.whole_design,
             "a nuisance_model needs all its rows at once": self.learners,
             "bootstrap samples need all the rows at once": settings.sampling == "bootstrap",
             "without honesty, the rows that fill a tree must also grow it": not settings.honesty,
@@ -92,7 +95,9 @@ class ForestSpecification(Specification):
 
     def _why_not_core(self, sample: Sample) -> str | None:
         moment, strategy = self.moment, strategy_of(self.moment)
-        estimated = estimated_roles(moment, sample)
+        estimated = [] if "fixed_effects" in sample.roles else estimated_roles(moment, sample)
+        if "unit" in sample.roles and sample.roles["unit"].values.max() < FEWEST_CORE_UNITS:
+            return "Its core has too few units. Raise max_growing_rows."
         if strategy and strategy.find_strata(sample, moment, estimated).need_unseen_clusters:
             return "Strata of a few clusters need all their clusters. Raise max_growing_rows."
         if self._core_is_set or len(sample) >= PAPER_ROWS:
@@ -146,7 +151,11 @@ class ForestSpecification(Specification):
             return Nuisances(seen, smaller, self.seed, context, self.learners, table)
 
         if "fixed_effects" in sample.roles:
-            sample = absorb_and_centre(sample, nuisances_on(sample))
+            learner = ForestLearner(smaller, blend_of(moment, sample))
+            absorbed = absorb_and_centre(
+                table or WholeTable(sample), nuisances_on(sample), moment, learner
+            )
+            sample, table = absorbed.core, table and cast(PartitionedTable, absorbed)
         sample, table = self._prepare(sample, table, smaller, context)
         own_fit = "outcome" in estimated_roles(moment, sample) and "outcome" not in self.learners
         if strategy:

@@ -1,12 +1,12 @@
 """Analyses of an unconfounded treatment that fit nuisances of their own."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from grf_kernels.arrays import Floats
 from grf_pipeline.inference.dose_response import DoseResponse
+from grf_pipeline.inference.dose_scores import score_doses
 from grf_pipeline.inference.effects import each_of
 from grf_pipeline.inference.quantile_effects import check_levels, quantile_effects
 from grf_pipeline.inference.results import Curve, Estimates
@@ -16,7 +16,7 @@ from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.unconfounded import Unconfounded
-from grf_pipeline.tables.columns import Columns, column_names
+from grf_pipeline.tables.columns import column_names
 from grf_pipeline.weightings.forest.growth import Grower
 
 USUAL_DOSES, MOST_DOSES = 19, 200
@@ -29,13 +29,10 @@ def _require_unconfounded(answers: EffectAnswers, name: str) -> None:
     answers.require_overlap()
 
 
-def _in_memory(answers: EffectAnswers, name: str) -> EffectAnswers:
-    """With one outcome. A partitioned table is represented by its core."""
+def _require_own_outcome(answers: EffectAnswers, name: str) -> None:
     _require_unconfounded(answers, name)
     if len(answers.sample.names("outcome")) > 1 or answers.sample.absorbed:
         raise InputError(f"{name} needs a single outcome, and no fixed effects.")
-    answers.warn_if_core(name)
-    return answers.core
 
 
 def _yardsticks(answers: EffectAnswers, names: list[str]) -> dict[str, Shares]:
@@ -73,20 +70,14 @@ def find_sensitivity(answers: EffectAnswers, shares: Shares, yardsticks: Any) ->
 
 
 def find_quantile_effects(answers: EffectAnswers, quantiles: Any) -> Estimates:
-    levels, answers = check_levels(quantiles), _in_memory(answers, "quantile_effects")
-    effects, strategy = answers.without_estimates, answers.strategy
-    outcome, rows = strategy.sample.roles["outcome"].values[:, 0], list[SummaryRow]()
-
-    def regress(columns: Floats, member: Floats) -> Floats:
-        nuisances = strategy.auxiliary()
-        sample = replace(nuisances.sample, sample_weight=nuisances.sample.weights * member)
-        return replace(nuisances, sample=sample).regress(Columns([], columns), "quantile")
-
-    for contrast in effects.contrasts:
-        arms = contrast.require_arms("quantile_effects")
-        population, ending = contrast.scored_part(effects.population, effects.warn)
-        names = f"quantile_effect{ending}", effects.prefix(contrast)
-        rows += quantile_effects(outcome, arms, levels, population, regress, names)
+    levels, effects, rows = check_levels(quantiles), answers.without_estimates, list[SummaryRow]()
+    _require_own_outcome(answers, "quantile_effects")
+    nuisances, inflation = answers.strategy.auxiliary(), effects.population.inflation
+    for number, contrast in enumerate(effects.contrasts):
+        table, ending = answers.weighted_arms(number, "quantile_effects")
+        found = zip(levels, quantile_effects(table, levels, nuisances, inflation), strict=True)
+        quantity, prefix = f"quantile_effect{ending}", effects.prefix(contrast)
+        rows += [estimate.row(quantity, f"{prefix}q{level:g}") for level, estimate in found]
     return Estimates.of(rows).against(answers.model.baseline)
 
 
@@ -101,13 +92,14 @@ def _check_doses(doses: Any, given: Floats) -> Floats:
 
 
 def find_dose_response(answers: EffectAnswers, doses: Any) -> Curve:
-    answers = _in_memory(answers, "dose_response")
+    _require_own_outcome(answers, "dose_response")
     sample, treatments = answers.strategy.sample, answers.sample.names("treatment")
     if sample.is_discrete("treatment") or len(treatments) > 1:
         raise InputError("dose_response needs a single dose. For arms, use outcome_levels.")
-    outcome, dose = (sample.roles[role].values[:, 0] for role in ("outcome", "treatment"))
+    dose = sample.roles["treatment"].values[:, 0]
     wanted, rows, faults = _check_doses(doses, dose[sample.weights > 0]), {}, dict[str, list[str]]()
-    response = DoseResponse.fit(outcome, dose, answers.strategy.auxiliary(adaptive=True))
+    nuisances = answers.strategy.auxiliary(adaptive=True)
+    response = DoseResponse.of(*score_doses(answers.rows_table, dose, nuisances))
     for value in wanted.tolist():
         try:
             rows[value] = response.at(value).row("level", treatments[0])

@@ -1,8 +1,10 @@
 """From the arguments of `fit` to a checked sample."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from grf_pipeline.moments.base import MOST_COLUMNS, Moment
@@ -10,11 +12,13 @@ from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.tables.columns import as_frame, to_codes
 from grf_pipeline.tables.covariates import Covariates
-from grf_pipeline.tables.fixed_effects import ABSORBING, ROLE, encode_levels, with_default_cluster
+from grf_pipeline.tables.fixed_effects import ABSORBING, ROLE, encode_levels
 from grf_pipeline.tables.known_nuisances import check_nuisance
 from grf_pipeline.tables.restatement import refuse_restatements
 from grf_pipeline.tables.sample import ALL_ROLES, Sample
 from grf_pipeline.tables.sample_weights import check_weights
+
+CONSTANT = "constant"  # the covariate of a panel or a cutoff that has none
 
 
 def _check_roles(moment: Moment, given: Mapping[str, Any]) -> None:
@@ -48,6 +52,13 @@ def _frames(X: Any, given: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
     return frames
 
 
+def or_constant(moment: Moment, X: Any, rows: int) -> Any:
+    """A panel or a cutoff may lack covariates. Its trees then get one that they cannot split."""
+    if moment.whole_design and (X is None or not X.shape[1]):
+        return as_frame(pd.DataFrame({CONSTANT: np.zeros(rows, int)}), "x")
+    return X
+
+
 def build_sample(moment: Moment, X: Any, given: Mapping[str, Any], context: Context) -> Sample:
     """`given` maps roles, "cluster", "sample_weight" and "<role>_hat" to data, or to None."""
     given = {key: value for key, value in given.items() if value is not None}
@@ -61,8 +72,7 @@ def build_sample(moment: Moment, X: Any, given: Mapping[str, Any], context: Cont
             raise InputError(
                 f"The {moment.name} moment takes 1 to {most} column(s) as its {role}, not {width}."
             )
-    if moment.whole_design and not frames["X"].shape[1]:  # its trees then have nothing to split
-        frames["X"] = as_frame(pd.DataFrame({"constant": 0}, frames["X"].index), "x")
+    frames["X"] = or_constant(moment, frames["X"], len(frames["X"]))
     roles = {
         role: encode_levels(frames[role]) if role == ROLE else moment.encode(role, frames[role])
         for role in ALL_ROLES
@@ -86,4 +96,6 @@ def build_sample(moment: Moment, X: Any, given: Mapping[str, Any], context: Cont
     moment.check(sample)
     if moment.strategy:
         refuse_restatements(sample)
-    return with_default_cluster(sample)
+    if sample.cluster is None and (labels := sample.default_cluster()):
+        return replace(sample, cluster=roles[labels[0]].values[:, labels[1]].astype(np.uint32))
+    return sample

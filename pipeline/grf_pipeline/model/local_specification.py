@@ -1,8 +1,8 @@
 """The fit of a moment under uniform, kernel or nearest-neighbour weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ from grf_pipeline.tables.partitions import PartitionedTable
 from grf_pipeline.tables.pooled_sample import pooled_sample
 from grf_pipeline.tables.row_labels import is_lazy
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.whole_table import WholeTable
 from grf_pipeline.weightings.forest.growth import Grower
 from grf_pipeline.weightings.forest.settings import (
     PAPER_ROWS,
@@ -108,8 +109,11 @@ class LocalSpecification(Specification):
         return None, {**given, "regressors": self._regressors(X, given, Context(warnings=[]))}
 
     def fit(self, sample: Sample, context: Context, table: PartitionedTable | None = None) -> Model:
-        sample = pooled_sample(table, context, centred=True) if table else sample
-        sample = FixedEffects(sample).absorbed() if "fixed_effects" in sample.roles else sample
+        if "fixed_effects" in sample.roles:
+            absorbed = FixedEffects.of(table or WholeTable(sample), context).absorbed()
+            sample, table = absorbed.core, table and cast(PartitionedTable, absorbed)
+        if table:
+            sample = replace(pooled_sample(table, context, centred=True), absorbed=sample.absorbed)
         problem = Problem(Grower(sample, self.seed), self.moment, MAIN)
         predictor, rows = (
             LocalLearner(self.settings).fit(problem, context),

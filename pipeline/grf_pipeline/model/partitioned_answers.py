@@ -11,20 +11,27 @@ import pandas as pd
 import scipy.sparse
 
 from grf_kernels.arrays import Floats
+from grf_pipeline.inference.average_parameters import linear_slopes, linear_steps, require_scores
 from grf_pipeline.inference.results import Estimates
+from grf_pipeline.learners.nuisances import fitted_at
 from grf_pipeline.learners.predictors import ForestPredictor
 from grf_pipeline.model.answers import Answers
 from grf_pipeline.model.estimates import count_status, warn_of_status
 from grf_pipeline.model.fitted import Model
 from grf_pipeline.model.forest_answers import ForestAnswers
 from grf_pipeline.model.partitioning import heaviest_in
+from grf_pipeline.moments.linear import Linear
 from grf_pipeline.runtime.backend import Carried, lazy_property
+from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.runtime.parking import opened
 from grf_pipeline.solvers.base import Solution
+from grf_pipeline.strategies.scores.population import Population
+from grf_pipeline.tables.columns import Columns
 from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
 from grf_pipeline.tables.pieces import join
+from grf_pipeline.tables.pooling import Rows, count_units, pool
 from grf_pipeline.tables.sample_weights import Heaviest
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.filling import weights_in_table
@@ -162,7 +169,31 @@ class PartitionedAnswers(Answers):
             yield from self.weights(queries, self.context)
 
 
+def _linear_scores(partition: Partition, slopes: Carried, units: Floats) -> Rows:
+    sample, estimates = partition.sample.as_observed(), solution_of(partition).estimate
+    fitted = fitted_at(sample, slopes.value, partition.context)
+    scores = require_scores(estimates + linear_steps(sample, estimates, lambda _: fitted, units))
+    return Rows(sample.weights, {str(number): own for number, own in enumerate(scores.T)})
+
+
 class PartitionedForestAnswers(PartitionedAnswers, ForestAnswers):
+    def _scores(self) -> tuple[Floats, Population]:
+        if not isinstance(self.model.moment, Linear):
+            message = (
+                f"The average uses the random sample of {len(self.sample):,} of the "
+                f"{self.model.rows:,} rows that the estimates use. For more, raise "
+                "max_growing_rows."
+            )
+            self.context.warn(Caution("analysis_on_core", message))
+            return super()._scores()
+        table, core, units = self.solved, self.sample.as_observed(), self._regressor_units
+        slopes = Columns([], linear_slopes(core, units).reshape(len(core), -1))
+        common = Carried(self._slope_nuisances.grow(slopes, "slope")), units
+        most = count_units(core, len(self.model.parameters))
+        pooled = pool(table, self.context, _linear_scores, *common, units=most, spread=False)
+        population = Population.of(pooled.weights, pooled.units, core.absorbed or 1.0, pooled.sizes)
+        return np.column_stack(list(pooled.columns.values())), population
+
     def calibration_test(self) -> Estimates:
         """On the core's rows."""
         return ForestAnswers(self._core_model, self.context).calibration_test()

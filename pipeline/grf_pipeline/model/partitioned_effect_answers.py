@@ -15,7 +15,7 @@ from grf_pipeline.inference.partitioned_rows import PartitionedRows
 from grf_pipeline.inference.policy import Policy, find_rules, leaves_of, value_policy
 from grf_pipeline.inference.pooled_effects import PooledEffects, columns_of, contrast_arrays
 from grf_pipeline.inference.results import Curve, Estimates, RankAverage
-from grf_pipeline.model.effect_answers import HELD_OUT, EffectAnswers, require_estimates
+from grf_pipeline.model.effect_answers import HELD_OUT, EffectAnswers, arm_arrays, require_estimates
 from grf_pipeline.model.partitioned_answers import PartitionedAnswers, solution_of
 from grf_pipeline.runtime.backend import Carried, lazy_property
 from grf_pipeline.runtime.context import Context
@@ -30,6 +30,7 @@ from grf_pipeline.tables.partitions import Arrays, Partition
 from grf_pipeline.tables.pooled_sample import pooled_sample
 from grf_pipeline.tables.pooling import Rows, count_units, pool
 from grf_pipeline.tables.row_labels import label_rows
+from grf_pipeline.tables.whole_table import AnyTable
 from grf_pipeline.weightings.base import Queries
 
 
@@ -120,6 +121,11 @@ def _members(partition: Partition, number: int, contrast: Carried, target: str) 
     return partition.sample.weights * own.members_of(target)
 
 
+def _arm_arrays(partition: Partition, number: int, contrast: Carried) -> Arrays:
+    own = contrast.value.at(columns_of(partition, number), None)
+    return arm_arrays(own, partition.sample, partition.sample.weights)
+
+
 def _leaves(rules: Any, queries: Queries, context: Context) -> Counts:
     assert queries.coded
     return leaves_of(rules, queries.coded)
@@ -156,9 +162,11 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
             shares,
         )
 
+    def _rows_of(self, table: Any) -> PartitionedRows:
+        return PartitionedRows(table, self.context, self.model.index, self.model.counted)
+
     def _pooled(self, table: Any, *factors: str) -> PooledEffects:
-        rows = PartitionedRows(table, self.context, self.model.index, self.model.counted)
-        return PooledEffects(self.core.without_estimates, rows, factors).scaled()
+        return PooledEffects(self.core.without_estimates, self._rows_of(table), factors).scaled()
 
     @lazy_property
     def pooled(self) -> PooledEffects:
@@ -195,6 +203,19 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
     def scored(self, number: int) -> tuple[Contrast, Population]:
         effects = self.pooled.everyone(number)
         return effects.contrasts[0], effects.population
+
+    @property
+    def rows_table(self) -> AnyTable:
+        return self.table
+
+    def weighted_arms(self, number: int, what: str) -> tuple[AnyTable, str]:
+        contrast, everyone = self.scored(number)
+        contrast.require_arms(what)
+        rows = self.pooled.rows.derive(_arm_arrays, number, Carried(contrast))
+        return rows.table, contrast.scored_part(everyone, self.context.warn)[1]
+
+    def cost_frame(self, cost: Any) -> pd.DataFrame:
+        return self._rows_of(self.table).frame(cost, "cost").collected("cost")
 
     def headline(self, number: int) -> tuple[SummaryRow, Floats]:
         contrast, everyone = self.scored(number)

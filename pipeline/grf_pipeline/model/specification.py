@@ -76,12 +76,12 @@ class Specification(ABC):
     def _split(
         self, pieces: Pieces, arguments: ToArguments, size: int, context: Context
     ) -> tuple[Core, PartitionedTable]:
-        rows, notes = choose_core(len(pieces), size, self.seed), list[Caution]()
+        rows, notes = choose_core(pieces, arguments, size, self.seed, context), list[Caution]()
+        if not len(rows):
+            raise InputError("The core has no unit. Raise max_growing_rows.")
         frame = pieces.take(rows, context, "Sampling").reset_index(drop=True)
         with renumbering(rows):
             sample = self.sample(*arguments(frame), replace(context, warnings=notes))
-        if "fixed_effects" in sample.roles:
-            raise InputError("Fixed effects need all the rows of each level at once.")
         if reason := self._why_not_core(sample):
             raise InputError(f"This table cannot be partitioned. {reason}")
         core, rearranged = Core(rows, frame, sample), functools.partial(self._rearranged, arguments)

@@ -52,5 +52,11 @@ class PanelMoment(PanelOptions, Causal):
     def check(self, sample: Sample) -> None:
         super().check(sample)
         panel = Panel.of(sample)
+        if not (panel.cohorts < len(panel.periods)).any():
+            raise InputError(
+                "No unit is seen both before and after its treatment "
+                f"{sample.names('treatment')[0]!r} starts. It must be 0 in a treated unit's "
+                "earlier periods."
+            )
         if self.comparison == "never" and not (panel.starts == len(panel.periods)).any():
             raise InputError('Every unit is treated in the end. Set comparison = "not_yet".')

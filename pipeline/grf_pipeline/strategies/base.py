@@ -248,6 +248,10 @@ class Strategy(ABC):
         """Those of the design. Every fit makes them."""
         return check_overlap(self.overlap, self.sample, self.moment.assigned)
 
+    def fitted_checks(self) -> Iterator[Check]:
+        """Those that the fit made on all the rows, even of a partitioned table."""
+        yield from ()
+
     def strength_checks(self) -> Iterator[Check]:
         """Those that a sample of the rows could not make, as they depend on their number."""
         yield from ()

@@ -1,7 +1,7 @@
 """A panel with a staggered, lasting treatment, and trends that are parallel given the covariates.
 
-Two fits serve every cohort and period: the untreated change from one period to the next, and each
-unit's chances of its cohorts. The forest then compares the rows of `Differences.by_row`.
+The forest compares the rows of `Differences.rewritten`. A partitioned table is first regrouped into
+blocks of whole units, and its rewritten rows are then sent back.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,35 +10,60 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from grf_kernels.arrays import Floats
-from grf_pipeline.learners.nuisances import NuisancesOn, on_confounders
+from grf_kernels.arrays import Counts, Floats
+from grf_pipeline.learners.nuisances import NuisancesOn
+from grf_pipeline.runtime.backend import Carried
 from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.strategies.design.checks import Check, most_telling
-from grf_pipeline.strategies.design.overlap import Overlap
-from grf_pipeline.strategies.design.propensity import Arm
-from grf_pipeline.strategies.rewritten import Rewritten
+from grf_pipeline.strategies.design.checks import Check
+from grf_pipeline.strategies.design.panel_fits import PanelFits
+from grf_pipeline.strategies.rewritten import Rewriting, Rewritten
 from grf_pipeline.strategies.scores.contrast import Contrast
-from grf_pipeline.strategies.scores.differences import Differences, PanelContrast
-from grf_pipeline.strategies.scores.intervals import SummaryRow
+from grf_pipeline.strategies.scores.differences import (
+    Block,
+    Differences,
+    PanelContrast,
+    Wanted,
+    merging,
+)
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.strategies.unconfounded import Unconfounded
 from grf_pipeline.tables.columns import Columns
-from grf_pipeline.tables.covariates import Covariates
 from grf_pipeline.tables.panel import ALREADY, Panel
+from grf_pipeline.tables.partitions import (
+    LABELS,
+    Arrays,
+    Partition,
+    PartitionedTable,
+    add_up,
+    renumbering,
+)
+from grf_pipeline.tables.pooling import count_units
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.unit_blocks import Regrouping
+from grf_pipeline.tables.whole_table import AnyTable, WholeTable
 
-UNMATCHED = 0.05  # of the comparisons' share: a unit with a lower chance of being one has no match
 FEW_TREATED = 10  # clusters
+SUMS_PER_PERIOD = 8  # that an event study keeps of each unit
 
 
-def _as_first_seen(sample: Sample, panel: Panel, warn: Warn) -> Sample:
+def _as_first_seen(sample: Sample, panel: Panel) -> Sample:
     """With each unit's earliest covariates in all its rows, since treatment may change them."""
-    firsts, known = panel.by_row(panel.first_rows[:, None]), sample.confounders
-    changes = (known.ranks != known.ranks[:, firsts]).any(axis=1)
+    firsts = panel.by_row(panel.first_rows[:, None])
+    controls = sample.controls and sample.controls.take(firsts)
+    return replace(sample, covariates=sample.covariates.take(firsts), controls=controls)
+
+
+def _warn_of_units(sample: Sample, first_seen: Sample, panel: Panel, warn: Warn) -> None:
+    if pair := next(panel.split_units(sample.roles["unit"].labels or []), None):
+        message = (
+            f"{pair[0]!r} and {pair[1]!r} count as two units. If they are one, spell it alike."
+        )
+        warn(Caution("unit_spelt_twice", message))
+    known = sample.confounders
+    changes = (known.ranks != first_seen.confounders.ranks).any(axis=1)
     if changing := np.array(known.names)[changes].tolist():
         warn(
             Caution(
@@ -47,57 +72,89 @@ def _as_first_seen(sample: Sample, panel: Panel, warn: Warn) -> Sample:
                 "Each unit keeps their values of its first period.",
             )
         )
-    controls = sample.controls and sample.controls.take(firsts)
-    cluster = sample.cluster
-    if cluster is None:
-        cluster = sample.roles["unit"].values[:, 0].astype(np.uint32)
-    covariates = sample.covariates.take(firsts)
-    return replace(sample, covariates=covariates, controls=controls, cluster=cluster)
 
 
-def _fit_trends(units: Sample, panel: Panel, never_only: bool, nuisances_on: NuisancesOn) -> Floats:
-    """How each unit's untreated outcome would move, against that of the average comparison."""
-    changes, count = np.diff(panel.outcomes), len(panel.periods)
-    untreated = panel.starts[:, None] > (count - 1 if never_only else np.arange(1, count))
-    weights = panel.weights[:, None] * (untreated & np.isfinite(changes))
-    changes = np.where(weights > 0, changes, 0)
-    changes -= (weights * changes).sum(axis=0) / weights.sum(axis=0).clip(1e-300)
-    changes *= weights > 0
-    if not changes.any():
-        return np.zeros(panel.outcomes.shape)
-    unit, period = np.divmod(np.arange(changes.size), count - 1)
-    periods = pd.DataFrame({"period": period})
-    periods.attrs["named"] = True
-    steps = replace(
-        units.take(unit),
-        controls=Covariates.encode(periods, Context()),
-        sample_weight=weights.ravel(),
+def _lay_out(block: Partition, periods: Floats, unit_names: list[str]) -> Arrays:
+    def codes(hashes: Any) -> Counts:
+        return np.unique(hashes.ravel(), return_inverse=True)[1]
+
+    sample, units = (
+        block.sample,
+        Columns(unit_names, codes(block.arrays[LABELS])[:, None].astype(float)),
     )
-    fitted = nuisances_on(steps).regress(Columns(["change"], changes.reshape(-1, 1)), "outcome")
-    return np.pad(fitted.reshape(changes.shape).cumsum(axis=1), [(0, 0), (1, 0)])
-
-
-def _fit_chances(units: Sample, panel: Panel, nuisances_on: NuisancesOn) -> Floats:
-    members = (panel.starts[:, None] == panel.cohorts) + 0.0
-    cohorts = Columns(list(map(str, panel.cohorts)), members, panel.cohorts.tolist())
-    fitted = nuisances_on(units).regress(cohorts, "cohort")
-    # The last cohort is among the comparisons of all the others.
-    last, early = Arm(members[:, -1], fitted[:, -1], units), members[:, :-1].any(axis=1)
-    unmatched = early & (last.fitted < UNMATCHED * last.share) & last.predictable
-    if unmatched.sum() > early.sum() / 2:
-        raise InputError(
-            "The covariates decide which units are treated, so none is left to compare them with. "
-            f"Leave out any that records the treatment or its date.{most_telling(unmatched, units)}"
-        )
-    return np.column_stack(
-        [Arm(*own, units).shrunken() for own in zip(members.T, fitted.T, strict=True)]
+    sample = replace(
+        sample,
+        roles=sample.roles | {"unit": units},
+        cluster=codes(block.arrays["keys"]).astype(np.uint32),
     )
+    with renumbering(block.arrays["position"]):
+        panel = Panel.of(sample, periods)
+    first_seen = _as_first_seen(sample, panel)
+    controls = {"controls": first_seen.controls.ranks} if first_seen.controls else {}
+    return {"panel": panel, "covariates": first_seen.covariates.ranks, **controls}
 
 
-def _differences(design: dict[str, Any], sample: Sample, never_only: bool) -> Differences:
-    panel = Panel(**design["panel"])
-    units = Population.of(np.ones(len(panel.starts)), sample.units[panel.first_rows])
-    return Differences(panel, never_only, units, design["trends"], design["chances"])
+def _count_starts(block: Partition) -> Counts:
+    panel = block.arrays["panel"]
+    return np.bincount(panel.starts[panel.starts != ALREADY], minlength=len(panel.periods) + 1)
+
+
+def _apply_fits(block: Partition, fits: Carried, sizes: Counts) -> Arrays:
+    sample, panel, context = block.sample, block.arrays["panel"], block.context
+    if fits.value is None:
+        return {"block": Block(panel, None, None)}
+    trends = fits.value.trends_of(sample, panel, context)
+    return {"block": Block(panel, trends, fits.value.chances_of(sample, panel, sizes, context))}
+
+
+def _merged_units(block: Partition, most: int) -> Any:
+    return block.arrays["keys"][block.arrays["panel"].first_rows] % np.uint64(most)
+
+
+def _distinct_units(block: Partition, most: int) -> Any:
+    return np.unique(_merged_units(block, most))
+
+
+def _union(parts: list[Any]) -> Any:
+    return np.unique(np.concatenate(parts))
+
+
+def _merge_units(block: Partition, most: int, merged: Carried) -> Arrays:
+    units = merged.value.searchsorted(_merged_units(block, most))
+    return {"merged": merging(units, len(merged.value))}
+
+
+def _differences(
+    blocks: AnyTable, calendar: Panel, wanted: Wanted, context: Context
+) -> Differences:
+    if isinstance(blocks, WholeTable):
+        clusters = blocks.core.units[calendar.first_rows]
+    else:
+        most = count_units(blocks.core, SUMS_PER_PERIOD * len(calendar.periods))
+        clusters = blocks.total(context, _distinct_units, _union, most)
+        blocks = blocks.derive(context, _merge_units, most, Carried(clusters))
+    units = Population.of(np.ones(len(clusters)), clusters)
+    return Differences(blocks, calendar, wanted, units, context)
+
+
+def _left_out(block: Partition) -> tuple[list[int], list[int]]:
+    """Counts of the units treated from the start, the treated rows, and those of them not compared.
+
+    Then the first row of such a unit, if there is one.
+    """
+    panel, arrays = block.arrays["panel"], block.arrays
+    already = panel.starts == ALREADY
+    counted = panel.by_row((~already & (panel.weights > 0))[:, None])
+    treated = counted & (block.sample.roles["treatment"].values[:, 0] > 0)
+    counts = already.sum(), treated.sum(), (treated & (arrays["sample_weight"] == 0)).sum()
+    rows = arrays.get("position", np.arange(len(treated)))[panel.first_rows[already]]
+    return list(map(int, counts)), np.sort(rows)[:1].tolist()
+
+
+def _tally(rewritten: AnyTable, context: Context) -> dict[str, int]:
+    counts, rows = zip(*rewritten.map(context, _left_out), strict=True)
+    tallies = dict(zip(("already", "treated", "unused"), add_up(list(counts)), strict=True))
+    return tallies | {"first_already": min((row for own in rows for row in own), default=0)}
 
 
 class PanelStrategy(Rewritten, Unconfounded):
@@ -105,75 +162,74 @@ class PanelStrategy(Rewritten, Unconfounded):
 
     @classmethod
     def rewrite(
-        cls, sample: Sample, moment: Any, nuisances_on: NuisancesOn, warn: Warn
-    ) -> tuple[Sample, Overlap, dict[str, Any]]:
-        panel, never_only = Panel.of(sample), moment.comparison == "never"
-        if pair := next(panel.split_units(sample.roles["unit"].labels or []), None):
-            warn(
-                Caution(
-                    "unit_spelt_twice",
-                    f"{pair[0]!r} and {pair[1]!r} count as two units. If they are one, spell it "
-                    "alike.",
-                )
-            )
-        sample = _as_first_seen(sample, panel, warn)
-        design: dict[str, Any] = {"panel": panel.state(), "trends": None, "chances": None}
+        cls, table: AnyTable, moment: Any, nuisances_on: NuisancesOn, context: Context
+    ) -> Rewriting:
+        panel, never_only = Panel.of(table.core), moment.comparison == "never"
+        core = _as_first_seen(table.core, panel)
+        _warn_of_units(table.core, core, panel, context.warn)
         if len(panel.cohorts) < 2:
             raise InputError("All the units start the treatment together, so none is a comparison.")
-        units = replace(on_confounders(sample), roles={}).take(panel.first_rows)
-        if units.covariates.varies:
-            units = replace(units, sample_weight=panel.weights * (panel.starts != ALREADY))
-            design["chances"] = _fit_chances(units, panel, nuisances_on)
-            design["trends"] = _fit_trends(units, panel, never_only, nuisances_on)
-        differences = _differences(design, sample, never_only)
-        (effect, error, *_), (outcomes, weights) = differences.overall(), differences.by_row()
-        if not sample.covariates.varies:
-            design["level_error"] = error
-        outcome = Columns(sample.names("outcome"), outcomes[:, None])
-        half = np.full((len(sample), 1), 0.5)
-        rewritten = replace(
-            sample,
-            roles={"outcome": outcome, "treatment": sample.roles["treatment"]},
-            sample_weight=weights,
-            nuisances={"outcome": half * effect, "treatment": half},
+        blocks: AnyTable = WholeTable(core, {"panel": panel})
+        if isinstance(table, PartitionedTable):
+            blocks = Regrouping(table, context).blocks()
+            blocks = blocks.derive(context, _lay_out, panel.periods, core.names("unit"))
+        varies, sizes = core.confounders.varies, blocks.total(context, _count_starts, add_up)
+        fits = PanelFits.of(core, panel, never_only, nuisances_on) if varies else None
+        blocks = blocks.derive(
+            context, _apply_fits, Carried(fits), sizes, label="Applying the fits"
         )
-        overlap = Overlap(np.zeros((len(sample), 2), bool), half.repeat(2, axis=1), known=True)
-        return rewritten, overlap, design
+        wanted = Wanted(np.flatnonzero(sizes), never_only)
+        differences = _differences(blocks, panel, wanted, context)
+        (effect, error, *_), rewritten = differences.overall(), differences.rewritten()
+        design: dict[str, Any] = {"left_out": _tally(rewritten, context)}
+        if isinstance(table, PartitionedTable):
+            keys = "outcome", "sample_weight", "covariates", "controls"
+            layer = Regrouping(table, context).returned(rewritten, *keys)
+            rewritten = table.with_layer(layer).recoded(core)
+        else:
+            block = blocks.arrays["block"]  # type: ignore[union-attr]
+            design |= {"panel": panel.state(), "trends": block.trends, "chances": block.chances}
+            rewritten = rewritten.with_layer([{"treatment": core.roles["treatment"].values}])
+        roles = {
+            "outcome": (core.names("outcome"), effect / 2),
+            "treatment": (core.names("treatment"), 0.5),
+        }
+        level_error = 0.0 if core.covariates.varies else error
+        return Rewriting(rewritten, roles, np.full(2, 0.5), design, level_error, differences)
 
     @cached_property
-    def differences(self) -> Differences:
-        return _differences(
-            self.design, self.sample, self.moment.options()["comparison"] == "never"
-        )
+    def differences(self) -> Differences | None:
+        """None for a partitioned table, which keeps its own."""
+        if "panel" not in (design := self.design):
+            return None
+        block = Block(panel := Panel(**design["panel"]), design["trends"], design["chances"])
+        wanted = Wanted(panel.cohorts, self.moment.options()["comparison"] == "never")
+        return _differences(WholeTable(self.sample, {"block": block}), panel, wanted, self.context)
 
     def contrasts_on(self, outcome: int, effects: Floats, names: list[str]) -> Sequence[Contrast]:
         (plain,) = super().contrasts_on(outcome, effects, names)
         return [PanelContrast(**vars(plain), differences=self.differences)]
 
-    def unadjusted(self, sample: Sample, contrasts: Sequence[Contrast]) -> Iterator[SummaryRow]:
-        plain = replace(self.differences, trends=None, chances=None)
-        yield plain.overall().row("difference_in_differences", contrasts[0].name)
-
-    def checks(self) -> Iterator[Check]:
-        panel, sample = self.differences.panel, self.sample
-        already = panel.starts == ALREADY
+    def fitted_checks(self) -> Iterator[Check]:
+        counts = self.design["left_out"]
+        already, unused = counts["already"], counts["unused"]
         concern = Caution(
             "treated_left_out",
-            f"{already.sum():,} unit(s) are treated from their first period on, such as that of "
-            f"data row {panel.first_rows[already.argmax()] + 1}. Nothing shows their effect, so "
-            "they are left out.",
+            f"{already:,} unit(s) are treated from their first period on, such as that of data row "
+            f"{counts['first_already'] + 1}. Nothing shows their effect, so they are left out.",
         )
-        yield Check("units treated from the start", already.sum(), concern.only_if(already.any()))
-        counted = panel.by_row((~already & (panel.weights > 0))[:, None])
-        treated = counted & (sample.roles["treatment"].values[:, 0] > 0)
-        unused = int((treated & (sample.weights == 0)).sum())
+        yield Check("units treated from the start", already, concern.only_if(already))
         concern = Caution(
             "treated_left_out",
-            f"{unused:,} of {treated.sum():,} treated rows are left out: no unit is untreated "
+            f"{unused:,} of {counts['treated']:,} treated rows are left out: no unit is untreated "
             "then, or their own unit is absent in the period before its start.",
         )
         yield Check("treated rows without a comparison", unused, concern.only_if(unused))
-        clusters = len(np.unique(sample.units[treated & (sample.weights > 0)]))
+
+    def checks(self) -> Iterator[Check]:
+        sample = self.sample
+        treated = (sample.roles["treatment"].values[:, 0] > 0) & (sample.weights > 0)
+        clusters = len(np.unique(sample.units[treated]))
         concern = Caution(
             "few_clusters",
             f"Only {clusters} unit(s) or cluster(s) are treated, so the intervals are rough.",

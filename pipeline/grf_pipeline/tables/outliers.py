@@ -9,7 +9,7 @@ from grf_kernels.arrays import Floats
 from grf_pipeline.runtime.cautions import Caution, Warn
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
-from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.sample import ROLES, Sample
 
 GAP = 4.0  # how many times further out than any other value a wild one lies
 SPREADS = 15.0  # and how many standard deviations of the others
@@ -77,8 +77,8 @@ def _find_wild(partition: Partition) -> dict[tuple[str, str], tuple[Any, ...]]:
 def tame_table(table: PartitionedTable, tamed: Sample, context: Context) -> PartitionedTable:
     """Pull in the cells that would be wild beside the `tamed` core."""
     limits = {}
-    for role, columns in tamed.roles.items():
-        values = columns.values
+    for role in (role for role in tamed.roles if role in ROLES):
+        values = tamed.roles[role].values
         distances = abs(values - (middle := np.median(values, axis=0)))
         reach = np.maximum(GAP * distances.max(axis=0), SPREADS * values.std(axis=0))
         reach[np.count_nonzero(distances, axis=0) <= FEWEST_ORDINARY] = np.inf

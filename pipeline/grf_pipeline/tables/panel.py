@@ -19,17 +19,19 @@ MOST_PERIODS, MOST_CELLS = 500, 30_000_000
 
 def _unit(sample: Sample, row: int) -> str:
     units = sample.roles["unit"]
-    return f"{units.names[0]} {(units.labels or [])[int(units.values[row, 0])]!r}"
+    if not units.labels:  # a block of a partitioned table has only their hashes
+        return units.names[0]
+    return f"{units.names[0]} {units.labels[int(units.values[row, 0])]!r}"
 
 
 def _period_names(sample: Sample, periods: Floats) -> list[str]:
     return sample.roles["time"].labels or [f"{period:.15g}" for period in periods]
 
 
-def _lay_out(sample: Sample) -> tuple[Counts, Floats]:
-    """Each unit's row in each period; and the periods."""
+def _lay_out(sample: Sample, periods: Floats) -> Counts:
+    """Each unit's row in each period."""
     units, time = sample.roles["unit"].values[:, 0].astype(np.int64), sample.roles["time"]
-    periods, places = np.unique(time.values[:, 0], return_inverse=True)
+    places = periods.searchsorted(time.values[:, 0])
     if len(periods) > MOST_PERIODS or (units.max() + 1) * len(periods) > MOST_CELLS:
         raise InputError(
             f"The time {time.names[0]!r} has {len(periods):,} periods, for {units.max() + 1:,} "
@@ -41,10 +43,10 @@ def _lay_out(sample: Sample) -> tuple[Counts, Floats]:
     for row in np.flatnonzero(rows[units, places] != np.arange(len(units)))[:1]:
         raise InputError(
             f"The {_unit(sample, row)} is repeated in the period "
-            f"{_period_names(sample, periods)[places[row]]}, in data rows {row + 1} and "
-            f"{rows[units[row], places[row]] + 1}. Keep one row for each unit and period."
+            f"{_period_names(sample, periods)[places[row]]}, in data row {row + 1} and "
+            f"data row {rows[units[row], places[row]] + 1}. Keep one row for each unit and period."
         )
-    return rows, periods
+    return rows
 
 
 def _find_starts(sample: Sample, rows: Counts, periods: Floats) -> Counts:
@@ -66,11 +68,6 @@ def _find_starts(sample: Sample, rows: Counts, periods: Floats) -> Counts:
             "rows."
         )
     starts[starts == seen.argmax(axis=1)] = ALREADY
-    if not ((starts != ALREADY) & (starts < len(periods))).any():
-        raise InputError(
-            f"No unit is seen both before and after its treatment {name!r} starts. It must be 0 in "
-            "a treated unit's earlier periods."
-        )
     return starts
 
 
@@ -84,9 +81,10 @@ class Panel:
     weights: Floats  # each unit's: the mean of its rows'
 
     @classmethod
-    def of(cls, sample: Sample) -> "Panel":
-        """Refuses what is no panel with a lasting treatment."""
-        rows, periods = _lay_out(sample)
+    def of(cls, sample: Sample, periods: Floats | None = None) -> "Panel":
+        """Refuses what is no panel with a lasting treatment. `periods` are a longer table's."""
+        periods = np.unique(sample.roles["time"].values) if periods is None else periods
+        rows = _lay_out(sample, periods)
         seen, starts = rows != ABSENT, _find_starts(sample, rows, periods)
         outcomes = np.where(seen, sample.roles["outcome"].values[rows, 0], np.nan)
         weights = np.mean(sample.weights[rows], axis=1, where=seen)

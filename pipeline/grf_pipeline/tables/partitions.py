@@ -26,6 +26,7 @@ USUAL_PARTITIONS, FEWEST_PARTITIONS = 16, 4
 WORTH_ROUTING = 50_000  # rows; with fewer, the lower nodes of a tree are nearly empty
 FEWEST_RUNS, LONGEST_RUN = 64, 8  # a task sums a run of partitions
 TREND = "trend "  # starts the names of the arrays that go into `Links.trends`
+LABELS = "labels"  # the array of hashes that stands for the unit, or for the fixed effects
 Arrays = dict[str, Any]  # by name; each has a value for every row of one partition
 
 
@@ -112,6 +113,18 @@ class Partition:
 
     arrays: Arrays
     sample: Sample
+    context: Context = field(default_factory=Context)  # for work within the task
+
+
+def add_up(parts: list[Any]) -> Any:
+    """The merge of results that are sums: arrays, or lists of them."""
+    if isinstance(parts[0], list):
+        return [add_up(list(own)) for own in zip(*parts, strict=True)]
+    return sum(parts[1:], parts[0])
+
+
+def _of_core(partition: Partition, keys: tuple[str, ...]) -> list[Any]:
+    return [partition.arrays[key][partition.arrays["in_core"]] for key in keys]
 
 
 def _as_it_is(sample: Sample) -> Sample:
@@ -149,6 +162,19 @@ class PartitionedTable:
     named: dict[str, Any]  # the labels in `source` of the columns that summaries may name
     layers: list[list[Any]] = field(default_factory=list)  # arrays by partition; later ones win
     view: Callable[[Sample], Sample] = _as_it_is  # what tasks see of each sample
+    design: Any = None  # what a strategy keeps with the rows, for its averages
+
+    @property
+    def core(self) -> Sample:
+        return self.coding.core
+
+    def recoded(self, core: Sample) -> "PartitionedTable":
+        """The table, once its layers have become what this core is."""
+        return replace(self, coding=Coding(core))
+
+    def in_core(self, context: Context, *keys: str) -> list[Any]:
+        """These arrays at the core's rows."""
+        return list(map(np.concatenate, zip(*self.map(context, _of_core, keys), strict=True)))
 
     def __len__(self) -> int:
         return int(self.edges[-1])

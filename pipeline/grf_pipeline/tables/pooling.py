@@ -19,13 +19,15 @@ import scipy.sparse
 from grf_kernels.arrays import Counts, Flags, Floats, Uint64s
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
-from grf_pipeline.tables.partitions import Partition, PartitionedTable
+from grf_pipeline.tables.partitions import Partition
 from grf_pipeline.tables.sample import Sample
+from grf_pipeline.tables.whole_table import AnyTable, WholeTable
 
 UNIT_BITS, LABEL_BITS, FLAG_BITS = 20, 12, 32  # of a cell's key
 MOST_UNITS, FEWEST_UNITS = 2**14, 2**9
 MOST_MOMENTS = 2_700_000  # labels × units × columns²
 MOST_COLUMNS = 60
+STEP_COST = 10  # numbers for each step and unit, in `pool_along`
 
 
 class Rows(NamedTuple):
@@ -52,8 +54,9 @@ class StandIns:
     columns: dict[str, Any]
     labels: Counts
     weights: Floats
-    units: Counts
-    sizes: Floats  # (2, stand-ins): the real rows that each stands for; and as many of equal weight
+    units: Any  # None, for real rows without clusters
+    # (2, stand-ins): the real rows that each stands for; and as many of equal weight.
+    sizes: Floats | None
 
 
 def _collapse(parts: Cells, spread: bool) -> Cells:
@@ -153,13 +156,41 @@ def count_units(core: Sample, numbers_per_unit: int) -> int:
 
 
 def pool(
-    table: PartitionedTable,
+    table: AnyTable,
     context: Context,
     describe: Callable[..., Rows],
     *common: Any,
     units: int,
     spread: bool = True,
 ) -> StandIns:
-    """For the rows of describe(partition, *common). Without `spread`, only the means are kept."""
+    """For the rows of describe(partition, *common). Without `spread`, only the means are kept.
+
+    The rows of a whole table stand for themselves, even those without weight.
+    """
+    if isinstance(table, WholeTable):
+        weights, columns, labels = next(table.map(context, describe, *common))
+        return StandIns(columns, np.resize(labels, len(weights)), weights, table.core.cluster, None)
     arguments = describe, units, spread, *common
     return _stand_ins(table.total(context, _cells_of, _merge, *arguments, label="Summing"))
+
+
+def _along(partition: Partition, describe: Callable[..., Rows], key: str, edges: Floats) -> Rows:
+    rows = describe(partition)
+    steps = edges[1:].searchsorted(rows.columns[key], "right")
+    return Rows(rows.weights, rows.columns | {key: rows.columns[key] - edges[steps]}, steps)
+
+
+def pool_along(
+    table: AnyTable, context: Context, describe: Callable[..., Rows], key: str, edges: Floats
+) -> StandIns:
+    """Means in fine steps of the column `key`, for local polynomials in it.
+
+    Each edge starts a step. A step's stand-ins share one value, so that ties stay ties.
+    """
+    if isinstance(table, WholeTable):
+        return pool(table, context, describe, units=0)
+    units = count_units(table.core, STEP_COST * len(edges))
+    pooled = pool(table, context, _along, describe, key, edges, units=units, spread=False)
+    steps, weights = np.unique(pooled.labels, return_inverse=True)[1], pooled.weights
+    means = np.bincount(steps, weights * pooled.columns[key]) / np.bincount(steps, weights)
+    return replace(pooled, columns=pooled.columns | {key: edges[pooled.labels] + means[steps]})

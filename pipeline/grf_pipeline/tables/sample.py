@@ -14,6 +14,8 @@ from grf_pipeline.tables.covariates import Covariates
 
 ROLES = ("outcome", "treatment", "instrument", "regressors", "event")  # that a ψ may read
 ALL_ROLES = (*ROLES, "unit", "time", "running", "fixed_effects")
+LABEL_ROLES = ("unit", "fixed_effects")  # whose values only tell rows apart
+CLUSTERED_LEVELS = 50  # a set of fixed effects with so many is the default cluster
 
 
 def scrambled(numbers: Any, seed: int = 0) -> Uint64s:
@@ -63,6 +65,14 @@ class Sample:
             return np.ones(len(self))
         relative = self.sample_weight / self.sample_weight.max()
         return relative / relative.mean()
+
+    def default_cluster(self) -> tuple[str, int] | None:
+        """The role and the column of any labels whose rows depend on each other by design."""
+        for role in (role for role in LABEL_ROLES if role in self.roles):
+            levels = self.roles[role].values.max(axis=0) + 1
+            if role == "unit" or levels.max() >= CLUSTERED_LEVELS:
+                return role, int(levels.argmax())
+        return None
 
     def spaced_rows(self, most: int) -> Counts:
         """Every so many rows, so that there are at most `most`."""

@@ -163,10 +163,17 @@ class Sides:
         squared = 2 * (order + 1 - power) * (bias**2 + doubt)
         return self._bounded((variance / squared) ** (1 / (2 * order + 3)) if squared else np.inf)
 
-    def choose_bandwidths(self) -> Bandwidths:
+    def pilot(self, growth: float = 1.0) -> float:
+        """The rule of thumb, for a table with `growth` times these rows."""
         distances = np.concatenate([side.distances for side in self.both])
         quartiles = np.quantile(distances, [0.25, 0.75], method="averaged_inverted_cdf")
         spread = min(distances.std(ddof=1), np.ptp(quartiles) / 1.349 or np.inf)
-        pilot = self._bounded(PILOT * spread * sum(len(side.reaches) for side in self.both) ** -0.2)
+        distinct = sum(len(side.reaches) for side in self.both)
+        if 2 * distinct > len(distances):  # so that more rows would bring more values
+            return PILOT * spread * (growth * distinct) ** -0.2
+        return PILOT * spread * distinct**-0.2
+
+    def choose_bandwidths(self, pilot: float) -> Bandwidths:
+        pilot = self._bounded(pilot)
         for_bias = self._best(2, 2, pilot, self._best(3, 3, pilot, None))
         return Bandwidths(self._best(1, 0, pilot, for_bias), for_bias)

@@ -55,6 +55,14 @@ class Guards:
             sample = replace(sample, flat=np.column_stack(marks))
         return cls(sample, learnt)
 
+    @classmethod
+    def of_design(
+        cls, sample: Sample, overlap: Overlap, design: dict[str, Any], level_error: float
+    ) -> "Guards":
+        """Of a rewritten sample, which has no regions. Every row's error gains `level_error`."""
+        learnt = {"overlap": overlap.state(), "outside": None, "flat": [None], "limits": None}
+        return cls(sample, learnt | {"design": design, "level_error": level_error})
+
     @cached_property
     def overlap(self) -> Overlap:
         return Overlap.restore(self.learnt["overlap"])
@@ -89,7 +97,7 @@ class Guards:
     def apply(
         self, solution: Solution, queries: Queries, effects: Counts, context: Context
     ) -> None:
-        solution.widen(added=self.learnt.get("design", {}).get("level_error", 0.0) ** 2)
+        solution.widen(added=self.learnt.get("level_error", 0.0) ** 2)
         impose(solution, self._marks(queries, context), effects, self.constants)
 
 

@@ -13,7 +13,7 @@ from grf_pipeline.strategies.design.guards import Guards
 from grf_pipeline.strategies.design.overlap import ROUNDING, Overlap, by_arm
 from grf_pipeline.strategies.design.propensity import calibration_curve
 from grf_pipeline.strategies.design.segments import Region, studied_part
-from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
+from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable, add_up
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.growth import Grower
@@ -108,12 +108,8 @@ def extend_design(
     if overlap.known or overlap.propensity is None or overlap.decided:
         return table
     edges = np.quantile(guards.sample.nuisances[role], SHARES, axis=0).T.copy()
-    sums = table.total(context, _count_members, _add, role, edges)
+    sums = table.total(context, _count_members, add_up, role, edges)
     return table.derive(context, _calibrate, role, [calibration_curve(*own) for own in sums])
-
-
-def _add(parts: list[Floats]) -> Floats:
-    return sum(parts[1:], parts[0])
 
 
 def overlap_of(partition: Partition, core: Overlap, role: str) -> Overlap:

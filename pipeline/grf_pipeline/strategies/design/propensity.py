@@ -78,11 +78,13 @@ class Arm:
         weights = self.weights[lowest]
         return bool((weights * self.member[lowest]).sum() > weights.sum() * self.share / 4)
 
-    def shrunken(self) -> Floats:
-        """The fit, pulled towards the arm's share as far as it fails to predict."""
+    def shrunken(self, elsewhere: Floats | None = None) -> Floats:
+        """The fit, here or `elsewhere`, pulled towards the arm's share as far as it fails here."""
         spread = (self.weights * self._deviation**2).sum()
         slope = (self.weights * self._deviation * self.member).sum() / (spread or 1.0)
-        propensity = self.share + np.clip(slope, 0, 1) * self._deviation
+        fitted = self.fitted if elsewhere is None else elsewhere
+        deviation = fitted - np.average(self.fitted, weights=self.weights)
+        propensity = self.share + np.clip(slope, 0, 1) * deviation
         return propensity.clip(RARE * self.share, 1 - RARE * (1 - self.share))
 
     def log_odds(self, propensity: Floats) -> Floats:

@@ -2,16 +2,23 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from grf_kernels.arrays import Floats, Indices
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.design.cutoff import Bandwidths, Sides
 from grf_pipeline.strategies.scores.comparison import Comparison
 from grf_pipeline.strategies.scores.compliers import Ratio
 from grf_pipeline.strategies.scores.intervals import SummaryRow
 from grf_pipeline.strategies.scores.population import Population
+from grf_pipeline.tables.partitions import Partition
+from grf_pipeline.tables.pooling import Rows, pool_along
+from grf_pipeline.tables.whole_table import AnyTable
+
+STEPS = 128  # on each side
 
 
 @dataclass(frozen=True)
@@ -21,23 +28,33 @@ class Jump:
     cluster: Indices | None
     outcome: Floats
     treatment: Floats | None  # only if the design is fuzzy
+    sizes: Floats | None = None  # if the rows are stand-ins, those of `StandIns`
+
+    def state(self) -> dict[str, Any]:
+        keys = "distances", "weights", "cluster", "outcome", "treatment", "sizes"
+        return {key: getattr(self, key) for key in keys}
+
+    @property
+    def counts(self) -> Floats:
+        """How many real rows each stands for."""
+        return (self.weights > 0).astype(float) if self.sizes is None else self.sizes[0]
 
     @cached_property
     def sides(self) -> Sides:
         return Sides.of(self.distances, self.weights, self.cluster, self.outcome)
 
-    def choose_bandwidths(self) -> Bandwidths:
+    def choose_bandwidths(self, pilot: float) -> Bandwidths:
         """In a fuzzy design, for the outcome less a first estimate of the treatment's part."""
-        first = (sides := self.sides).choose_bandwidths()
+        first = (sides := self.sides).choose_bandwidths(pilot)
         if self.treatment is None:
             return first
         effect = self.summary(first, "", "").estimate
-        return sides.with_values(self.outcome - effect * self.treatment).choose_bandwidths()
+        return sides.with_values(self.outcome - effect * self.treatment).choose_bandwidths(pilot)
 
     def _ratios(self, bandwidths: Bandwidths) -> tuple[Population, list[Ratio]]:
         """Without the correction of bias, and with it. Their rows average to the jumps."""
         jumps = (sides := self.sides).jump(bandwidths)
-        near = Population.of((jumps[1] != 0) + 0.0, self.cluster)
+        near = Population.of((jumps[1] != 0) + 0.0, self.cluster, sizes=self.sizes)
         noise = sides.noise(bandwidths)
         taken, taken_noise = (self.distances >= 0).astype(float), np.zeros(sides.count)
         if self.treatment is not None:
@@ -71,6 +88,37 @@ class Jump:
         return robust._replace(estimate=lines.estimate, std_error=lines.std_error)
 
 
+def _describe(partition: Partition) -> Rows:
+    columns = dict(partition.arrays["cutoff"])
+    return Rows(columns.pop("weight") * partition.arrays.get("inside", 1), columns)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Fine steps of the distance from the cutoff, in which a partitioned table is pooled.
+
+    A table's array "cutoff" has each row's "weight", "distance", "outcome" and "treatment".
+    """
+
+    edges: Floats
+    sharp: bool
+
+    @classmethod
+    def of(cls, distances: Floats, sharp: bool) -> "Steps":
+        """They are finest next to the cutoff, as a longer table has a narrower bandwidth."""
+        levels, sides = np.linspace(0, 1, STEPS) ** 2, (distances < 0, distances >= 0)
+        below, above = (np.quantile(abs(distances[own]), levels, method="lower") for own in sides)
+        return cls(np.unique([*-below, 0, *above]), sharp)
+
+    def pool(self, table: AnyTable, context: Context) -> tuple[Jump, dict[str, Floats]]:
+        """Of the rows that are "inside", if any are marked so; and all their columns."""
+        pooled = pool_along(table, context, _describe, "distance", self.edges)
+        columns = pooled.columns
+        roles = columns["outcome"], None if self.sharp else columns["treatment"]
+        jump = Jump(columns["distance"], pooled.weights, pooled.units, *roles, pooled.sizes)
+        return jump, columns
+
+
 @dataclass(frozen=True, kw_only=True)
 class JumpContrast(Comparison):
     """Its scores are those of the rows near the cutoff, with the lines taken out."""
@@ -88,9 +136,14 @@ class JumpContrast(Comparison):
         return self.average_within(population, quantity, term)
 
     def average_within(self, population: Population, quantity: str, term: str) -> SummaryRow:
-        weights = np.zeros(len(self.effect))
-        weights[population.rows] = self.jump.weights[population.rows]
-        return replace(self.jump, weights=weights).summary(self.bandwidths, quantity, term)
+        jump = self.jump
+        if not population.locate:
+            weights = np.zeros(len(self.effect))
+            weights[population.rows] = jump.weights[population.rows]
+            jump = replace(jump, weights=weights)
+        elif not (chosen := population.locate(population.rows)).is_all:
+            jump = chosen.table.design.pool(chosen.table, chosen.context)[0]
+        return jump.summary(self.bandwidths, quantity, term)
 
     def calibration_outcome(self) -> Floats:
         if self.jump.treatment is not None:

@@ -1,14 +1,17 @@
 """Weighted means and regressions over the training rows, with cluster-robust errors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from grf_kernels.arrays import Counts, Floats
+from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.scores.intervals import Estimate
+from grf_pipeline.tables.partitions import PartitionedTable
 
 HEAVY_TAILS = 6.0  # a kurtosis; normal noise has 3
 FEW_EVENTS = 30
@@ -18,6 +21,14 @@ def _effective_count(sizes: Any) -> float:
     """How many equal parts would be as concentrated as these."""
     shares = sizes / sizes.sum()
     return float(1 / (shares**2).sum())
+
+
+class Selection(NamedTuple):
+    """The rows of a table that its array "inside" marks, unless they are all."""
+
+    table: PartitionedTable
+    context: Context
+    is_all: bool
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class Population:
     count: int  # G
     inflation: float = 1.0  # of variances, for any levels that were absorbed
     sizes: Floats | None = None  # if the rows are stand-ins, those of `StandIns`
+    locate: Callable[[Counts], Selection] | None = None  # the real rows behind some stand-ins
 
     @classmethod
     def of(

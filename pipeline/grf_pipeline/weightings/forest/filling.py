@@ -14,7 +14,7 @@ from grf_pipeline.runtime.buffers import Buffers
 from grf_pipeline.runtime.context import Context
 from grf_pipeline.solvers.base import Equations
 from grf_pipeline.solvers.linear import LinearEquations
-from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable
+from grf_pipeline.tables.partitions import Arrays, Partition, PartitionedTable, add_up
 from grf_pipeline.tables.sample import Sample
 from grf_pipeline.weightings.base import Queries
 from grf_pipeline.weightings.forest.blocks import TreeBlock
@@ -80,10 +80,6 @@ def _sum_leaves(
     return sums
 
 
-def _add_blocks(parts: list[list[Floats]]) -> list[Floats]:
-    return [sum(own[1:], own[0]) for own in zip(*parts, strict=True)]
-
-
 def _passes(blocks: list[TreeBlock], statistics: int) -> Iterator[tuple[int, list[TreeBlock]]]:
     """Runs of blocks whose sums are small enough, each with the number of its first tree."""
     sizes = np.array([len(block.leaf_sizes) for block in blocks]) * statistics
@@ -118,7 +114,7 @@ def fill_leaves(
             len(passes) > 1
         )
         common = products.pairs, forest.frame, blocks, first, Scratch()
-        sums = prepared.total(context, _sum_leaves, _add_blocks, *common, label=label)
+        sums = prepared.total(context, _sum_leaves, add_up, *common, label=label)
         for block, others in zip(blocks, sums, strict=True):
             sizes = block.leaf_sizes[:, None]
             total = sizes * average_leaves(block, products).values + others[:, :-1]
@@ -171,7 +167,7 @@ def _alpha(
         of_core.append(scipy.sparse.csr_array(by_leaf, (len(block.leaf_sizes), len(table)))[wanted])
     Q, core = scipy.sparse.hstack(indicators), scipy.sparse.vstack(of_core)
     common = Carried(reached), forest.frame, blocks
-    sizes = core.sum(axis=1) + table.total(context, _count_members, _add_blocks, *common)[0]
+    sizes = core.sum(axis=1) + table.total(context, _count_members, add_up, *common)[0]
     shares = (Q / np.maximum(Q.sum(axis=1), 1)[:, None] / sizes).tocsr()
     others = table.map(context, _weigh_members, Carried(shares), *common, label="Weights")
     alpha = (scipy.sparse.hstack(list(others), format="csr") + shares @ core).tocsr()
