@@ -1,8 +1,9 @@
-"""Panels, cutoffs and further analyses: published answers, times beside peers, and rows' errors.
+"""Panels, cutoffs and further analyses: published answers, times, row errors and coverage.
 
 The folder holds the files that docs/benchmarks.md describes.
 """
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -10,12 +11,20 @@ import time
 import warnings
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pandas as pd
 from designs import heading, show
 from jobs import HERE, parser, run_grf
+from scipy.special import expit, ndtri
 
-from grf_pipeline import CausalForest, DiscontinuityForest, EstimationWarning, PanelForest
+from grf_pipeline import (
+    CausalForest,
+    DiscontinuityForest,
+    EstimationWarning,
+    LinearModelForest,
+    PanelForest,
+)
 from grf_pipeline.studies.designs.awkward import good_overlap
 from grf_pipeline.studies.designs.quasi_experiments import (
     curved_cutoff,
@@ -24,6 +33,7 @@ from grf_pipeline.studies.designs.quasi_experiments import (
 )
 
 ROLES = ("treatment", "unit", "time", "running")
+ROWS = 2000  # of a trial of coverage
 
 
 def _published(folder, seed):
@@ -124,13 +134,71 @@ def rows(asked, scratch):
         show(design.__name__, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}")
 
 
+def _quantile_trial(random, options):
+    """The treatment also triples the noise, and a covariate moves both it and the outcome."""
+    X = random.normal(size=(ROWS, 3))
+    treated, levels = random.random(ROWS) < expit(X[:, 0]), [0.1, 0.5, 0.9]
+    y = X[:, 0] + treated + np.where(treated, 3, 1) * random.normal(size=ROWS)
+    found = CausalForest(**options).fit(X, y, treatment=treated).quantile_effects(levels)
+    return found.to_frame(), 1 + (10**0.5 - 2**0.5) * ndtri(levels)
+
+
+def _bound_trial(random, options):
+    """At a hidden confounder's true strength, the lower bound is the true effect."""
+    X, hidden = random.normal(size=(ROWS, 2)), random.normal(size=ROWS) / 2
+    dose = X[:, 0] / 2 + hidden + random.normal(size=ROWS)
+    y = X[:, 0] + dose + hidden + random.normal(size=ROWS)
+    found = CausalForest(**options).fit(X, y, treatment=dose).sensitivity(1 / 6, 1 / 5).to_frame()
+    return found[found.quantity == "lower_bound"], 1
+
+
+def _slopes_trial(random, options):
+    X = random.random((ROWS, 3))
+    prices = X[:, [1]] + random.normal(size=(ROWS, 2)) * (0.5 + X[:, [0]])
+    y = 2 + X[:, 1] + 4 * X[:, 0] * prices[:, 0] - prices[:, 1] + random.normal(size=ROWS)
+    found = LinearModelForest(**options).fit(X, y, regressors=prices).average_effect()
+    return found.to_frame(), [2.5, 2, -1]
+
+
+def _partitioned_trial(kind, design, random, options):
+    draw = design(4 * ROWS, random)
+    forest = kind(max_growing_rows=ROWS // 4, **options).fit(draw["X"], draw["y"], **_roles(draw))
+    truth = draw["truth"][draw["treatment"]] if kind is PanelForest else draw["truth"]
+    return forest.average_effect().to_frame(), truth.mean()
+
+
+TRIALS = {
+    "quantile effects": _quantile_trial,
+    "sensitivity bound": _bound_trial,
+    "average slopes": _slopes_trial,
+    "partitioned panel": functools.partial(_partitioned_trial, PanelForest, diverging_trends),
+    "partitioned cutoff": functools.partial(_partitioned_trial, DiscontinuityForest, curved_cutoff),
+}
+
+
+def _covers(trial, seed):
+    warnings.simplefilter("ignore", EstimationWarning)
+    options = {"n_estimators": 100, "n_jobs": 1, "random_state": seed}
+    table, truth = trial(np.random.default_rng(seed), options)
+    return ((table.ci_low <= truth) & (truth <= table.ci_high)).to_numpy()
+
+
+def coverage(asked, _):
+    heading("Analysis", "Each term's interval covers")
+    for name in (name for name in TRIALS if re.search(asked.trials, name)):
+        tasks = (joblib.delayed(_covers)(TRIALS[name], seed) for seed in range(asked.replications))
+        show(name, "; ".join(f"{own:.1%}" for own in np.mean(joblib.Parallel(2)(tasks), axis=0)))
+
+
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("folder", type=Path)
     options.add_argument("--seeds", type=int, default=5)
+    options.add_argument("--replications", type=int, default=200)
+    options.add_argument("--trials", default="", help="a pattern for those of the coverage")
     chosen = options.parse_args()
     warnings.simplefilter("ignore", EstimationWarning)
-    for case in (published, times, rows):
+    for case in (published, times, rows, coverage):
         if re.search(chosen.only, case.__name__):
             with tempfile.TemporaryDirectory() as folder:
                 case(chosen, Path(folder))
