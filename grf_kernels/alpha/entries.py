@@ -1,11 +1,15 @@
 """Arithmetic over the entries of a sparse α block, whatever weighting made it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from grf_kernels.alpha.assembly import Sparse, entries_of
+from grf_kernels.alpha.factored import Statistics
 from grf_kernels.arrays import WIDTH, Floats, Indices
 from grf_kernels.compiler import lanes
 from grf_kernels.compiler.jit import kernel, step
+from grf_kernels.compiler.views import part
+
+TILE = 8 * WIDTH  # entries at a time
 
 
 class Form(NamedTuple):
@@ -15,37 +19,66 @@ class Form(NamedTuple):
     slopes: Floats
 
 
+@step
+def _lay_out(rows: Indices, products: Statistics, tile: Floats) -> None:
+    """tile[:, j] = the columns of rows[j], and then its weight, so that vectors can read them."""
+    last = len(tile) - 1
+    for position in range(len(rows)):
+        row = rows[position]
+        values = products.columns[row]
+        for column in range(last):
+            tile[column, position] = values[column]
+        tile[last, position] = products.weights[row]
+
+
 @kernel
-def average_products(
-    alpha: Sparse, columns: Floats, weights: Floats, pairs: Indices, out: Floats
-) -> None:
-    """out[query, t] += Σᵢ αᵢsᵢ × columns[i, a] × columns[i, b], where (a, b) = pairs[t]."""
+def average_products(alpha: Sparse, products: Statistics, tile: Floats, out: Floats) -> None:
+    """out[query, t] += Σᵢ αᵢsᵢ × columns[i, a] × columns[i, b], where (a, b) = pairs[t].
+
+    `tile` (columns + 1, TILE) is scratch that holds finite numbers.
+    """
+    pairs, weights = products.pairs, tile[len(tile) - 1]
     for query in range(len(out)):
         entries = entries_of(alpha, query)
-        for entry, row in enumerate(entries.rows):
-            line, weight = columns[row], entries.weights[entry] * weights[row]
+        for first in range(0, len(entries.rows), TILE):
+            size = min(TILE, len(entries.rows) - first)
+            _lay_out(part(entries.rows, first, size), products, tile)
+            for start in range(0, size, WIDTH):
+                share = lanes.load(entries.weights, first + start)
+                lanes.write(weights, start, share * lanes.read(weights, start))
             for pair in range(len(pairs)):
-                out[query, pair] += weight * line[pairs[pair, 0]] * line[pairs[pair, 1]]
+                left, right, sums = tile[pairs[pair, 0]], tile[pairs[pair, 1]], lanes.doubles(0)
+                for start in range(0, size, WIDTH):
+                    weighted = lanes.read(weights, start) * lanes.read(left, start)
+                    sums = sums + weighted * lanes.read(right, start)
+                out[query, pair] += lanes.total(sums)
 
 
 @step
-def _evaluate(form: Form, query: int, line: Floats) -> float:
-    total = 0.0
+def _evaluate(form: Form, query: int, tile: Floats, start: int) -> Any:
+    total = lanes.doubles(0)
     for term in range(len(form.columns)):
-        total += form.slopes[query, term] * line[form.columns[term]]
+        total = total + lanes.read(tile[form.columns[term]], start) * form.slopes[query, term]
     return total
 
 
 @kernel
 def add_product(
-    alpha: Sparse, columns: Floats, weights: Floats, forms: tuple[Form, Form], out: Floats
+    alpha: Sparse, products: Statistics, forms: tuple[Form, Form], tile: Floats, out: Floats
 ) -> None:
     """out[entry] += sᵢ × the product of two forms, for the entry's query and row i."""
     for query in range(len(alpha.starts) - 1):
-        rows, _, first = entries_of(alpha, query)
-        for entry, row in enumerate(rows):
-            left = _evaluate(forms[0], query, columns[row])
-            out[first + entry] += weights[row] * left * _evaluate(forms[1], query, columns[row])
+        rows, _, offset = entries_of(alpha, query)
+        for first in range(0, len(rows), TILE):
+            size = min(TILE, len(rows) - first)
+            _lay_out(part(rows, first, size), products, tile)
+            own = part(out, offset + first, size)
+            for start in range(0, size, WIDTH):
+                left = lanes.read(tile[len(tile) - 1], start) * _evaluate(
+                    forms[0], query, tile, start
+                )
+                product = left * _evaluate(forms[1], query, tile, start)
+                lanes.store(own, start, lanes.load(own, start) + product)
 
 
 @kernel

@@ -16,6 +16,7 @@ from grf_kernels.compiler.views import part
 
 NO_UNIT = 2**32 - 1
 HALVINGS = 60  # after which two distances count as tied
+FAR = 1e3  # a distance past which a search widens ever faster, as there may be too few rows
 
 
 class Index(NamedTuple):
@@ -100,15 +101,15 @@ def find_nearest(
 ) -> None:
     """Fill `out`, rows and distances (queries, k). `found` (rows + 16) is scratch.
 
-    A query is left as it was if its k-th row ties with the next, or if there are no more than k.
+    A query is left as it was if its k-th row ties with the next, or if there are fewer than k.
     """
     (rows, distances), wanted, limit = found, out[0].shape[1], 1e-4
     for query in range(len(search.points)):
         count = _within(index, search, query, limit, found)
-        while count <= wanted and limit < np.inf:
-            limit *= 1.3 if count else max(4.0, limit)
+        while count < wanted and limit < np.inf:
+            limit *= max(1.3 if count else 4.0, limit / FAR)
             count = _within(index, search, query, limit, found)
-        cut = _limit_for(distances[:count], wanted, min(limit, 1e300)) if count > wanted else -1.0
+        cut = _limit_for(distances[:count], wanted, min(limit, 1e300)) if count >= wanted else -1.0
         end = 0
         for start in range(0, count, WIDTH):
             kept = (lanes.read(distances, start) <= cut) & lanes.inside(rows[:count], start)

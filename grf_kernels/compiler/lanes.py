@@ -186,15 +186,6 @@ def total(emit: Emitter, values: Any) -> Any:
     return emit.fold(values, lambda *halves: emit.arithmetic("add", *halves))
 
 
-@operation(lambda bits: MASK)
-def from_bits(emit: Emitter, bits: Any) -> Any:
-    """Lane i is bit i."""
-    if emit.has_masks:
-        return emit.ir.bitcast(emit.ir.trunc(bits, I16), MASK.vector)
-    each = INTEGERS.vector([1 << lane for lane in range(WIDTH)])
-    return emit.compare("==", emit.ir.and_(emit.spread(bits, 0, types.uint32), each), each)
-
-
 @operation(lambda mask: types.int64)
 def first_true(emit: Emitter, mask: Any) -> Any:
     """The lowest lane that is set, or 16."""

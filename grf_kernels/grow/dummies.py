@@ -1,7 +1,7 @@
 """Columns of two values, which are never sorted.
 
-Each has one cut, so a row's side of it is one bit, and a pass over a node's rows sums 32 columns
-at once. A column is put in order only if it goes on to the exact scan.
+Each has one cut, so a row's side of it is one bit, and one pass over a node's rows gives its gain.
+A column is put in order only if it goes on to the exact scan.
 """
 
 from grf_kernels.arrays import WIDTH, Counts, Floats, Indices
@@ -12,7 +12,6 @@ from grf_kernels.records import MISSING, TOLERANCE, Labels
 
 PER_WORD = 2 * WIDTH  # flags in a 32-bit integer
 LOW, HIGH = MISSING + 1, MISSING + 2  # their ranks
-WEIGHT, GAIN = range(2)  # the lines of Search.dummy_sums
 
 
 @kernel
@@ -26,40 +25,30 @@ def set_flags(word: int, ranks: Indices, columns: Counts, flags: Indices) -> Non
 
 
 @step
-def _sum_flagged(flags: Indices, values: Floats, squared: bool, out: Floats) -> None:
-    """out[j] += the sum of the values whose flag has bit j, or its square."""
-    first = second = lanes.doubles(0)
-    for row in range(len(flags)):
-        value = values[row]
-        first = lanes.where(lanes.from_bits(flags[row]), first + value, first)
-        second = lanes.where(lanes.from_bits(flags[row] >> WIDTH), second + value, second)
-    for start, sums in ((0, first), (WIDTH, second)):
-        lanes.write(out, start, lanes.read(out, start) + (sums * sums if squared else sums))
+def _sum_flagged(flags: Indices, bit: int, values: Floats) -> float:
+    """Of the values whose flag has this bit. Both are padded."""
+    sums = lanes.doubles(0)
+    for start in range(0, len(flags), WIDTH):
+        chosen = (lanes.read(flags, start) & 1 << bit != 0) & lanes.inside(flags, start)
+        sums = sums + lanes.where(chosen, lanes.read(values, start), 0)
+    return lanes.total(sums)
 
 
 @step
-def find_gains(
-    flags: Indices, labels: Labels, span: tuple[int, int], weights: tuple[float, float], out: Floats
-) -> None:
-    """out[GAIN] = ‖Σ_left sρ‖² (1/W_left + 1/W_right) for each column, over a node's `span`.
+def find_gain(
+    flags: Indices, bit: int, labels: Labels, start: int, weights: tuple[float, float]
+) -> float:
+    """‖Σ_left sρ‖² (1/W_left + 1/W_right) for one column, over the node with these `flags`.
 
     `weights` are the node's and the least that a child may have. Short of it the gain is 0.
     """
-    (start, size), (total, least) = span, weights
-    for word in range(len(flags)):
-        node_flags, first = line(flags, word, start, size), PER_WORD * word
-        highs, gains = line(out, WEIGHT, first, PER_WORD), line(out, GAIN, first, PER_WORD)
-        highs.fill(0.0)
-        gains.fill(0.0)
-        _sum_flagged(node_flags, part(labels.weights, start, size), False, highs)
-        for output in range(len(labels.pseudo)):
-            _sum_flagged(node_flags, line(labels.pseudo, output, start, size), True, gains)
-        for half in range(0, PER_WORD, WIDTH):
-            high = lanes.read(highs, half)
-            low = total - high
-            gain = lanes.read(gains, half) * total / (low * high)
-            enough = lanes.smaller(low, high) > least + TOLERANCE * total / 2
-            lanes.write(gains, half, lanes.where(enough, gain, 0))
+    (total, least), size, squares = weights, len(flags), 0.0
+    high = _sum_flagged(flags, bit, part(labels.weights, start, size))
+    if min(high, total - high) <= least + TOLERANCE * total / 2:
+        return 0.0
+    for output in range(len(labels.pseudo)):
+        squares += _sum_flagged(flags, bit, line(labels.pseudo, output, start, size)) ** 2
+    return squares * total / ((total - high) * high)
 
 
 @step

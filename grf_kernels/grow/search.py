@@ -142,14 +142,16 @@ def _entry(bound: float, ordering: int) -> int:
 
 @step
 def _screen_candidates(
-    node: Node, candidates: int, options: Options, search: Search, dummy_unit: float
+    labels: Labels, node: Node, totals: Totals, options: Options, search: Search, candidates: int
 ) -> int:
     """Fill `search.bounds`, and count them."""
-    count = 0
+    limits = totals.weight, (totals.smallest_child - 0.5) * (not options.weighted)
+    count, dummy_unit = 0, totals.weight / totals.summary[packing.QUANTUM] ** 2
     for draw in range(candidates):
         bit = node.bits[search.columns[draw]]
         if bit >= 0:
-            gain = search.dummy_sums[dummies.GAIN, np.uint32(bit)]
+            flags = line(node.flags, bit // dummies.PER_WORD, node.start, node.size)
+            gain = dummies.find_gain(flags, bit % dummies.PER_WORD, labels, node.start, limits)
             bound = gain * dummy_unit if options.gradient else np.inf
             search.bounds[np.uint32(count)] = _entry(bound, 2 * draw)
             count += bound > 0
@@ -191,10 +193,7 @@ def _best_split(
 ) -> tuple[int, int]:
     """Screen the candidates, then scan them from the highest ceiling down, while one can win."""
     screen.tabulate_factors(line(search.tables, NODE_FACTORS, 0, node.size), totals.smallest_child)
-    limits = totals.weight, (totals.smallest_child - 0.5) * (not options.weighted)
-    dummies.find_gains(node.flags, labels, (node.start, node.size), limits, search.dummy_sums)
-    dummy_unit = totals.weight / totals.summary[packing.QUANTUM] ** 2
-    orderings = _screen_candidates(node, candidates, options, search, dummy_unit)
+    orderings = _screen_candidates(labels, node, totals, options, search, candidates)
     bounds, entry = part(search.bounds, 0, orderings), as_int64(2**63 - 1)
     unit = totals.summary[packing.QUANTUM] * np.sqrt(screen.MARGIN / totals.weight)
     best, winner, left_size = TOLERANCE * totals.summary[packing.ENERGY] / totals.weight, -1, 0

@@ -65,7 +65,6 @@ class Search(NamedTuple):
     packed: Indices  # (d, m): `pseudo`, rounded (see packing.py)
     shares: Singles  # (m): each row's share of the node's weight
     tables: Singles  # (3, m): the node's factors, a column's factors, summed squares
-    dummy_sums: Floats  # (2, 32 × lines of flags)
     level_sums: Floats  # (5, most levels + 2): see categories.py
 
 

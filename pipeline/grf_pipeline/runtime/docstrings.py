@@ -46,7 +46,7 @@ equalize_cluster_weights : bool, default False
 max_growing_rows : int, optional
     The most rows on which a tree chooses its splits. A table with more than four times as many
     is partitioned: trees grow on a random core of it, and every row fills their leaves. By default
-    25,000; or 250,000 if `adaptive` is off, or the moment is not linear.
+    25,000; or 250,000 if `adaptive` is off, the moment is not linear, or it is a panel or a cutoff.
 
 {centring parameters}
 nuisance_trees : int, optional

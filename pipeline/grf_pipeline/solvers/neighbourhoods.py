@@ -48,6 +48,10 @@ class Products(Shared):
     def statistics(self) -> Statistics:
         return Statistics(self.columns, self.weights, self.pairs)
 
+    def tile(self) -> Floats:
+        """Scratch for the kernels that take entries of α."""
+        return np.zeros((self.columns.shape[1] + 1, entries.TILE))
+
 
 @dataclass
 class Neighbourhoods:
@@ -93,9 +97,7 @@ class Neighbourhoods:
     def means(self, products: Products) -> Floats:
         """α·statistics, (q, s); zeros for a query without neighbours."""
         out = np.zeros((len(self.points), len(products.pairs)))
-        entries.average_products(
-            self.sparse, products.columns, products.weights, products.pairs, out
-        )
+        entries.average_products(self.sparse, products.statistics, products.tile(), out)
         return out
 
     def expand(self, products: Products, influences: list[Influence]) -> Floats:
@@ -103,7 +105,9 @@ class Neighbourhoods:
         out = np.zeros((len(influences), len(self.sparse.rows)))
         for values, influence in zip(out, influences, strict=True):
             for forms in influence:
-                entries.add_product(self.sparse, products.columns, products.weights, forms, values)
+                entries.add_product(
+                    self.sparse, products.statistics, forms, products.tile(), values
+                )
         return out
 
     def sandwich(self, influence: Floats) -> tuple[Floats, Floats]:

@@ -37,6 +37,7 @@ from grf_pipeline.weightings.forest.settings import ForestSettings, resolve
 from grf_pipeline.weightings.forest.weighting import ForestWeighting
 
 AUXILIARY_TREES = 500
+SHORT, FEWEST_AUXILIARY = 20_000, 128  # past so many rows, averages even out the trees' noise
 FEWEST_IN_ARM = 1000  # rows of a default core; with fewer, trees could hardly split
 STRATEGIES: dict[str, type["Strategy"]] = {}
 
@@ -63,7 +64,9 @@ def auxiliary_nuisances(
     """Further nuisances. They keep the weights and clusters, with default settings."""
     sample, equalize = forest.sample, forest.settings.equalize_cluster_weights
     settings = ForestSettings(
-        n_estimators=AUXILIARY_TREES,
+        n_estimators=max(
+            FEWEST_AUXILIARY, AUXILIARY_TREES * min(len(sample), SHORT) // len(sample)
+        ),
         bag_size=1,
         equalize_cluster_weights=equalize,
         adaptive=adaptive,

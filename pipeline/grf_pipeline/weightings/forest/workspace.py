@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from grf_kernels.grow.dummies import PER_WORD
 from grf_kernels.grow.state import Pending, Search, Sorted, Training, Workspace
 from grf_kernels.records import Labels
 from grf_pipeline.runtime.buffers import Buffers
@@ -45,7 +44,6 @@ def arrange(
         packed=(np.uint32, outputs, rows),
         shares=(np.float32, rows),
         tables=(np.float32, 3, rows),
-        dummy_sums=(float, 2, PER_WORD * len(training.flags)),
         level_sums=(float, 5, sizes[2] + 2),
     )
     labels["weights"].fill(1.0)
