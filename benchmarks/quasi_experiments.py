@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from designs import heading, show
 from jobs import HERE, parser, run_grf
-from scipy.special import expit, ndtri
+from scipy import special
 
 from grf_pipeline import (
     CausalForest,
@@ -137,10 +137,10 @@ def rows(asked, scratch):
 def _quantile_trial(random, options):
     """The treatment also triples the noise, and a covariate moves both it and the outcome."""
     X = random.normal(size=(ROWS, 3))
-    treated, levels = random.random(ROWS) < expit(X[:, 0]), [0.1, 0.5, 0.9]
+    treated, levels = random.random(ROWS) < special.expit(X[:, 0]), [0.1, 0.5, 0.9]
     y = X[:, 0] + treated + np.where(treated, 3, 1) * random.normal(size=ROWS)
     found = CausalForest(**options).fit(X, y, treatment=treated).quantile_effects(levels)
-    return found.to_frame(), 1 + (10**0.5 - 2**0.5) * ndtri(levels)
+    return found.to_frame(), 1 + (10**0.5 - 2**0.5) * special.ndtri(levels)
 
 
 def _bound_trial(random, options):

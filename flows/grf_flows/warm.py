@@ -64,6 +64,8 @@ def _moment(name: str) -> None:
     ):
         if isinstance(estimator, MomentForest) or name not in ("causal_survival", "local_linear"):
             estimator.fit(X, y, **given).estimate(X[:2])
+        if isinstance(estimator, MomentForest) and name == "logistic":
+            estimator.average_effect()
 
 
 def _quietly(job: Any, *arguments: Any) -> None:

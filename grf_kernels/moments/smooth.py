@@ -270,3 +270,13 @@ def solve_smooth(score: Score, data: Data, alpha: Sparse, out: Results) -> None:
                 _influence(problem, readout, influence)
                 for position in range(len(rows)):
                     influence[position] *= data.weights[rows[position]] / total
+
+
+@kernel
+def score_rows(
+    score: Score, thetas: Floats, values: Floats, rows: Indices, one: Floats, out: Floats
+) -> None:
+    """out[j] (equations, 1) = ψ of rows[j] at thetas[j]. `one` is a weight of 1."""
+    for position in range(len(rows)):
+        psi = out[position]
+        score(thetas[position], values, rows[position : position + 1], one, psi, psi[:0])

@@ -179,13 +179,13 @@ class SmoothEquations(Equations):
         """Each row's whitened ψ at its own θ, and its slopes in θ/scale: (n, equations, θ)."""
         count, score, values = len(self.start), self.score.load(), self.score.values
         shifts = STEP * self.scale * np.vstack([np.zeros(count), np.eye(count), -np.eye(count)])
-        points = np.tile(self._theta(), (len(shifts), 1))
-        psi = np.full((len(thetas), len(shifts), self.score.equations, 1), np.nan)
-        rows, one, none = np.arange(len(thetas), dtype=np.uint32), np.ones(1), np.zeros((0, 0))
-        for row in np.flatnonzero(np.isfinite(thetas).all(axis=1)):
-            points[:, :count] = thetas[row] + shifts
-            for point, out in zip(points, psi[row], strict=True):
-                score(point, values, rows[row : row + 1], one, out, none)
-        psi = psi[..., 0] @ self.whitening.T
+        rows = np.flatnonzero(np.isfinite(thetas).all(axis=1)).astype(np.uint32)
+        points = np.tile(self._theta(), (len(rows), 1))
+        psi = np.full((len(thetas), len(shifts), self.score.equations), np.nan)
+        for number, shift in enumerate(shifts):
+            points[:, :count] = thetas[rows] + shift
+            found = np.full((len(rows), self.score.equations, 1), np.nan)
+            smooth.score_rows(score, points, values, rows, np.ones(1), found)
+            psi[rows, number] = found[..., 0] @ self.whitening.T
         slopes = (psi[:, 1 : 1 + count] - psi[:, 1 + count :]) / (2 * STEP)
         return psi[:, 0], slopes.transpose(0, 2, 1)
