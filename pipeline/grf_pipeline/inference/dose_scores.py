@@ -137,11 +137,8 @@ def _scores(
     partition: Partition, bands: _Bands, by_band: tuple[Floats, Flags], probes: Probes
 ) -> Arrays:
     arrays = partition.arrays
-    (usual, supported), dose, own = (
-        (part[arrays["band"]] for part in by_band),
-        arrays["dose"],
-        arrays["fit"][:, 0],
-    )
+    usual, supported = (part[arrays["band"]] for part in by_band)
+    dose, own = arrays["dose"], arrays["fit"][:, 0]
     averaged = np.interp(dose, probes.doses, probes.means)
     columns = {
         "dose": dose,

@@ -168,7 +168,7 @@ class PooledEffects:
             rows.table, rows.context, _describe, number, request, units=units, spread=request.spread
         )
         inflation = self.core.population.inflation
-        population = Population.of(pooled.weights, pooled.units, inflation, pooled.sizes)
+        population = Population.of_pooled(pooled, inflation)
         locate = functools.partial(_locate, rows, request, pooled.labels)
         effects = replace(
             self.core,

@@ -87,22 +87,18 @@ def _of_arm(
         in_arm.grow(Columns([], (y[:, None] <= first) + 0.0), "quantile"), table
     )
     masses, sizes, fits = table.total(context, _sums, add_up, arm, Carried(values))
-    shifted, invert = (
-        levels + np.diff(fits / sizes[:, None], axis=0)[0],
-        _Distribution(values, masses).invert,
-    )
-    common, units = (
-        (arm, invert(shifted), sizes[1] / sizes[0]),
-        count_units(table.core, len(levels)),
-    )
+    shifted = levels + np.diff(fits / sizes[:, None], axis=0)[0]
+    invert, units = _Distribution(values, masses).invert, count_units(table.core, len(levels))
+    quantiles = invert(shifted)
+    common = arm, quantiles, sizes[1] / sizes[0]
     pooled = pool(table, context, _scores, *common, units=units, spread=False)
-    population = Population.of(pooled.weights, pooled.units, inflation, pooled.sizes)
+    population = Population.of_pooled(pooled, inflation)
     scores = np.column_stack(list(pooled.columns.values()))[population.rows]
     scores -= population.omega @ scores
     # Woodruff's slope, across the interval of the share, in place of a density.
     spans = 2.5 * np.sqrt(np.diag(population.covariance(scores))) + 1e-12
     slopes = (invert(shifted + spans) - invert(shifted - spans)) / (2 * spans)
-    return invert(shifted), -scores * slopes, population
+    return quantiles, -scores * slopes, population
 
 
 def quantile_effects(

@@ -11,7 +11,7 @@ import numpy as np
 from grf_kernels.arrays import Floats
 from grf_pipeline.learners.base import Learner, Problem
 from grf_pipeline.learners.linear_moment import along, multiplying_role
-from grf_pipeline.learners.nuisances import Nuisances, fitted_at
+from grf_pipeline.learners.nuisances import Nuisances, fitted_at, in_place_of_outcome
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.backend import Carried
 from grf_pipeline.tables.fixed_effects import FixedEffects
@@ -77,10 +77,6 @@ def _outcome_with_own(partition: Partition) -> Arrays:
     return {"corrected": arrays["outcome"] + arrays["own"] - arrays["caused"]}
 
 
-def _as_outcome(partition: Partition) -> Arrays:
-    return {"outcome": partition.arrays["corrected"]}
-
-
 def _with_outcome(sample: Sample, values: Floats) -> Sample:
     outcome = replace(sample.roles["outcome"], values=values)
     return replace(sample, roles=sample.roles | {"outcome": outcome})
@@ -105,7 +101,9 @@ def _with_own_effects(
         caused = table.derive(context, _caused, Carried((fit, columns, limits)), role)
         corrected = effects.within(caused, "caused").derive(context, _outcome_with_own)
         core = _with_outcome(core, *corrected.in_core(context, "corrected"))
-    return table.with_layer(corrected.store(context, _as_outcome)).recoded(core)
+    return table.with_layer(corrected.store(context, in_place_of_outcome, "corrected")).recoded(
+        core
+    )
 
 
 def absorb_and_centre(

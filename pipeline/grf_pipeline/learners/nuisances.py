@@ -107,7 +107,7 @@ def _as_outcome(sample: Sample) -> Sample:
     return replace(on_confounders(sample), roles=roles, nuisances={}, observed={}, flat=None)
 
 
-def _in_place_of_outcome(partition: Partition, key: str) -> Arrays:
+def in_place_of_outcome(partition: Partition, key: str) -> Arrays:
     return {"outcome": partition.arrays[key]}
 
 
@@ -175,7 +175,7 @@ class Nuisances:
     ) -> tuple[Centring, list[Any]]:
         """A forest that has seen all the rows of one array; and a layer with its fit as another."""
         problem = replace(self._problem(columns, name), is_core=True)
-        seen = table.derive(self.context, _in_place_of_outcome, keys[0])
+        seen = table.derive(self.context, in_place_of_outcome, keys[0])
         seen = seen.recoded(replace(table.core, roles={"outcome": columns}))
         fit = CentringForest(self.settings).grow(problem, self.context)
         seen = fit.forest.learn_more(replace(seen, view=_as_outcome), name, self.context)

@@ -191,7 +191,7 @@ class PartitionedForestAnswers(PartitionedAnswers, ForestAnswers):
         common = Carried(self._slope_nuisances.grow(slopes, "slope")), units
         most = count_units(core, len(self.model.parameters))
         pooled = pool(table, self.context, _linear_scores, *common, units=most, spread=False)
-        population = Population.of(pooled.weights, pooled.units, core.absorbed or 1.0, pooled.sizes)
+        population = Population.of_pooled(pooled, core.absorbed or 1.0)
         return np.column_stack(list(pooled.columns.values())), population
 
     def calibration_test(self) -> Estimates:

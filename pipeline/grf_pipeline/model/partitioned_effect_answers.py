@@ -318,7 +318,7 @@ class PartitionedEffectAnswers(PartitionedAnswers, EffectAnswers):
         has_learnt: Flags = np.isin(self.sample.units, self.sample.units[learning.rows])
         job, units = Carried((contrasts, rules, has_learnt)), count_units(self.sample, 1)
         pooled = pool(rows.table, self.context, _rewards, job, units=units, spread=False)
-        held_out = Population.of(pooled.weights, pooled.units, population.inflation, pooled.sizes)
+        held_out = Population.of_pooled(pooled, population.inflation)
         rewards = np.array([0 * pooled.weights, *pooled.columns.values()])
         policy = value_policy(rules, held_out, rewards, pooled.labels, (covariates, actions))
         leaves = functools.partial(self.at_queries, functools.partial(_leaves, rules), None)

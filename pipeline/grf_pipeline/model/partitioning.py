@@ -42,13 +42,16 @@ def _rows_of_drawn_units(task: list[Any], arguments: ToArguments, seed: int, sha
     return start + np.flatnonzero(scrambled(keys, seed + 1) < share * 2.0**64)
 
 
-def choose_core(
+def choose_core(rows: int, size: int, seed: int) -> Counts:
+    return np.sort(np.random.default_rng([seed, size]).choice(rows, size, replace=False))
+
+
+def choose_units(
     pieces: Pieces, arguments: ToArguments, size: int, seed: int, context: Context
 ) -> Counts:
-    """So many rows at random; or about as many, in whole units, if there are any."""
-    if arguments(first := pieces.take(np.arange(1), context))[1].get("unit") is None:
-        return np.sort(np.random.default_rng([seed, size]).choice(len(pieces), size, replace=False))
-    tasks = pieces.cut_with_starts(partition_edges(len(pieces), first.shape[1]))
+    """A core of about so many rows, in whole units."""
+    columns = pieces.take(np.arange(1), context).shape[1]
+    tasks = pieces.cut_with_starts(partition_edges(len(pieces), columns))
     drawn = context.map(_rows_of_drawn_units, tasks, arguments, seed, size / len(pieces))
     return np.concatenate(list(drawn))
 

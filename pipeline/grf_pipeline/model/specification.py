@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from grf_pipeline.model.fitted import Model
-from grf_pipeline.model.partitioning import Core, ToArguments, choose_core, partition
+from grf_pipeline.model.partitioning import Core, ToArguments, choose_core, choose_units, partition
 from grf_pipeline.moments.base import Moment
 from grf_pipeline.runtime.cautions import Caution
 from grf_pipeline.runtime.context import Context
@@ -76,7 +76,11 @@ class Specification(ABC):
     def _split(
         self, pieces: Pieces, arguments: ToArguments, size: int, context: Context
     ) -> tuple[Core, PartitionedTable]:
-        rows, notes = choose_core(pieces, arguments, size, self.seed, context), list[Caution]()
+        notes = list[Caution]()
+        if "unit" in self.moment.required:
+            rows = choose_units(pieces, arguments, size, self.seed, context)
+        else:
+            rows = choose_core(len(pieces), size, self.seed)
         if not len(rows):
             raise InputError("The core has no unit. Raise max_growing_rows.")
         frame = pieces.take(rows, context, "Sampling").reset_index(drop=True)

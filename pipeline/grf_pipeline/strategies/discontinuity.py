@@ -23,6 +23,7 @@ from grf_pipeline.strategies.design.cutoff_rows import (
     PooledRows,
     design_columns,
     rewrite_rows,
+    roles_at_cutoff,
 )
 from grf_pipeline.strategies.rewritten import Rewriting, Rewritten
 from grf_pipeline.strategies.scores.contrast import Contrast
@@ -77,7 +78,7 @@ class DiscontinuityStrategy(Rewritten):
             "distances": distances,
             "weights": core.weights,
         }
-        named = {"treatment": moment.side(core), "instrument": moment.side(core)} | core.roles
+        named = roles_at_cutoff(core, moment)
         roles = {role: (named[role].names, 0.0) for role in ROLES[: 2 if pooled.steps.sharp else 3]}
         return Rewriting(table.with_layer(layer), roles, None, design, level_error, pooled.steps)
 

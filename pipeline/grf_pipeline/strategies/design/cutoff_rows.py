@@ -24,11 +24,15 @@ from grf_pipeline.tables.whole_table import AnyTable
 ROLES = "outcome", "treatment", "instrument"  # the last is the side
 
 
+def roles_at_cutoff(sample: Sample, moment: Any) -> dict[str, Columns]:
+    """The side is the instrument, and also the treatment if there is no other."""
+    return dict.fromkeys(("treatment", "instrument"), moment.side(sample)) | sample.roles
+
+
 def design_columns(partition: Partition, moment: Any) -> Arrays:
     sample = partition.sample
     columns = {"weight": sample.weights, "distance": moment.distances(sample)}
-    roles = {"instrument": moment.side(sample)} | sample.roles
-    roles.setdefault("treatment", roles["instrument"])
+    roles = roles_at_cutoff(sample, moment)
     return {"cutoff": columns | {role: roles[role].values[:, 0].copy() for role in ROLES}}
 
 
@@ -139,10 +143,8 @@ def rewrite_rows(
     (steps, jump, columns, in_core), core, reach = pooled, table.core, max(bandwidths)
     effect = jump.summary(bandwidths, "", "").estimate
     if core.confounders.varies:
-        roles, distances = (
-            _Lines.of(columns, jump.weights, reach).residuals(in_core),
-            in_core["distance"],
-        )
+        roles = _Lines.of(columns, jump.weights, reach).residuals(in_core)
+        distances = in_core["distance"]
         near = replace(core, roles={}, sample_weight=core.weights * kernel(distances, reach))
         unexplained = roles["outcome"] - effect * roles["treatment"]
         fits = _fit_sides(unexplained, distances >= 0, near, nuisances_on)

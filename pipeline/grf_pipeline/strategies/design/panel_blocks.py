@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from grf_kernels.arrays import Counts, Floats
 from grf_pipeline.runtime.backend import Carried
@@ -13,7 +14,6 @@ from grf_pipeline.strategies.scores.differences import (
     Block,
     Differences,
     Wanted,
-    merging,
 )
 from grf_pipeline.strategies.scores.population import Population
 from grf_pipeline.tables.columns import Columns
@@ -81,8 +81,10 @@ def _union(parts: list[Any]) -> Any:
 
 
 def _merge_units(block: Partition, most: int, merged: Carried) -> Arrays:
+    """A matrix that sums the block's units into the merged ones."""
     units = merged.value.searchsorted(_merged_units(block, most))
-    return {"merged": merging(units, len(merged.value))}
+    entries = np.ones(len(units)), units, np.arange(len(units) + 1)
+    return {"merged": scipy.sparse.csr_array(entries, shape=(len(units), len(merged.value)))}
 
 
 def differences_of(

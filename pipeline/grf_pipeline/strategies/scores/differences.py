@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from grf_kernels.arrays import Counts, Flags, Floats
 from grf_pipeline.runtime.backend import Carried
@@ -129,15 +128,9 @@ def _rewritten_rows(partition: Partition, job: Carried) -> Arrays:
     return {"outcome": outcomes[:, None], "sample_weight": weights}
 
 
-def merging(units: Counts, count: int) -> scipy.sparse.csr_array:
-    """Sums a block's units into so many merged ones, given the number of each one's."""
-    entries = np.ones(len(units)), units, np.arange(len(units) + 1)
-    return scipy.sparse.csr_array(entries, shape=(len(units), count))
-
-
 @dataclass(frozen=True)
 class Differences:
-    """Each of the `blocks` has its "block". If they are several, each has its `merging` too."""
+    """Each of the `blocks` has its "block". If they are several, "merged" sums its units."""
 
     blocks: AnyTable
     calendar: Panel  # of which only the periods and their names count

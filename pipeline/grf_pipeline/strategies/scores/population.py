@@ -12,6 +12,7 @@ from grf_pipeline.runtime.context import Context
 from grf_pipeline.runtime.errors import InputError
 from grf_pipeline.strategies.scores.intervals import Estimate
 from grf_pipeline.tables.partitions import PartitionedTable
+from grf_pipeline.tables.pooling import StandIns
 
 HEAVY_TAILS = 6.0  # a kurtosis; normal noise has 3
 FEW_EVENTS = 30
@@ -50,6 +51,10 @@ class Population:
         rows = np.arange(len(weights))
         units = rows if cluster is None else cluster
         return cls(rows, weights, units, 0, inflation, sizes)._weigh(rows, weights, units)
+
+    @classmethod
+    def of_pooled(cls, pooled: StandIns, inflation: float) -> "Population":
+        return cls.of(pooled.weights, pooled.units, inflation, pooled.sizes)
 
     def _weigh(self, rows: Counts, weights: Floats, units: Any) -> "Population":
         counted = weights > 0
